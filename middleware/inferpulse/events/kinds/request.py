@@ -1,0 +1,100 @@
+"""A request's arrival, admission and outcome."""
+
+from typing import Literal
+
+from inferpulse.events.codes import (
+    CancelReason,
+    FailReason,
+    FinishReason,
+    Operation,
+    RejectReason,
+    TimeoutReason,
+    Unparsed,
+)
+from inferpulse.events.payload import Payload, kind
+
+
+@kind("state", "wire")
+class RequestReceived(Payload):
+    """An inference route was called. `client_id` is the caller's `X-Request-Id`."""
+
+    path: str | None = None
+    operation: Operation | None = None
+    client_id: str | None = None
+
+
+@kind("state", "node", "engine")
+class RequestQueued(Payload):
+    """The request waits in the admission queue or the engine's, or is back there after
+    preemption. `ahead` counts the unfinished requests before it, waiting or running."""
+
+    queue: Literal["admission", "engine"] | None = None
+    ahead: int | None = None
+    preempted: bool = False
+    index: int | None = None
+
+
+@kind("state", "node")
+class RequestAdmitted(Payload):
+    """The request passed admission."""
+
+    waited_s: float | None = None
+
+
+@kind("state", "engine", "wire")
+class RequestExecutionStarted(Payload):
+    """The engine first gave the request a slot; without hooks, the app was handed it.
+    `queue_s` is the time spent in the queues that can be seen."""
+
+    queue_s: float | None = None
+
+
+class RequestEnded(Payload):
+    operation: Operation | None = None
+    model: str | None = None
+    status_code: int | None = None
+    duration_s: float | None = None
+    ttft_s: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    unparsed: Unparsed | None = None
+
+
+@kind("terminal", "wire", "node", "engine")
+class RequestRejected(RequestEnded):
+    """The request was refused with no work done: a 3xx or 4xx, overload, or a drain."""
+
+    reason: RejectReason | None = None
+
+
+@kind("terminal", "wire")
+class RequestCompleted(RequestEnded):
+    """The whole answer was sent and held no error. `reason` is why generation ended."""
+
+    reason: FinishReason | None = None
+    time_per_output_token_s: float | None = None
+
+
+@kind("terminal", "wire")
+class RequestCancelled(RequestEnded):
+    """The client left, or the server cancelled the handler, before the answer ended."""
+
+    reason: CancelReason | None = None
+
+
+@kind("terminal", "node")
+class RequestTimedOut(RequestEnded):
+    """An upload, queue, first-token, request or drain deadline passed."""
+
+    reason: TimeoutReason | None = None
+
+
+@kind("terminal", "wire", "engine")
+class RequestFailed(RequestEnded):
+    """A 5xx, an exception, an error or engine abort inside a 200, or a stream that broke off.
+    `error_code` is the HTTP status that an error inside a 200 gave for itself."""
+
+    reason: FailReason | None = None
+    error_type: str | None = None
+    error_code: int | None = None
