@@ -1,0 +1,147 @@
+"""Setting values as people type them. Each parser's error says what is allowed."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import BeforeValidator
+
+from inferpulse.events.codes import Condition
+
+_NUMBER_AND_UNIT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
+_SECONDS_PER_UNIT = {
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
+}
+_SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "off"), False),
+}
+_NONE_WORDS = ("none", "null", "off")
+MAX_DURATION_S = 365 * 24 * 3600
+
+
+def unquote(text: str) -> str:
+    """Strip the spaces and quotes that an env file or a manifest leaves around a value."""
+    text = text.strip()
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "\"'":
+        return text[1:-1].strip()
+    return text
+
+
+def parse_duration(value: object) -> float:
+    seconds = math.nan
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str) and (match := _NUMBER_AND_UNIT.fullmatch(value.strip().lower())):
+        seconds = float(match[1]) * _SECONDS_PER_UNIT.get(match[2], math.nan)
+    if not 0 <= seconds <= MAX_DURATION_S:
+        raise ValueError("seconds, or a number with a unit such as 500ms, 30s or 2m, up to a year")
+    return float(seconds)
+
+
+def parse_positive_duration(value: object) -> float:
+    if (seconds := parse_duration(value)) == 0:
+        raise ValueError("a duration above zero, such as 500ms, 30s or 2m")
+    return seconds
+
+
+def parse_switch(value: object) -> bool:
+    try:
+        return _SWITCH_WORDS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError("true or false (also 1/0, yes/no, on/off)") from None
+
+
+def whole_number(lowest: int, highest: int | None = None) -> Callable[[object], int]:
+    allowed = f"from {lowest} to {highest}" if highest else f"of {lowest} or more"
+
+    def parse(value: object) -> int:
+        digits = re.fullmatch(r"\+?(\d[\d_]{0,17})(\.0*)?", str(value).strip(), re.ASCII)
+        number = int(digits[1].replace("_", "")) if digits else lowest - 1
+        if number < lowest or (highest is not None and number > highest):
+            raise ValueError(f"a whole number {allowed}")
+        return number
+
+    return parse
+
+
+def parse_ratio(value: object) -> float:
+    text = str(value).strip()
+    try:
+        ratio = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        ratio = math.nan
+    if not 0 <= ratio <= 1:
+        raise ValueError("a share from 0 to 1, or a percentage such as 90%")
+    return ratio
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower().replace("-", "_")
+        if word not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return word
+
+    return parse
+
+
+def parse_route(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"/[^\s?#]*", value):
+        raise ValueError("a path that starts with / and has no spaces or query")
+    return value.rstrip("/") or "/"
+
+
+def parse_folder(value: object) -> Path:
+    if not isinstance(value, str | Path) or "\0" in str(value):
+        raise ValueError("a folder's path")
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError("a folder's path; that home folder is not known") from None
+
+
+def split_list(value: object) -> list[Any]:
+    """Items from a collection, or from text: `a,b`, `a b` or `["a", "b"]`."""
+    if isinstance(value, str):
+        return [unquote(item) for item in re.split(r"[,\s]+", value.strip("[] ")) if item]
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def list_of(parse: Callable[[object], object]) -> Callable[[object], tuple[object, ...]]:
+    return lambda value: tuple(parse(item) for item in split_list(value))
+
+
+def optional(parse: Callable[[object], object]) -> BeforeValidator:
+    def parse_optional(value: object) -> object:
+        if value is None or (isinstance(value, str) and value.lower() in _NONE_WORDS):
+            return None
+        try:
+            return parse(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or none") from None
+
+    return BeforeValidator(parse_optional)
+
+
+# A node that starts, drains or has stopped must not be restarted for it.
+_FAULTS = [name for name in get_args(Condition) if name not in ("starting", "draining", "stopped")]
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+PositiveDuration = Annotated[float, BeforeValidator(parse_positive_duration)]
+Deadline = Annotated[float | None, optional(parse_positive_duration)]
+Switch = Annotated[bool, BeforeValidator(parse_switch)]
+Count = Annotated[int, BeforeValidator(whole_number(0))]
+Limit = Annotated[int | None, optional(whole_number(1))]
+Route = Annotated[str, BeforeValidator(parse_route)]
+Routes = Annotated[tuple[str, ...], BeforeValidator(list_of(parse_route))]
+Folder = Annotated[Path | None, optional(parse_folder)]
+Conditions = Annotated[tuple[Condition, ...], BeforeValidator(list_of(one_of(*_FAULTS)))]
