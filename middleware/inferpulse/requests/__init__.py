@@ -1,0 +1,1 @@
+"""What happens to each request: its state machine, its timeline and its explanation."""

@@ -1,0 +1,161 @@
+"""One plain sentence on where a request's time went. It says only what was observed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from inferpulse.events.codes import Reason
+from inferpulse.requests.record import Record
+from inferpulse.requests.sequence import Phase, Sequence, Stage
+
+# A wait or a pause is mentioned if it is at least this long, and this share of the whole.
+NOTABLE_S = 0.005
+NOTABLE_SHARE = 0.05
+NOTABLE_GAP_S = 1.0
+
+_REASONS: dict[Reason, str] = {
+    "server_error": "the app answered with a server error",
+    "exception": "the app raised",
+    "error_frame": "the answer held an error",
+    "stream_incomplete": "the answer broke off",
+    "no_response": "the app returned no response",
+    "engine_abort": "the engine aborted it",
+    "engine_error": "the engine reported an error",
+    "engine_dead": "the engine died",
+    "out_of_memory": "out of memory",
+    "client_disconnected": "the client left",
+    "server_cancelled": "the server cancelled its handler",
+    "upload_timeout": "its body did not arrive in time",
+    "queue_timeout": "no slot came free in time",
+    "first_token_timeout": "no first token in time",
+    "request_timeout": "the request deadline passed",
+    "drain_timeout": "the drain deadline passed",
+    "bad_request": "the app found the request invalid",
+    "unauthorized": "not authorized",
+    "not_found": "no such route or model",
+    "redirected": "the app redirected it",
+    "context_length": "the prompt does not fit the context window",
+    "overloaded": "no room for more requests",
+    "kv_pressure": "the KV cache was too full",
+    "draining": "the node was draining",
+    "unavailable": "the node was unavailable",
+}
+
+
+def explain(record: Record, phases: list[Phase], now: float) -> str:
+    total = (now if record.ended_at is None else record.ended_at) - record.received_at
+    # With several choices, the one that ended last is the one that the client waited for.
+    lead = max(record.sequences.values(), key=lambda s: s.ended_at or math.inf, default=None)
+    spent = _time_by_phase(phases, lead, now)
+    clauses = [
+        *_waiting(record, lead, spent, total),
+        *_computing(record, lead, spent),
+        *_interruptions(record, lead, spent, total),
+    ]
+    opening = _opening(record, total)
+    return f"{opening}: {'; '.join(clauses)}." if clauses else f"{opening}."
+
+
+def format_seconds(duration: float) -> str:
+    if duration < 0.0995:
+        return f"{duration * 1000:.0f} ms" if duration >= 0.001 else "under 1 ms"
+    return f"{duration:.{2 if duration < 0.995 else 1 if duration < 99.95 else 0}f} s"
+
+
+def _opening(record: Record, total: float) -> str:
+    if record.outcome is None:
+        return f"In flight for {format_seconds(total)}"
+    if record.outcome == "completed":
+        return f"Completed in {format_seconds(total)}"
+    why = _REASONS[record.reason] if record.reason else "cause unknown"
+    if record.error_type and record.outcome == "failed":
+        why += f" {record.error_type}" if record.reason == "exception" else f", {record.error_type}"
+    return f"{record.outcome.replace('_', ' ').capitalize()} after {format_seconds(total)} ({why})"
+
+
+def _time_by_phase(phases: list[Phase], lead: Sequence | None, now: float) -> dict[str, float]:
+    spent = defaultdict(float, lead.spent if lead else {})
+    # The list of phases is capped, so a sequence's own sums are used for its finished ones.
+    current = [lead.phase] if lead and lead.phase else []
+    for phase in [phase for phase in phases if phase.index is None] + current:
+        spent[phase.name] += (now if phase.ended_at is None else phase.ended_at) - phase.started_at
+    return dict(spent)
+
+
+def _waiting(
+    record: Record, lead: Sequence | None, spent: dict[str, float], total: float
+) -> Iterator[str]:
+    if record.handed_at is not None:
+        let_in_at = record.admission.started_at if record.admission else record.handed_at
+        if _notable(let_in_at - record.received_at, total):
+            yield f"uploaded for {format_seconds(let_in_at - record.received_at)}"
+    if "admission" in spent:
+        behind = _behind(record.admission_ahead)
+        yield f"waited {format_seconds(spent['admission'])} for admission{behind}"
+    if _notable(spent.get("tokenize", 0), total):
+        yield f"tokenized for {format_seconds(spent['tokenize'])}"
+    if lead is not None and "queue" in spent:
+        never_left = len(spent.keys() - {"admission", "tokenize", "queue"}) == 0
+        if never_left or _notable(spent["queue"], total):
+            behind = _behind(lead.ahead) or " in the engine's queue"
+            yield f"waited {format_seconds(spent['queue'])}{behind}"
+
+
+def _computing(record: Record, lead: Sequence | None, spent: dict[str, float]) -> Iterator[str]:
+    if lead is not None and "prefill" in spent:
+        size = "the prompt" if lead.prompt_tokens is None else _count(lead.prompt_tokens, "token")
+        if lead.prompt_tokens is not None and lead.computed_tokens != lead.prompt_tokens:
+            size = (
+                f"{lead.computed_tokens} of {size}" if lead.computed_tokens else f"part of {size}"
+            )
+        cached = f" ({lead.cached_tokens} cached)" if lead.cached_tokens else ""
+        yield f"prefilled {size}{cached} in {format_seconds(spent['prefill'])}"
+    elif "wait" in spent and "decode" in spent:
+        yield f"waited {format_seconds(spent['wait'])} for the first token"
+    elif "wait" in spent:
+        readable = record.stream and record.answer.unparsed is None
+        yield "no first token" if readable else "the app's time is not broken down"
+    if "decode" in spent:
+        yield f"generated {_output(record)} in {format_seconds(spent['decode'])}"
+
+
+def _interruptions(
+    record: Record, lead: Sequence | None, spent: dict[str, float], total: float
+) -> Iterator[str]:
+    preempted = [sequence for sequence in record.sequences.values() if sequence.preemptions]
+    if preempted:
+        count = sum(sequence.preemptions for sequence in preempted)
+        times = {1: "once", 2: "twice"}.get(count, f"{count} times")
+        usage = max(sequence.preempted_at_kv_usage or 0 for sequence in preempted)
+        pressure = f" at {usage:.0%} KV use" if usage else ""
+        cost = f", which cost {format_seconds(spent['preempted'])}" if "preempted" in spent else ""
+        yield f"preempted {times}{pressure}{cost}"
+    elif _notable(record.client_blocked_s, total):
+        yield f"the client read slowly for about {format_seconds(record.client_blocked_s)}"
+    else:
+        gap = lead.longest_gap_s if lead else record.answer.longest_gap_s
+        if gap >= NOTABLE_GAP_S and _notable(gap, total):
+            yield f"the longest pause was {format_seconds(gap)}"
+    if lead is not None and lead.stage is Stage.DONE and lead.ended_at and record.ended_at:
+        tail = record.ended_at - lead.ended_at
+        if tail >= NOTABLE_GAP_S:
+            yield f"the answer ended {format_seconds(tail)} after the engine was done"
+
+
+def _output(record: Record) -> str:
+    if record.output_tokens is None:
+        return _count(record.answer.chunks, "chunk")
+    several = f" for {len(record.sequences)} sequences" if len(record.sequences) > 1 else ""
+    return _count(record.output_tokens, "token") + several
+
+
+def _notable(duration: float, total: float) -> bool:
+    return duration >= NOTABLE_S and duration >= total * NOTABLE_SHARE
+
+
+def _behind(ahead: int | None) -> str:
+    return f" behind {_count(ahead, 'request')}" if ahead else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

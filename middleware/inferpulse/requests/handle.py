@@ -1,0 +1,176 @@
+"""The interface through which an engine reports on a request."""
+
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from inferpulse.events.catalogue import check_emitted
+from inferpulse.events.payload import Kind
+from inferpulse.events.text import clean_text
+from inferpulse.requests import engine_reports as reports
+from inferpulse.requests.record import Record
+from inferpulse.requests.store import RequestStore
+
+# A connector goes on sending after the response has ended.
+_AFTER_OUTCOME = ("runtime_state_export_completed", "runtime_state_export_failed")
+_MAX_COUNT = 2**48
+
+
+class Request:
+    """An engine's handle on one HTTP request. Get it from `current_request()`.
+
+    Reports are thread-safe, do not block, and are stamped at the call unless `at` gives an
+    earlier `time.monotonic()`. `index` tells apart the choices or prompts of one request. A
+    report that is out of order or has a bad value is ignored and gives
+    `invariant_protocol_violation`. After the outcome, and outside a request, reports do nothing.
+    """
+
+    __slots__ = ("_record", "_store")
+
+    def __init__(self, record: Record | None = None, store: RequestStore | None = None) -> None:
+        self._record = record
+        self._store = store
+
+    @property
+    def id(self) -> str | None:
+        """The value of `x-pulse-request-id`; `None` outside a request."""
+        return None if self._record is None else self._record.id
+
+    @property
+    def cancelled(self) -> bool:
+        """Nobody waits for more output: the client left, or the request was cut or failed."""
+        return self._record is not None and self._record.outcome not in (None, "completed")
+
+    def tokenization_started(self) -> None:
+        """Templating and tokenizing begin."""
+        self._report(reports.tokenization_started)
+
+    def tokenization_completed(self, prompt_tokens: int | None = None) -> None:
+        """The prompts are tokenized. Pass the sum of their lengths."""
+        self._report_counts(reports.tokenization_completed, None, prompt_tokens)
+
+    def tokenization_failed(self, error: BaseException | None = None) -> None:
+        """That step raised. Only the error's class name is kept."""
+        self._report(reports.tokenization_failed, error and clean_text(type(error).__name__))
+
+    def prompt_too_long(self, prompt_tokens: int | None = None) -> None:
+        """The prompt does not fit the context window, and the request will be refused."""
+        self._report_counts(reports.prompt_too_long, None, prompt_tokens)
+
+    def overloaded(self) -> None:
+        """The engine has no room. The error that follows counts as `rejected`, not `failed`."""
+        self._report(reports.refused, "overloaded")
+
+    def queued(self, ahead: int | None = None, *, index: int = 0, at: float | None = None) -> None:
+        """The request waits in the engine, behind `ahead` unfinished ones."""
+        self._report_counts(reports.queued, at, index or 0, ahead)
+
+    def prefill_started(
+        self,
+        prompt_tokens: int | None = None,
+        cached_tokens: int | None = None,
+        *,
+        external_tokens: int | None = None,
+        prompt_index: int | None = None,
+        index: int = 0,
+        at: float | None = None,
+    ) -> None:
+        """The prompt is scheduled. `external_tokens` of the `cached_tokens` came from another
+        tier. Choices of one prompt pass the same `prompt_index`, so that it counts once."""
+        counts = prompt_tokens, cached_tokens, external_tokens, prompt_index
+        self._report_counts(reports.prefill_started, at, index or 0, *counts)
+
+    def prefill_progress(
+        self, computed_tokens: int, *, index: int = 0, at: float | None = None
+    ) -> None:
+        """This many prompt tokens are done in all, cached ones included."""
+        self._report_counts(reports.prefill_progress, at, index or 0, computed_tokens)
+
+    def preempted(
+        self, kv_usage: float | None = None, *, index: int = 0, at: float | None = None
+    ) -> None:
+        """The sequence lost its KV blocks and waits again. `kv_usage` is from 0 to 1."""
+        valid = isinstance(kv_usage, int | float) and 0 <= kv_usage <= 1
+        usage = float(kv_usage) if valid and kv_usage is not None else None
+        self._report_counts(reports.preempted, at, index or 0, extra=(usage,))
+
+    def resumed(self, *, index: int = 0, at: float | None = None) -> None:
+        """A preempted sequence is scheduled again."""
+        self._report_counts(reports.resumed, at, index or 0)
+
+    def tokens(self, n: int = 1, *, index: int = 0, at: float | None = None) -> None:
+        """The sequence produced `n` more tokens."""
+        if type(n) is int and type(index) is int and 0 < n < _MAX_COUNT and index >= 0:
+            self._report(reports.tokens, index, n, at=at)
+        elif n is not None and n != 0:
+            self._report_counts(reports.tokens, at, index or 0, n)
+
+    def finished(
+        self, reason: str | None = None, *, index: int = 0, at: float | None = None
+    ) -> None:
+        """The sequence ended: `stop`, `eos`, `stop_string`, `stop_token`, `tool_calls`, `length`
+        or `content_filter`. `abort` and `error` fail the request. Any other text is `other`."""
+        word = None if reason is None else str(reason).lower()
+        self._report_counts(reports.finished, at, index or 0, extra=(word,))
+
+    def emit(self, kind: str, /, **data: Any) -> None:
+        """As `Pulse.emit`, but the event belongs to this request and joins its timeline."""
+        checked = check_emitted(kind, data)
+        if self._record is None or self._store is None:
+            return
+        if kind in _AFTER_OUTCOME and self._record.outcome is not None:
+            self._store.bus.publish_data(*checked, "hook", self._record.id)
+        else:
+            self._report(self._emit_checked, *checked)
+
+    def _emit_checked(self, record: Record, at: float, kind: Kind, data: dict[str, Any]) -> None:
+        if self._store is not None:
+            record.latest_at = at
+            record.keep(self._store.bus.publish_data(kind, data, "hook", record.id, at), kind)
+
+    def _report(self, transition: Callable[..., None], *args: Any, at: float | None = None) -> None:
+        if self._record is not None and self._store is not None:
+            self._store.apply(self._record, transition, *args, at=at)
+
+    def _report_counts(
+        self,
+        transition: Callable[..., None],
+        at: float | None,
+        *counts: int | None,
+        extra: tuple[object, ...] = (),
+    ) -> None:
+        try:
+            checked = [None if count is None else _as_count(count) for count in counts]
+        except (TypeError, ValueError):
+            self._report(reports.violation, None, "bad_value", transition.__name__)
+        else:
+            self._report(transition, *checked, *extra, at=at)
+
+
+def _as_count(value: int) -> int:
+    count = operator.index(value)
+    if not 0 <= count < _MAX_COUNT:
+        raise ValueError("not a count")
+    return int(count)
+
+
+CURRENT: ContextVar[Request] = ContextVar("inferpulse_request")
+_OUTSIDE = Request()
+
+
+def current_request() -> Request:
+    """The handle of the request being served. Take it in the handler and pass it on: a context
+    variable does not follow work into an executor or a batching task."""
+    request = CURRENT.get(_OUTSIDE)
+    if request._record is not None:
+        request._record.handle_taken = True
+    return request
+
+
+def served_record() -> tuple[Record, RequestStore] | None:
+    """For our own adapters, which know facts that the public reports do not cover."""
+    request = CURRENT.get(_OUTSIDE)
+    if request._record is None or request._store is None:
+        return None
+    return request._record, request._store

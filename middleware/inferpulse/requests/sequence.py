@@ -1,0 +1,93 @@
+"""One choice or prompt inside an engine, and the order in which its reports may come."""
+
+from enum import Enum, auto
+
+import msgspec
+
+from inferpulse.events.codes import FinishReason, StopCondition
+
+
+class Stage(Enum):
+    NEW = auto()
+    QUEUED = auto()
+    PREFILL = auto()
+    DECODE = auto()
+    DONE = auto()
+
+
+_BEFORE_PREFILL = (Stage.NEW, Stage.QUEUED)
+_RUNNING = (Stage.PREFILL, Stage.DECODE)
+_UNFINISHED = (*_BEFORE_PREFILL, *_RUNNING)
+
+# (stage, report) -> next stage. An engine may skip stages; any other pair is a violation.
+TRANSITIONS: dict[tuple[Stage, str], Stage] = {
+    **{(stage, "queued"): Stage.QUEUED for stage in _BEFORE_PREFILL},
+    **{(stage, "prefill_started"): Stage.PREFILL for stage in _BEFORE_PREFILL},
+    (Stage.PREFILL, "prefill_progress"): Stage.PREFILL,
+    **{(stage, "preempted"): stage for stage in _RUNNING},
+    **{(stage, "resumed"): stage for stage in _RUNNING},
+    **{(stage, "tokens"): Stage.DECODE for stage in _UNFINISHED},
+    **{(stage, "finished"): Stage.DONE for stage in _UNFINISHED},
+}
+
+# What engines call their endings, in our codes. `abort` and `error` are failures, not endings.
+ENDINGS: dict[str, tuple[FinishReason, StopCondition | None]] = {
+    "stop": ("stop", None),
+    "eos": ("stop", "end_of_sequence"),
+    "end_of_sequence": ("stop", "end_of_sequence"),
+    "stop_string": ("stop", "stop_string"),
+    "stop_token": ("stop", "stop_token"),
+    "tool_call": ("tool_calls", "tool_call"),
+    "tool_calls": ("tool_calls", "tool_call"),
+    "length": ("length", None),
+    "content_filter": ("content_filter", None),
+}
+
+
+class Phase(msgspec.Struct, gc=False):
+    name: str
+    index: int | None
+    started_at: float
+    ended_at: float | None = None
+
+
+class Sequence(msgspec.Struct):
+    index: int
+    # Choices that answer the same prompt share this number, and count its tokens once.
+    prompt: int
+    stage: Stage = Stage.NEW
+    # The engine gave up on it. Its open phase ends with the request, whose outcome says how.
+    halted: bool = False
+    # Set from a preemption until new work is done; the engine recomputes after it resumes.
+    preempted: bool = False
+    resumed: bool = False
+    phase: Phase | None = None
+    spent: dict[str, float] = msgspec.field(default_factory=dict)
+
+    ahead: int | None = None
+    preemptions: int = 0
+    preempted_at_kv_usage: float | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    computed_tokens: int | None = None
+    output_tokens: int = 0
+    # The output count at which the context window is nearly used up; 0 once said, or unknown.
+    context_mark: int = 0
+
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    longest_gap_s: float = 0.0
+    ended_at: float | None = None
+    finish_reason: FinishReason | None = None
+    media_items: int = 0
+    media_started_at: float = 0.0
+
+    @property
+    def active(self) -> bool:
+        return self.stage is not Stage.DONE and not self.halted
+
+    @property
+    def time_per_token_s(self) -> float | None:
+        if self.output_tokens < 2:
+            return None
+        return (self.last_token_at - self.first_token_at) / (self.output_tokens - 1)

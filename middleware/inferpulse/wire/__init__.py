@@ -1,0 +1,1 @@
+"""Reading responses as they pass, and writing errors in each API's own dialect."""

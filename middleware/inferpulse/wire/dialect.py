@@ -1,0 +1,99 @@
+"""What each API dialect provides, and tolerant accessors for JSON of unknown shape."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from inferpulse.events.codes import FinishReason, StopCondition
+from inferpulse.events.text import clean_text
+from inferpulse.requests.answer import Answer
+
+Json = dict[str, Any]
+Ending = tuple[FinishReason, StopCondition | None]
+
+_CONTEXT_ERRORS = ("context_length_exceeded", "exceed_context_size_error")
+_LENGTH_PARAMETERS = ("input_tokens", "input_text")
+
+
+class Problem(NamedTuple):
+    """An error of ours, to be told to a client."""
+
+    status: int
+    code: str
+    message: str
+
+
+class Dialect(ABC):
+    # After the first token, only a frame that matches this is parsed. It must match every frame
+    # that holds an ending, usage, an error or a keep-alive; matching more only costs time.
+    # Quotes inside JSON strings are escaped, so generated text cannot pose as a key.
+    notable: ClassVar[re.Pattern[bytes]]
+    streams_by_default: ClassVar[bool] = False
+
+    @abstractmethod
+    def recognises(self, message: Json) -> bool:
+        """Whether a frame or a whole body is in this dialect."""
+
+    @abstractmethod
+    def read(self, message: Json, answer: Answer) -> bool:
+        """Copy a frame's or a body's facts into `answer`. Returns whether it held output."""
+
+    @abstractmethod
+    def error_body(self, problem: Problem) -> Json: ...
+
+    def error_event(self, problem: Problem) -> bytes:
+        """The problem as a server-sent event."""
+        return b"data: " + msgspec.json.encode(self.error_body(problem)) + b"\n\n"
+
+
+def read_error(error: object, answer: Answer) -> None:
+    """Note an error object or string. Its text is not kept: it may quote the request."""
+    answer.error = answer.error or "error_frame"
+    details = as_object(error)
+    code = as_count(details.get("code"))
+    answer.error_code = code if code is not None and 400 <= code < 600 else None
+    answer.context_exhausted = (
+        details.get("code") in _CONTEXT_ERRORS
+        or details.get("type") in _CONTEXT_ERRORS
+        or details.get("param") in _LENGTH_PARAMETERS
+    )
+
+
+def read_identity(message: Json, answer: Answer) -> None:
+    answer.response_id = answer.response_id or clean_text(message.get("id"))
+    answer.model = answer.model or clean_text(message.get("model"))
+
+
+def read_counts(
+    answer: Answer, input_tokens: object, output_tokens: object, cached_tokens: object = None
+) -> None:
+    """A count that is absent or not a count leaves the earlier one in place."""
+    if (count := as_count(input_tokens)) is not None:
+        answer.input_tokens = count
+    if (count := as_count(output_tokens)) is not None:
+        answer.output_tokens = count
+    if (count := as_count(cached_tokens)) is not None:
+        answer.cached_tokens = count
+
+
+def read_ending(word: object, endings: dict[str, Ending], answer: Answer) -> None:
+    if not isinstance(word, str) or not word:
+        return
+    if word in ("abort", "error"):
+        answer.error = answer.error or ("engine_abort" if word == "abort" else "engine_error")
+    else:
+        answer.finish_reason, answer.stop_condition = endings.get(word, ("other", None))
+
+
+def as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: object) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_count(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**48 else None

@@ -1,0 +1,32 @@
+"""Ollama's generate, chat and embed."""
+
+import re
+
+from inferpulse.requests.answer import Answer
+from inferpulse.wire import dialect
+from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object
+
+_ENDINGS: dict[str, Ending] = {"stop": ("stop", None), "length": ("length", None)}
+
+
+class Ollama(Dialect):
+    notable = re.compile(rb'"(?:error"|done"\s*:\s*t)')
+    streams_by_default = True
+
+    def recognises(self, message: Json) -> bool:
+        if "embeddings" in message or "embedding" in message:
+            return True
+        return "done" in message and ("response" in message or "message" in message)
+
+    def read(self, message: Json, answer: Answer) -> bool:
+        dialect.read_identity(message, answer)
+        dialect.read_counts(answer, message.get("prompt_eval_count"), message.get("eval_count"))
+        dialect.read_ending(message.get("done_reason"), _ENDINGS, answer)
+        answer.ended |= message.get("done") is True
+        chat = as_object(message.get("message"))
+        return any(map(message.get, ("response", "thinking"))) or any(
+            map(chat.get, ("content", "thinking", "tool_calls"))
+        )
+
+    def error_body(self, problem: Problem) -> Json:
+        return {"error": problem.message}
