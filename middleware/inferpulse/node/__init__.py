@@ -1,0 +1,1 @@
+"""Whether this node can take work, how much, and how it stops."""

@@ -1,0 +1,25 @@
+"""What the node needs from a request that is being served, whatever carries it."""
+
+from enum import Enum, auto
+from typing import Protocol
+
+from inferpulse.events.codes import TimeoutReason
+
+
+class Flow(Enum):
+    ADVANCED = auto()
+    WAITING = auto()
+    # Not a stream, not yet handed to the app, or held up by its own client.
+    UNKNOWN = auto()
+
+
+class OpenRequest(Protocol):
+    """Its methods may be called from any thread."""
+
+    def flow(self, elapsed: float) -> Flow:
+        """What happened in the `elapsed` seconds since the last call."""
+
+    def cut_off(self, reason: TimeoutReason) -> None: ...
+
+    def reconsider(self) -> None:
+        """The node began to refuse work: a request that still waits for a slot should leave."""
