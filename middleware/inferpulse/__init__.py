@@ -1,0 +1,22 @@
+"""Live request, engine, node and GPU events for LLM inference servers."""
+
+from inferpulse.asgi.instrument import instrument
+from inferpulse.asgi.middleware import Middleware
+from inferpulse.config import Config
+from inferpulse.events.event import Event
+from inferpulse.pulse import Pulse
+from inferpulse.requests.handle import Request, current_request
+from inferpulse.settings import ConfigError
+from inferpulse.version import __version__
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Event",
+    "Middleware",
+    "Pulse",
+    "Request",
+    "__version__",
+    "current_request",
+    "instrument",
+]

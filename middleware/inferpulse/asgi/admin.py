@@ -1,0 +1,161 @@
+"""The routes under `/pulse`, and the token that guards them."""
+
+import asyncio
+import heapq
+import secrets
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from inferpulse.admin_token import TOKEN_FILE, load_or_create_token
+from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
+from inferpulse.asgi.responses import HttpError, Query, json_response
+from inferpulse.events.codes import OUTCOMES
+from inferpulse.requests.timeline import duration_of, timeline_of
+from inferpulse.runtime import Runtime
+from inferpulse.setting_types import one_of, parse_duration, parse_switch, whole_number
+
+DEFAULT_LISTED = 100
+MAX_LISTED = 1000
+
+Handler = Callable[[Request, str], Awaitable[ASGIApp]]
+
+
+class Admin:
+    def __init__(self, runtime: Runtime) -> None:
+        self.streams = EventStreams(runtime)
+        self.token_file: Path | None = None
+        self._runtime = runtime
+        configured = runtime.config.admin_token
+        self._token = configured.get_secret_value() if configured else None
+        self._routes: dict[str, dict[str, Handler]] = {
+            "/state": {"GET": self._state},
+            "/events": {"GET": self._events},
+            "/requests": {"GET": self._list_requests},
+            "/requests/": {"GET": self._one_request},
+            "/drain": {"POST": self._drain, "DELETE": self._resume},
+        }
+
+    async def load_token(self) -> None:
+        """Without a token the routes stay shut, and serving goes on."""
+        if self._token is not None:
+            return
+        try:
+            state_dir = self._runtime.config.state_dir
+            self._token, self.token_file = await asyncio.to_thread(load_or_create_token, state_dir)
+        except OSError as error:
+            message = f"no admin token, so /pulse is shut: {error}. Set admin_token or state_dir."
+            self._runtime.notices.warn("admin_token", message, "node")
+        else:
+            self._runtime.notices.clear("admin_token", "node")
+
+    async def respond_to(self, request: Request, path: str) -> ASGIApp | None:
+        """`path` follows the prefix. `None` leaves a path that is not ours to the app."""
+        request_id = path.removeprefix("/requests/") if path.startswith("/requests/") else ""
+        methods = self._routes.get("/requests/" if request_id else path.rstrip("/"))
+        if methods is None:
+            return None
+        try:
+            await self._authorize(request)
+            if request.method not in methods:
+                allowed = ", ".join(methods)
+                raise HttpError(405, "method_not_allowed", f"Use {allowed}.", {"allow": allowed})
+            return await methods[request.method](request, request_id)
+        except HttpError as error:
+            return error.response
+
+    async def _authorize(self, request: Request) -> None:
+        await self.load_token()
+        if self._token is None:
+            message = "No admin token could be stored. Set admin_token or a writable state_dir."
+            raise HttpError(503, "no_admin_token", message)
+        scheme, _, offered = request.headers.get("authorization", "").strip().partition(" ")
+        matches = secrets.compare_digest(offered.strip().encode(), self._token.encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise HttpError(
+                401,
+                "unauthorized",
+                "Send the admin token as `Authorization: Bearer TOKEN`. It is not the serving API "
+                f"key: it is the admin_token setting, or else the file {TOKEN_FILE} in state_dir "
+                "(~/.local/state/inferpulse by default).",
+                {"www-authenticate": "Bearer"},
+            )
+
+    async def _state(self, request: Request, _: str) -> Response:
+        Query(request.query_params, ())
+        return json_response(self._runtime.snapshot())
+
+    async def _events(self, request: Request, _: str) -> ASGIApp:
+        return self.streams.respond_to(request)
+
+    async def _list_requests(self, request: Request, _: str) -> Response:
+        filters = ("outcome", "model", "client_id", "min_duration")
+        query = Query(request.query_params, (*filters, "sort", "limit"))
+        outcomes = query.many("outcome", one_of("in_flight", *OUTCOMES))
+        model, client_id = query.one("model", str), query.one("client_id", str)
+        shortest = query.one("min_duration", parse_duration) or 0
+        slowest_first = query.one("sort", one_of("newest", "slowest")) == "slowest"
+        limit = query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED
+        bus, now = self._runtime.bus, self._runtime.clock.monotonic()
+        matching = [
+            record
+            for record in self._runtime.requests.all()
+            if (not outcomes or (record.outcome or "in_flight") in outcomes)
+            and model in (None, record.model)
+            and client_id in (None, record.client_id)
+            and duration_of(record, now) >= shortest
+        ]
+        chosen = heapq.nlargest(
+            limit,
+            matching,
+            lambda r: (duration_of(r, now) if slowest_first else 0, r.events[0].seq),
+        )
+        timelines = []
+        for record in chosen:
+            timelines.append(timeline_of(record, bus, with_events=False))
+            if len(timelines) % 50 == 0:
+                await asyncio.sleep(0)  # a long list must not hold up tokens
+        return json_response({"requests": timelines, "matched": len(matching)})
+
+    async def _one_request(self, request: Request, request_id: str) -> Response:
+        Query(request.query_params, ())
+        if (record := self._runtime.requests.find(request_id)) is None:
+            message = f"No request in flight or in recent history has the id {request_id[:128]!r}."
+            raise HttpError(404, "not_found", message)
+        return json_response(timeline_of(record, self._runtime.bus))
+
+    async def _drain(self, request: Request, _: str) -> Response:
+        query = Query(request.query_params, ("wait", "timeout"))
+        wait, timeout = query.one("wait", parse_switch), query.one("timeout", parse_duration)
+        drain = self._runtime.node.drain
+        drain.begin(timeout)
+        if wait:
+            waits = [asyncio.create_task(drain.wait())]
+            waits.append(asyncio.create_task(wait_for_disconnect(request.receive)))
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in waits:
+                    task.cancel()
+        return self._drain_report()
+
+    async def _resume(self, request: Request, _: str) -> Response:
+        Query(request.query_params, ())
+        if not self._runtime.node.drain.resume():
+            raise HttpError(409, "stopping", "The server was told to stop, and cannot resume.")
+        return self._drain_report()
+
+    def _drain_report(self) -> Response:
+        node = self._runtime.node
+        return json_response(
+            {
+                "status": node.health.status,
+                "reasons": node.health.reasons,
+                "in_flight": self._runtime.state.in_flight,
+                "finished": node.drain.finished,
+                "cut": node.drain.cut,
+            }
+        )

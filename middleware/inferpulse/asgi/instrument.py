@@ -1,0 +1,60 @@
+"""One call that wraps a FastAPI or Starlette app in place."""
+
+from starlette.applications import Starlette
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
+
+from inferpulse.asgi.middleware import Middleware
+from inferpulse.config import Config
+from inferpulse.events.clock import Clock
+from inferpulse.pulse import Pulse
+
+_ATTRIBUTE = "_inferpulse_middleware"
+
+
+def instrument(
+    app: Starlette, config: Config | None = None, *, clock: Clock | None = None
+) -> Pulse:
+    """Put inferpulse outside all of the app's middleware, whenever that is added.
+
+    A second call returns the same `Pulse`.
+    """
+    if not isinstance(app, Starlette):
+        raise TypeError(
+            f"instrument() takes a FastAPI or Starlette app, not {type(app).__name__}. "
+            "Wrap any other ASGI app with `app = inferpulse.Middleware(app)`."
+        )
+    if (earlier := getattr(app, _ATTRIBUTE, None)) is not None:
+        if config is not None and config != earlier.pulse.config:
+            raise ValueError("This app is already instrumented, with other settings.")
+        pulse: Pulse = earlier.pulse
+        return pulse
+    if any(isinstance(m.cls, type) and issubclass(m.cls, Middleware) for m in app.user_middleware):
+        raise ValueError("This app already has inferpulse.Middleware; use that or instrument().")
+    middleware = Middleware(app.router, config, clock=clock)
+    setattr(app, _ATTRIBUTE, middleware)
+    app.build_middleware_stack = _StackBuilder(app, middleware)  # type: ignore[method-assign]
+    if app.middleware_stack is not None:
+        middleware.app, app.middleware_stack = app.middleware_stack, middleware
+    return middleware.pulse
+
+
+class _StackBuilder:
+    """A class and not a closure, so that the app can still be pickled."""
+
+    def __init__(self, app: Starlette, middleware: Middleware) -> None:
+        self._app = app
+        self._middleware = middleware
+        self._build = app.build_middleware_stack
+
+    def __call__(self) -> ASGIApp:
+        stack = self._build()
+        if self._app.build_middleware_stack is not self and isinstance(
+            stack, ServerErrorMiddleware
+        ):
+            # OpenTelemetry's instrumentation was applied after us. It gives up unless it finds
+            # the error middleware on top, so we go just inside that.
+            self._middleware.app, stack.app = stack.app, self._middleware
+            return stack
+        self._middleware.app = stack
+        return self._middleware

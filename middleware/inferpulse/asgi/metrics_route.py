@@ -1,0 +1,82 @@
+"""`/metrics`: whatever the app serves there, then ours. The app's own auth decides who may."""
+
+import asyncio
+import gzip
+import re
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from inferpulse.asgi.subrequest import Reply, fetch
+from inferpulse.export import prometheus
+from inferpulse.export.series import Series
+from inferpulse.runtime import Runtime
+
+APP_TIMEOUT_S = 5.0
+_WARNING = "app_metrics"
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
+
+
+async def serve_metrics(runtime: Runtime, app: ASGIApp, request: Request) -> Response:
+    accept = request.headers.get("accept", "").lower()
+    as_openmetrics = "application/openmetrics-text" in accept
+    reply = await _ask_app(runtime, app, request, as_openmetrics)
+    theirs = b""
+    if reply is not None and reply.status not in (404, 405):
+        content_type = reply.headers.get("content-type", "text/plain").lower()
+        if reply.status != 200:
+            return _relay(reply)
+        if content_type.startswith(("text/plain", "application/openmetrics-text")):
+            if prometheus.is_exposition(body := _decoded(reply)):
+                theirs, as_openmetrics = body, "openmetrics" in content_type
+        elif "json" in content_type and not as_openmetrics and "text/plain" not in accept:
+            return _relay(reply)  # not a scraper: it came for the app's own format
+    compress = _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")) is not None
+    body = await asyncio.to_thread(_encode, runtime.collect(), theirs, as_openmetrics, compress)
+    headers = {
+        "content-type": prometheus.OPENMETRICS_TYPE if as_openmetrics else prometheus.TEXT_TYPE,
+        "vary": "accept, accept-encoding",
+        **({"content-encoding": "gzip"} if compress else {}),
+    }
+    return Response(body, headers=headers)
+
+
+async def _ask_app(
+    runtime: Runtime, app: ASGIApp, request: Request, as_openmetrics: bool
+) -> Reply | None:
+    """`None` if the app failed. Ours are then served alone: that is when they are needed most."""
+    replaced = (b"accept", b"accept-encoding", b"if-none-match", b"if-modified-since", b"range")
+    wanted = prometheus.OPENMETRICS_TYPE if as_openmetrics else prometheus.TEXT_TYPE
+    headers = [header for header in request.scope["headers"] if header[0] not in replaced]
+    headers += [(b"accept", wanted.encode() + b", */*;q=0.1"), (b"accept-encoding", b"identity")]
+    try:
+        async with asyncio.timeout(APP_TIMEOUT_S):
+            reply = await fetch(app, {**request.scope, "method": "GET", "headers": headers})
+    except Exception as error:
+        problem = f"raised {type(error).__name__}"
+    else:
+        # 501 is how llama.cpp says that its metrics are turned off.
+        if reply.status == 501 or (reply.status < 500 and reply.whole):
+            runtime.notices.clear(_WARNING, "wire")
+            return None if reply.status == 501 else reply
+        problem = f"answered {reply.status}" if reply.whole else "broke off"
+    message = f"the app's own metrics route {problem}, so its series are missing from ours"
+    runtime.notices.warn(_WARNING, message, "wire")
+    return None
+
+
+def _decoded(reply: Reply) -> bytes:
+    zipped = reply.headers.get("content-encoding") == "gzip"
+    return gzip.decompress(reply.body) if zipped else bytes(reply.body)
+
+
+def _encode(series: list[Series], theirs: bytes, as_openmetrics: bool, compress: bool) -> bytes:
+    body = prometheus.render(series, as_openmetrics=as_openmetrics, theirs=theirs)
+    return gzip.compress(body, compresslevel=1) if compress else body
+
+
+def _relay(reply: Reply) -> Response:
+    response = Response(bytes(reply.body), reply.status)
+    response.raw_headers = reply.raw_headers
+    return response

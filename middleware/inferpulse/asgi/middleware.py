@@ -1,0 +1,124 @@
+"""The ASGI middleware: decides which requests are ours, which are tracked, and which just pass."""
+
+import asyncio
+import os
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from inferpulse.asgi.exchange import Exchange
+from inferpulse.asgi.metrics_route import serve_metrics
+from inferpulse.asgi.serving import Serving
+from inferpulse.config import Config
+from inferpulse.events.clock import Clock
+from inferpulse.pulse import Pulse
+from inferpulse.wire.routes import RouteTable
+
+_TRACKED = "inferpulse.tracked"
+
+
+class Middleware:
+    """Wraps any ASGI app. `clock` is for tests: see `inferpulse.testing.ManualClock`."""
+
+    def __init__(
+        self, app: ASGIApp, config: Config | None = None, *, clock: Clock | None = None
+    ) -> None:
+        self.app = app
+        self.pulse = Pulse(config, clock=clock)
+        config = self.pulse.config
+        self._routes = RouteTable(config.inference_paths)
+        health = config.health_path
+        self._probes = {health: False, f"{health}/ready": False, f"{health}/live": True}
+        self._serving: Serving | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "lifespan") or not _on_asyncio():
+            await self.app(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        else:
+            serving = self._get_serving()
+            try:
+                handler = await self._choose_handler(serving, scope, receive, send)
+            except Exception as error:
+                serving.runtime.faults.record("routing", error)
+                handler = self.app
+            if isinstance(handler, Exchange):
+                await handler.run(self.app)
+            else:
+                await handler(scope, receive, send)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_serving": None}
+
+    def _get_serving(self) -> Serving:
+        if self._serving is None or self._serving.runtime.pid != os.getpid():
+            self._serving = Serving(self.pulse, self.app)
+        return self._serving
+
+    async def _choose_handler(
+        self, serving: Serving, scope: Scope, receive: Receive, send: Send
+    ) -> ASGIApp | Exchange:
+        if serving.is_open:
+            serving.adopt_loop()
+        else:
+            await serving.open(scope)
+        path, method, config = _route_path(scope), scope["method"], self.pulse.config
+        # An outer inferpulse may already track it, when a wrapped app is mounted in another.
+        if method == "POST" and (route := self._routes.match(path)) and _TRACKED not in scope:
+            scope[_TRACKED] = True
+            return Exchange(serving.runtime, route, path, scope, receive, send)
+        if method in ("GET", "HEAD"):
+            if (liveness := self._probes.get(path.rstrip("/"))) is not None:
+                return await serving.health(scope, liveness=liveness)
+            if path.rstrip("/") == config.metrics_path:
+                return await serve_metrics(serving.runtime, self.app, Request(scope))
+        if path.startswith(config.pulse_path):
+            rest = path.removeprefix(config.pulse_path)
+            return await serving.admin.respond_to(Request(scope, receive), rest) or self.app
+        return self.app
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        serving = self._get_serving()
+        faults = serving.runtime.faults
+
+        async def watch_receive() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.startup":
+                with faults.guard("start_up"):
+                    serving.runtime.start()
+            return message
+
+        async def watch_send(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                with faults.guard("start_up"):
+                    await serving.open(scope)
+                    await serving.admin.load_token()
+                    await serving.first_answers()
+                    self._on_ready(serving, scope)
+            else:
+                with faults.guard("shutdown"):
+                    await serving.close()
+                self._serving = None
+            await send(message)
+
+        await self.app(scope, watch_receive, watch_send)
+
+    def _on_ready(self, serving: Serving, scope: Scope) -> None:
+        """For our own commands, which have something to print at this point."""
+
+
+def _on_asyncio() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _route_path(scope: Scope) -> str:
+    """The path as the app's router sees it. Servers differ on whether it includes the root."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "").rstrip("/")
+    return path[len(root) :] if root and path.startswith(f"{root}/") else path

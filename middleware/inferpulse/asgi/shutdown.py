@@ -1,0 +1,68 @@
+"""What SIGTERM sets off: drain, flush, and only then tell the server to stop."""
+
+import asyncio
+import contextvars
+import os
+import queue
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from inferpulse.asgi.servers import Server
+from inferpulse.events.faults import logger
+from inferpulse.runtime import Runtime
+
+# Kept back from the flush, for the server's own shutdown.
+SERVER_EXIT_S = 2.0
+
+
+class Shutdown:
+    def __init__(
+        self, runtime: Runtime, server: Server, finish: Callable[[float], Awaitable[None]]
+    ) -> None:
+        """`finish` flushes and closes our own streams, within the seconds that it is given."""
+        self._runtime = runtime
+        self._server = server
+        self._finish = finish
+        self._loop = asyncio.get_running_loop()
+        self._sequence: asyncio.Task[None] | None = None
+        self._exit_by = 0.0
+        # Unlike a lock, this queue is safe to use inside a signal handler.
+        self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        threading.Thread(target=self._watch, name="inferpulse-exit", daemon=True).start()
+        server.take_sigterm(self._on_signal)
+
+    def stand_down(self) -> None:
+        """The server ended with no SIGTERM, so there is no exit to enforce."""
+        self._signals.put(False)
+
+    def _on_signal(self) -> None:
+        self._exit_by = self._exit_by or time.monotonic() + self._runtime.config.exit_budget
+        self._signals.put(True)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._begin, context=contextvars.Context())
+
+    def _begin(self) -> None:
+        drain = self._runtime.node.drain
+        if self._sequence is None:
+            drain.begin(self._runtime.config.drain_timeout, final=True)
+            self._sequence = self._loop.create_task(self._run())
+        else:
+            drain.hurry()
+
+    async def _run(self) -> None:
+        try:
+            await self._runtime.node.drain.wait()
+            await self._finish(self._exit_by - time.monotonic() - SERVER_EXIT_S)
+        finally:
+            self._server.stop()
+
+    def _watch(self) -> None:
+        """On a thread of its own, since a hung engine may be blocking the event loop."""
+        if not self._signals.get():
+            return
+        time.sleep(max(self._exit_by - time.monotonic(), 0))
+        budget = self._runtime.config.exit_budget
+        logger.error("inferpulse: still running %g s after SIGTERM; exiting now", budget)
+        os._exit(1)

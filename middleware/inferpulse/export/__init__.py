@@ -1,0 +1,1 @@
+"""Getting events and metrics out of the process."""

@@ -1,0 +1,69 @@
+"""Metrics that are read from the node's state when someone asks."""
+
+from typing import get_args
+
+from inferpulse.events.codes import Condition, Status
+from inferpulse.events.self_report import SelfReport
+from inferpulse.events.state import State
+from inferpulse.export.series import Metric, Series, known
+from inferpulse.node.controller import Node
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Metric:
+    return Metric(f"inferpulse.{name}", "gauge", "", meaning, labels)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Metric:
+    return Metric(f"inferpulse.{name}", "counter", "", meaning, labels)
+
+
+RECEIVED = _counter("requests_received", "Requests received: the outcomes plus those in flight.")
+IN_FLIGHT = _gauge("requests_in_flight", "Requests received that have no outcome yet.")
+QUEUED = _gauge("requests_queued", "Requests waiting in each queue.", "queue")
+RUNNING = _gauge("engine_running_sequences", "Sequences in the engine's batch.")
+KV_USAGE = _gauge("kv_cache_usage_ratio", "Share of the KV cache in use.")
+PROMPT_CACHE = _counter("prompt_cache_lookups", "Prompts by how much was reused.", "result")
+PREEMPTIONS = _counter("preemptions", "Times that a running sequence lost its KV blocks.")
+EVICTIONS = _counter("kv_cache_evicted_blocks", "Cached blocks evicted. Needs scheduler hooks.")
+STATUS = _gauge("node_status", "1 for the node's status, 0 for the others.", "status")
+CONDITION = _gauge("node_condition", "1 while the condition holds.", "condition")
+HEADROOM = _gauge("capacity_headroom_ratio", "The capacity figure: the share still free.")
+FREE = _gauge("capacity_free", "Free requests, batch slots, KV tokens and sessions.", "resource")
+EVENTS = _counter("events", "Events published.")
+COALESCED = _counter("events_coalesced", "Progress updates superseded before being published.")
+DROPPED = _counter("events_dropped", "Events that a reader lost, or that were limited.", "class")
+ERRORS = _counter("internal_errors", "Errors in inferpulse or in a subscriber.", "site")
+
+
+def collect_node(node: Node, state: State, pipeline: SelfReport) -> list[Series]:
+    health, capacity, load = node.health, node.capacity(), node.engine.load()
+    events, cache = pipeline.snapshot(), state.cache
+    hooked = node.engine.steps > 0 or node.engine.facts.hooks is not None
+    sees_evictions = node.engine.facts.hooks == "scheduler" or cache["evicted_blocks"] > 0
+    lookups = {"hit": "hits", "partial": "partial_hits", "miss": "misses", "error": "errors"}
+    return [
+        known(RECEIVED, {(): state.totals["received"]}),
+        known(IN_FLIGHT, {(): state.in_flight}),
+        known(QUEUED, {("admission",): capacity.queued, ("engine",): load.waiting}),
+        known(RUNNING, {(): load.running}),
+        known(KV_USAGE, {(): load.kv_usage}),
+        known(PROMPT_CACHE, {(result,): cache[key] for result, key in lookups.items()}),
+        known(PREEMPTIONS, {(): cache["preemptions"] if hooked or cache["preemptions"] else None}),
+        known(EVICTIONS, {(): cache["evicted_blocks"] if sees_evictions else None}),
+        known(STATUS, {(name,): int(name == health.status) for name in get_args(Status)}),
+        known(CONDITION, {(name,): int(name in health.reasons) for name in get_args(Condition)}),
+        known(HEADROOM, {(): capacity.headroom}),
+        known(
+            FREE,
+            {
+                ("requests",): capacity.free_requests,
+                ("batch_slots",): capacity.free_batch_slots,
+                ("kv_tokens",): capacity.free_kv_tokens,
+                ("sessions",): capacity.free_sessions,
+            },
+        ),
+        known(EVENTS, {(): events["published"]}),
+        known(COALESCED, {(): events["coalesced"]}),
+        known(DROPPED, {(name,): count for name, count in events["dropped"].items()}),
+        known(ERRORS, {(site,): count for site, count in events["internal_errors"].items()}),
+    ]

@@ -1,0 +1,71 @@
+"""Turns a diagnosed error into events, and tells the requests that it struck."""
+
+import itertools
+from collections.abc import Callable
+
+from inferpulse.devices.oom import Diagnosis, diagnose
+from inferpulse.events.bus import Bus
+from inferpulse.events.codes import MemoryPool, Source
+from inferpulse.events.kinds.diagnostic import FatalNativeFailure
+from inferpulse.events.kinds.resource import Memory, OutOfMemoryCondition
+from inferpulse.requests.record import Record
+from inferpulse.requests.store import RequestStore
+
+MAX_NAMED_REQUESTS = 256
+_REPORTED = "_inferpulse_reported"
+
+
+class Failures:
+    def __init__(self, bus: Bus, store: RequestStore) -> None:
+        self.last_reading: Callable[[MemoryPool | None], Memory] = lambda pool: Memory(pool=pool)
+        self._bus = bus
+        self._store = store
+        self._dead = False
+
+    def app_raised(self, record: Record, error: BaseException) -> None:
+        """Also for an error that the app turned into a 5xx, or that comes after the outcome."""
+        diagnosis = diagnose(error)
+        deliberate = hasattr(error, "status_code")  # an HTTPException is how an app answers
+        with self._bus.lock:
+            if record.outcome is None and record.error_type is None and not deliberate:
+                record.error_type = diagnosis.error_type
+            if diagnosis.cause != "out_of_memory":
+                return
+            if record.outcome is None:
+                record.engine_failure, record.error_type = "out_of_memory", diagnosis.error_type
+            # A batching engine hands one error to many requests, and it may pass us twice.
+            if not getattr(error, _REPORTED, False):
+                self.out_of_memory(diagnosis, "wire")
+                vars(error)[_REPORTED] = True
+
+    def out_of_memory(self, diagnosis: Diagnosis, source: Source) -> None:
+        with self._bus.lock:
+            reading = self.last_reading(diagnosis.pool)
+            condition = OutOfMemoryCondition(
+                device=reading.device,
+                pool=diagnosis.pool,
+                used_bytes=reading.used_bytes,
+                total_bytes=reading.total_bytes,
+                requested_bytes=diagnosis.requested_bytes,
+                error_type=diagnosis.error_type,
+                requests=list(itertools.islice(self._store.in_flight, MAX_NAMED_REQUESTS)),
+            )
+            self._bus.publish(condition, source)
+
+    def engine_died(self, diagnosis: Diagnosis) -> None:
+        """The first report wins: the engine's own comes before the server notices."""
+        with self._bus.lock:
+            if self._dead:
+                return
+            self._dead = True
+            out_of_memory = diagnosis.cause == "out_of_memory"
+            for record in self._store.in_flight.values():
+                sequences = record.sequences.values()
+                if record.handed_at is not None and (
+                    not sequences or any(s.active for s in sequences)
+                ):
+                    record.engine_failure = "out_of_memory" if out_of_memory else "engine_dead"
+                    record.error_type = diagnosis.error_type
+            if out_of_memory:
+                self.out_of_memory(diagnosis, "engine")
+            self._bus.publish(FatalNativeFailure(diagnosis.cause, diagnosis.error_type), "engine")

@@ -1,0 +1,128 @@
+"""`Pulse`: what a user holds. It carries only settings and callbacks until it is first used."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from inferpulse.config import Config
+from inferpulse.engine_handle import Engine
+from inferpulse.events.catalogue import check_emitted, find_kind
+from inferpulse.events.clock import Clock
+from inferpulse.events.event import Event
+from inferpulse.events.listener import Listener
+from inferpulse.events.subscription import Filter
+from inferpulse.node.checks import Check
+from inferpulse.runtime import Runtime
+from inferpulse.setting_types import parse_positive_duration
+
+MAX_SUBSCRIBERS = 32
+MAX_CHECKS = 32
+
+
+class Pulse:
+    """Get one from `instrument(app)` or `Middleware.pulse`. It can be pickled and forked: each
+    process starts afresh, with the same settings, subscribers and checks."""
+
+    def __init__(self, config: Config | None = None, *, clock: Clock | None = None) -> None:
+        self.config = Config() if config is None else config
+        self.engine = Engine(self._get_runtime)
+        self._clock = clock
+        self._subscribers: dict[str, tuple[Callable[[Event], object], Filter]] = {}
+        self._checks: dict[str, Check] = {}
+        self._forget_process()
+
+    def emit(self, kind: str, /, **data: Any) -> None:
+        """Publish a `custom.*` event, or any catalogue kind but `request_received`, the request
+        outcomes and `node_*`. Raises `ValueError` for an unknown kind or bad data."""
+        self._get_runtime().bus.publish_data(*check_emitted(kind, data), "hook")
+
+    def subscribe(
+        self, fn: Callable[[Event], object], kinds: str | Iterable[str] | None = None
+    ) -> Callable[[], None]:
+        """Call `fn` with each later event, in order, and return the function that stops that.
+
+        `fn` runs on a thread of its own, or on the server's event loop if it is async. If it
+        falls behind it loses events, and `events_dropped_by_class` says how many.
+        """
+        if not callable(fn):
+            raise TypeError(f"A subscriber must be callable, not {type(fn).__name__}.")
+        names = [kinds] if isinstance(kinds, str) else kinds or ()
+        only = Filter(kinds=frozenset(find_kind(name).name for name in names))
+        with self._lock:
+            if len(self._subscribers) >= MAX_SUBSCRIBERS:
+                raise ValueError(f"There are already {MAX_SUBSCRIBERS} subscribers, the limit.")
+            label = getattr(fn, "__name__", type(fn).__name__)
+            candidates = (f"{label}#{number}" for number in itertools.count(1))
+            name = next(name for name in candidates if name not in self._subscribers)
+            self._subscribers[name] = subscriber = (fn, only)
+            if self._runtime is not None and self._runtime.pid == os.getpid():
+                self._listen(self._runtime, name)
+
+        def unsubscribe() -> None:
+            with self._lock:
+                if self._subscribers.get(name) is subscriber:
+                    del self._subscribers[name]
+                    if (listener := self._listeners.pop(name, None)) is not None:
+                        listener.cancel()
+
+        return unsubscribe
+
+    def add_check(
+        self, name: str, fn: Callable[[], object], *, interval: float = 1.0, timeout: float = 5.0
+    ) -> None:
+        """Join `fn`, sync or async, to readiness. It fails by raising, by taking longer than
+        `timeout`, or by returning something false other than `None`."""
+        if not callable(fn):
+            raise TypeError(f"Check {name!r} must be callable, not {type(fn).__name__}.")
+        if not name or name in self._checks:
+            raise ValueError(f"A check needs a name of its own; {name!r} is empty or taken.")
+        if len(self._checks) >= MAX_CHECKS:
+            raise ValueError(f"There are already {MAX_CHECKS} checks, the limit.")
+        try:
+            times = parse_positive_duration(interval), parse_positive_duration(timeout)
+        except ValueError as error:
+            raise ValueError(f"Bad interval or timeout for check {name!r}: {error}.") from None
+        self._checks[name] = Check(name, fn, *times)
+
+    def __getstate__(self) -> dict[str, Any]:
+        per_process = ("_runtime", "_listeners", "_lock")
+        return {name: value for name, value in vars(self).items() if name not in per_process}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_process()
+
+    def _forget_process(self) -> None:
+        self._runtime: Runtime | None = None
+        self._listeners: dict[str, Listener] = {}
+        self._lock = threading.RLock()
+
+    def _get_runtime(self) -> Runtime:
+        runtime = self._runtime
+        if runtime is not None and runtime.pid == os.getpid():
+            return runtime
+        if runtime is not None:
+            self._forget_process()  # forked: the parent's threads and locks did not come along
+        with self._lock:
+            if self._runtime is None:
+                runtime = Runtime(self.config, self._clock or Clock())
+                runtime.describe_engine(**self.engine._facts)
+                for name in self._subscribers:
+                    self._listen(runtime, name)
+                self._runtime = runtime
+            return self._runtime
+
+    def _listen(self, runtime: Runtime, name: str) -> None:
+        callback, only = self._subscribers[name]
+        self._listeners[name] = Listener(runtime.bus, name, callback, only, lambda: runtime.loop)
+
+    def _retire(self, runtime: Runtime, timeout: float) -> None:
+        """Let subscribers hear the last events. If the app is started again, it starts afresh."""
+        with self._lock:
+            if self._runtime is not runtime:
+                return
+            listeners, self._listeners, self._runtime = self._listeners, {}, None
+        for listener in listeners.values():
+            listener.finish(timeout / len(listeners))
