@@ -1,0 +1,1 @@
+"""What runs: the `inferpulse` command, and a CPU worker for vLLM. Not a public API."""

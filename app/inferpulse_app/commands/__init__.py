@@ -1,0 +1,1 @@
+"""One module for each command. They import what they need late, so `--help` is quick."""

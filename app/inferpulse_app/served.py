@@ -1,0 +1,54 @@
+"""The middleware as `inferpulse serve` installs it: it also says how to try the server."""
+
+import asyncio
+import json
+import shlex
+from typing import Any
+
+import click
+from starlette.types import Scope
+
+from inferpulse import Event, Middleware
+from inferpulse.asgi.serving import Serving
+
+
+class ServedMiddleware(Middleware):
+    # vLLM builds the instance and exits with 0 whatever happened, so the launcher looks here.
+    engine_died = False
+
+    def _on_ready(self, serving: Serving, scope: Scope) -> None:
+        serving.runtime.bus.consume(["fatal_native_failure"], _note_death)
+        state = scope["app"].state
+        if getattr(state.engine_client.engine_core, "client_index", 0) == 0:
+            self._greeting = asyncio.create_task(_greet(serving, state.server, state.args))
+
+
+def _note_death(event: Event) -> None:
+    ServedMiddleware.engine_died = True
+
+
+async def _greet(serving: Serving, server: Any, args: Any) -> None:
+    while not server.started:  # noqa: ASYNC110 - uvicorn has no event for this
+        await asyncio.sleep(0.02)
+    config, token_file = serving.runtime.config, serving.admin.token_file
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
+    scheme = "https" if args.ssl_certfile else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{args.port}"
+    curl = "curl -sN"
+    if args.uds:
+        url, curl = f"{scheme}://localhost", f"{curl} --unix-socket {shlex.quote(args.uds)}"
+    token = f"$(cat {shlex.quote(str(token_file))})" if token_file else "$INFERPULSE_ADMIN_TOKEN"
+    admin = f'{curl} -H "Authorization: Bearer {token}" {url}{config.pulse_path}'
+    model = (args.served_model_name or [args.model])[0]
+    message = {"role": "user", "content": "Name three rivers."}
+    body = json.dumps({"model": model, "messages": [message], "max_tokens": 40})
+    on_cpu = " on the CPU worker (no GPU was found)" if serving.runtime.state.cpu_fallback else ""
+    key = " -H 'Authorization: Bearer YOUR_API_KEY'" if args.api_key else ""
+    click.echo(
+        f"\ninferpulse is serving {model} at {url}{on_cpu}.\n\n"
+        f"Watch events live:\n  {admin}/events\n\n"
+        f"Send a request:\n  {curl} {url}/v1/chat/completions -H 'X-Request-Id: hello'{key} \\\n"
+        f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n\n"
+        f"See where its time went:\n  {admin}/requests/hello\n",
+        err=True,
+    )

@@ -1,0 +1,101 @@
+"""Wrapping vLLM's methods so that nothing of ours can raise into them.
+
+An exception in the output handler or the scheduler kills the engine. Every wrapper therefore
+passes its arguments on untouched and runs our code behind a guard.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Hook = Callable[..., object]
+
+
+class Patcher:
+    def __init__(self, on_error: Callable[[str, Exception], None]) -> None:
+        self.missing: list[str] = []
+        self._on_error = on_error
+
+    def find(self, module: str, name: str) -> Any:
+        """A class by its import path, or `None`."""
+        try:
+            return getattr(importlib.import_module(module), name)
+        except Exception:
+            self.missing.append(name)
+            return None
+
+    def has(self, owner: object, name: str, parameters: Iterable[str] = ()) -> bool:
+        """Whether the method exists and its first parameters are the ones that we read."""
+        method = getattr(owner, name, None)
+        try:
+            found = [p for p in inspect.signature(method).parameters if p != "self"]  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            found = None
+        wanted = list(parameters)
+        fits = found is not None and (found[: len(wanted)] == wanted or found[:1] == ["args"])
+        if not fits and owner is not None:
+            self.missing.append(_target_name(owner, name))
+        return fits
+
+    def wrap(
+        self,
+        owner: object,
+        name: str,
+        parameters: Iterable[str] = (),
+        *,
+        before: Hook | None = None,
+        after: Hook | None = None,
+        failed: Hook | None = None,
+    ) -> bool:
+        """`before` gets the call's arguments; `after` gets the result first, and `failed` the
+        exception. Returns false, and notes the target as missing, if it cannot be wrapped."""
+        if not self.has(owner, name, parameters):
+            return False
+        original, target = getattr(owner, name), _target_name(owner, name)
+        on_error = self._on_error
+
+        def run(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            try:
+                hook(*args, **kwargs)
+            except Exception as error:
+                on_error(target, error)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if before is not None:
+                run(before, args, kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except Exception as error:
+                if failed is not None:
+                    run(failed, (error, *args), kwargs)
+                raise
+            if after is not None:
+                run(after, (result, *args), kwargs)
+            return result
+
+        async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+            if before is not None:
+                run(before, args, kwargs)
+            try:
+                result = await original(*args, **kwargs)
+            except Exception as error:
+                if failed is not None:
+                    run(failed, (error, *args), kwargs)
+                raise
+            if after is not None:
+                run(after, (result, *args), kwargs)
+            return result
+
+        chosen = async_wrapper if inspect.iscoroutinefunction(original) else wrapper
+        try:
+            setattr(owner, name, functools.wraps(original)(chosen))
+        except (AttributeError, TypeError):
+            self.missing.append(target)
+            return False
+        return True
+
+
+def _target_name(owner: object, name: str) -> str:
+    return f"{(owner if isinstance(owner, type) else type(owner)).__name__}.{name}"

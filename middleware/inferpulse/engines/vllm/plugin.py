@@ -1,0 +1,48 @@
+"""The `vllm.general_plugins` entry point. vLLM calls it in every process, if merely installed."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from inferpulse.engines.vllm import carrier
+from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
+from inferpulse.engines.vllm.startup_hooks import StartupHooks
+from inferpulse.events.faults import Faults
+from inferpulse.setting_types import parse_switch
+from inferpulse.settings import read_environment
+
+
+def register() -> None:
+    enabled = False
+    with suppress(ValueError):  # the middleware reports a bad value; here it would be a crash
+        enabled = parse_switch(read_environment().get("engine_hooks", False))
+    if enabled:
+        faults = Faults()
+        with faults.guard("vllm_plugin"):
+            _install(faults)
+
+
+def _install(faults: Faults) -> None:
+    patcher = Patcher(faults.note)
+    client_class = patcher.find("vllm.v1.engine.core_client", "AsyncMPClient")
+    core_class = patcher.find("vllm.v1.engine.core", "EngineCore")
+    if core_class is None or hasattr(core_class, carrier.ATTACH_METHOD):
+        return
+    if patcher.has(client_class, "get_output_async"):
+        carrier.unpack_carriers(client_class)
+    startup = StartupHooks(patcher, core_class)
+
+    def attach(core: Any, client_index: int, protocol: int) -> dict[str, Any]:
+        """Called by each API server. Until then the scheduler is untouched and nothing is sent."""
+        reply: dict[str, Any] = {"protocol": carrier.PROTOCOL, "pid": os.getpid()}
+        if protocol != carrier.PROTOCOL:
+            return reply
+        hooks = getattr(core, "_inferpulse_hooks", None)
+        if hooks is None:
+            hooks = core._inferpulse_hooks = SchedulerHooks(core, faults)
+        hooks.clients.add(client_index)
+        missing = patcher.missing + hooks.missing
+        return {**reply, "working": hooks.working, "missing": missing, "startup": startup.events}
+
+    setattr(core_class, carrier.ATTACH_METHOD, attach)

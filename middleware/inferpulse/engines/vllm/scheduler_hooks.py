@@ -1,0 +1,194 @@
+"""Hooks in the engine core, on the live scheduler, whatever its class.
+
+They look only at new, preempted and still-prefilling requests, so a plain decode step costs a few
+checks at any batch size. They never call the `take_*` methods, which consume vLLM's own data.
+"""
+
+import sys
+from collections import defaultdict
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from inferpulse.devices.oom import diagnose
+from inferpulse.engines.vllm.carrier import Fact, make_sender
+from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.events.faults import Faults
+
+SAMPLE_INTERVAL_S = 0.1
+
+
+class SchedulerHooks:
+    def __init__(self, core: Any, faults: Faults) -> None:
+        self.clients: set[int] = set()
+        self._faults = faults
+        self._scheduler = scheduler = core.scheduler
+        self._send = make_sender(core)
+        self._pending: defaultdict[int, list[Fact]] = defaultdict(list)
+        self._prefilling: dict[str, tuple[Any, int]] = {}
+        self._preempted: dict[str, Any] = {}
+        self._broken: set[str] = set()
+        self._steps = self._evicted = 0
+        self._sample_due = 0.0
+        self._counts = (0, 0)
+
+        patcher = Patcher(self._on_error)
+        self.missing = patcher.missing
+        needed = ("schedule", "update_from_output", "get_request_counts", "get_kv_cache_usage")
+        self.working = all([patcher.has(scheduler, name) for name in needed])  # noqa: C419
+        patcher.wrap(core, "_send_engine_dead", before=self._on_death)
+        if not self.working:
+            return
+        patcher.wrap(scheduler, "schedule", after=self._on_schedule)
+        patcher.wrap(
+            scheduler,
+            "update_from_output",
+            ["scheduler_output", "model_runner_output"],
+            before=self._on_transfers if scheduler.connector is not None else None,
+            after=self._on_step,
+        )
+        patcher.wrap(scheduler, "_preempt_request", ["request"], before=self._on_preemption)
+        patcher.wrap(scheduler, "reset_prefix_cache", after=self._on_reset)
+        patcher.wrap(scheduler, "set_pause_state", ["pause_state"], after=self._on_pause)
+        pool = getattr(scheduler.kv_cache_manager, "block_pool", scheduler.kv_cache_manager)
+        patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
+        if scheduler.connector is not None:
+            lookup = "get_num_new_matched_tokens"
+            patcher.wrap(scheduler.connector, lookup, ["request"], failed=self._on_lookup_error)
+
+    def _on_schedule(self, output: Any, *_: Any, **__: Any) -> None:
+        if not (output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs):
+            return
+        requests = self._scheduler.requests
+        for new in output.scheduled_new_reqs:
+            if new.req_id not in self._preempted:
+                self._note_scheduled(requests[new.req_id], new.num_computed_tokens)
+        for request_id, request in list(self._preempted.items()):
+            if request_id in output.num_scheduled_tokens:
+                self._note(request, "resumed")
+            elif not request.is_finished():
+                continue
+            del self._preempted[request_id]
+        for request_id, inputs in output.scheduled_encoder_inputs.items():
+            self._note(requests[request_id], "media_started", len(inputs))
+        if self._pending:
+            self._flush(monotonic())
+
+    def _note_scheduled(self, request: Any, computed: int) -> None:
+        scheduler, stats = self._scheduler, request.prefill_stats
+        cached = external = None
+        if stats and (scheduler.connector or scheduler.kv_cache_manager.enable_caching):
+            cached, external = stats.num_cached_tokens, stats.num_external_cached_tokens
+        self._note(request, "scheduled", request.num_prompt_tokens, cached, external)
+        self._prefilling[request.request_id] = request, computed
+
+    def _on_step(self, result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        self._steps += 1
+        if scheduler_output.scheduled_encoder_inputs:
+            for request_id in scheduler_output.scheduled_encoder_inputs:
+                self._note_by_id(request_id, "media_completed")
+        if self._prefilling:
+            self._note_prefill_chunks()
+        now, counts = monotonic(), self._scheduler.get_request_counts()
+        if self._pending or now >= self._sample_due or counts != self._counts:
+            self._flush(now)
+
+    def _note_prefill_chunks(self) -> None:
+        for request_id, (request, reported) in list(self._prefilling.items()):
+            # The count advances when a chunk is scheduled, which is before it is computed.
+            computed = request.num_computed_tokens - request.num_in_flight_tokens
+            if (
+                computed >= request.num_prompt_tokens
+                or request.num_output_tokens
+                or request.is_finished()
+            ):
+                del self._prefilling[request_id]
+            elif computed > 0 and computed != reported and request_id not in self._preempted:
+                self._note(request, "prefill", computed)
+                self._prefilling[request_id] = request, computed
+
+    def _on_transfers(self, scheduler_output: Any, model_runner_output: Any, *_: Any) -> None:
+        """Before the update, which frees the requests that these results are about."""
+        scheduler, transfers = self._scheduler, model_runner_output.kv_connector_output
+        failed = set(getattr(transfers, "failed_recving", None) or ())
+        if invalid := getattr(transfers, "invalid_block_ids", None):
+            blocks_of = scheduler.kv_cache_manager.get_block_ids
+            failed.update(r for r in scheduler.requests if not invalid.isdisjoint(blocks_of(r)[0]))
+        for request_id in failed:
+            self._note_by_id(
+                request_id, "import_failed", bool(scheduler.recompute_kv_load_failures)
+            )
+        loaded = set(getattr(transfers, "finished_recving", None) or ())
+        if getattr(scheduler_output, "has_sync_kv_loads", False):
+            loaded.update(new.req_id for new in scheduler_output.scheduled_new_reqs)
+        for request_id in loaded - failed:
+            stats = getattr(scheduler.requests.get(request_id), "prefill_stats", None)
+            if stats and stats.num_external_cached_tokens:
+                self._note_by_id(request_id, "imported", stats.num_external_cached_tokens)
+        for request_id in getattr(transfers, "finished_sending", None) or ():
+            self._note_by_id(request_id, "exported")
+
+    def _on_preemption(self, request: Any, *_: Any, **__: Any) -> None:
+        # Read now: once its blocks are freed, the cache no longer looks full.
+        self._note(request, "preempted", self._scheduler.get_kv_cache_usage())
+        self._preempted[request.request_id] = request
+
+    def _on_eviction(self, evicted: bool, *_: Any, **__: Any) -> None:
+        if evicted:
+            self._evicted += 1
+
+    def _on_reset(self, succeeded: bool, *_: Any, **__: Any) -> None:
+        if succeeded:
+            self._announce("reset")
+
+    def _on_pause(self, result: None, pause_state: Any) -> None:
+        self._announce("paused", pause_state.name != "UNPAUSED")
+
+    def _on_lookup_error(self, error: Exception, request: Any, *_: Any, **__: Any) -> None:
+        self._note(request, "lookup_error", type(error).__name__)
+
+    def _on_death(self, *_: Any, **__: Any) -> None:
+        """vLLM calls this from the `except` that caught the cause, and passes none of it on."""
+        error = sys.exception()
+        self._announce("dead", msgspec.to_builtins(diagnose(error)), _raised_in_step(error))
+
+    def _on_error(self, target: str, error: Exception) -> None:
+        self._faults.note(target, error)
+        self._prefilling.clear()
+        self._preempted.clear()
+        if target not in self._broken:
+            self._broken.add(target)
+            for client in self.clients:
+                self._send(client, [("broken", None, monotonic(), target)])
+
+    def _note(self, request: Any, name: str, *values: object) -> None:
+        self._pending[request.client_index].append((name, request.request_id, monotonic(), *values))
+
+    def _note_by_id(self, request_id: str, name: str, *values: object) -> None:
+        if (request := self._scheduler.requests.get(request_id)) is not None:
+            self._note(request, name, *values)
+
+    def _announce(self, name: str, *values: object) -> None:
+        pending, self._pending = self._pending, defaultdict(list)
+        for client in self.clients:
+            self._send(client, [*pending[client], (name, None, monotonic(), *values)])
+
+    def _flush(self, now: float) -> None:
+        """Send the facts, each batch with a sample of the load that also counts the steps."""
+        self._counts = self._scheduler.get_request_counts()
+        usage = self._scheduler.get_kv_cache_usage()
+        sample = ("sample", None, now, self._steps, *self._counts, usage, self._evicted)
+        if self._steps:
+            self._sample_due = now + SAMPLE_INTERVAL_S
+        self._steps = self._evicted = 0
+        pending, self._pending = self._pending, defaultdict(list)
+        for client in self.clients:
+            self._send(client, [sample, *pending[client]])
+
+
+def _raised_in_step(error: BaseException | None) -> bool:
+    frame = error.__traceback__ if error else None
+    while frame is not None and not frame.tb_frame.f_code.co_name.startswith("step"):
+        frame = frame.tb_next
+    return frame is not None

@@ -1,0 +1,97 @@
+"""Hooks on the engine's start-up, which is over before any middleware exists.
+
+The events are kept with their times, and handed to the API server when it attaches.
+"""
+
+import time
+from typing import Any
+
+from msgspec.structs import asdict
+
+from inferpulse.devices.oom import diagnose
+from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.events.kinds import kv_cache, resource
+from inferpulse.events.payload import Payload
+
+MAX_EVENTS = 64
+
+
+class StartupHooks:
+    def __init__(self, patcher: Patcher, core_class: Any) -> None:
+        # (kind, data, Unix time)
+        self.events: list[tuple[str, dict[str, Any], float]] = []
+        self._began_at = 0.0
+        self._backend: str | None = None
+        executor = patcher.find("vllm.v1.executor.abstract", "Executor")
+        patcher.wrap(
+            executor,
+            "__init__",
+            ["vllm_config"],
+            before=self._backend_started,
+            after=self._backend_completed,
+            failed=self._backend_failed,
+        )
+        patcher.wrap(
+            core_class,
+            "_initialize_kv_caches",
+            ["vllm_config"],
+            before=self._cache_started,
+            after=self._cache_completed,
+            failed=self._cache_failed,
+        )
+        if hasattr(executor, "disable_extensible_kv_cache"):
+            patcher.wrap(executor, "disable_extensible_kv_cache", after=self._cache_fell_back)
+
+    def _keep(self, payload: Payload) -> None:
+        if len(self.events) < MAX_EVENTS:
+            self.events.append((payload.kind.name, asdict(payload), time.time()))
+
+    def _backend_started(self, executor: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
+        self._began_at = time.monotonic()
+        self._backend = str(vllm_config.device_config.device_type)
+        self._keep(resource.BackendInitializationStarted(self._backend))
+
+    def _backend_completed(self, result: None, executor: Any, *_: Any, **__: Any) -> None:
+        # Known only where the worker shares this process.
+        runner = getattr(getattr(executor, "driver_worker", None), "model_runner", None)
+        size = getattr(runner, "model_memory_usage", None)
+        self._keep(resource.ResourceAllocationCompleted("weights", int(size) if size else None))
+        duration = time.monotonic() - self._began_at
+        self._keep(resource.BackendInitializationCompleted(self._backend, duration))
+
+    def _backend_failed(self, error: Exception, *_: Any, **__: Any) -> None:
+        self._fail(error, "weights")
+
+    def _cache_started(self, *_: Any, **__: Any) -> None:
+        self._began_at = time.monotonic()
+        self._keep(kv_cache.KvCacheInitializationStarted())
+
+    def _cache_completed(self, layout: Any, core: Any, vllm_config: Any, *_: Any) -> None:
+        # Every tensor is a view into one allocation, and `size` is that allocation's.
+        size = max((tensor.size for tensor in layout.kv_cache_tensors), default=None)
+        self._keep(resource.ResourceAllocationCompleted("kv_cache", size))
+        cache = vllm_config.cache_config
+        self._keep(
+            kv_cache.KvCacheInitializationCompleted(
+                blocks=layout.num_blocks,
+                block_size_tokens=cache.block_size,
+                capacity_tokens=getattr(cache, "kv_cache_size_tokens", None),
+                duration_s=time.monotonic() - self._began_at,
+            )
+        )
+
+    def _cache_failed(self, error: Exception, *_: Any, **__: Any) -> None:
+        self._fail(error, "kv_cache")
+
+    def _cache_fell_back(self, *_: Any, **__: Any) -> None:
+        self._keep(resource.BackendFallbackActivated("kv_cache", "extensible", "fixed"))
+
+    def _fail(self, error: Exception, allocation: Any) -> None:
+        found = diagnose(error)
+        failure = found.cause, found.error_type
+        if found.cause == "out_of_memory":
+            size = found.requested_bytes
+            self._keep(resource.ResourceAllocationFailed(allocation, size, *failure))
+        if allocation == "kv_cache":
+            self._keep(kv_cache.KvCacheInitializationFailed(*failure))
+        self._keep(resource.BackendInitializationFailed(*failure))
