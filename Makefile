@@ -1,0 +1,59 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
+
+BIN := .venv/bin
+UV := .tools/bin/uv
+UV_VERSION := 0.13.15
+# Without cached bytecode every start of vLLM is much slower.
+INSTALL := $(UV) pip install --compile-bytecode
+
+export VLLM_NO_USAGE_STATS ?= 1
+export HF_HUB_DISABLE_TELEMETRY ?= 1
+
+.PHONY: run test lint bench reference lock
+
+run: .venv/ready ## Serve MODEL on 127.0.0.1; pass vLLM flags in FLAGS
+	@$(BIN)/inferpulse serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(FLAGS)
+
+test: .venv/ready .venv-newest/ready ## Everything under vLLM's FastAPI, then the middleware under the newest
+	@scripts/install-test-programs.sh
+	.venv-newest/bin/pytest -q tests/asgi
+	$(BIN)/pytest -q
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/python scripts/write_reference.py --check
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks $(ONLY)
+
+reference: .venv/ready ## Rewrite the generated parts of docs/
+	$(BIN)/python scripts/write_reference.py
+
+lock: $(UV) ## Pin today's versions
+	$(UV) pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --extra vllm --group dev -o constraints.txt
+	$(UV) pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group test -o constraints-newest.txt
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "inferpulse needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	@echo "==> Installing uv into .tools"
+	@$(PYTHON) -m venv .tools
+	@.tools/bin/pip install --quiet uv==$(UV_VERSION)
+
+.venv/ready: pyproject.toml constraints.txt | $(UV)
+	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB the first time)"
+	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	@$(INSTALL) --python .venv -c constraints.txt -e '.[vllm]' --group dev
+	@touch $@
+
+.venv-newest/ready: pyproject.toml constraints-newest.txt | $(UV)
+	@echo "==> Installing the newest FastAPI, without vLLM, into .venv-newest"
+	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-newest
+	@$(INSTALL) --quiet --python .venv-newest -c constraints-newest.txt -e . --group test
+	@touch $@

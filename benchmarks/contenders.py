@@ -1,0 +1,146 @@
+"""One app, instrumented in each of the ways that are compared.
+
+Run as a module, it serves rounds of requests to itself, with no sockets in the way: for each
+line "REQUESTS CHUNKS" on stdin it prints the CPU seconds that the whole process used.
+"""
+
+import asyncio
+import json
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import StreamingResponse
+
+PATH = "/v1/chat/completions"
+Flush = Callable[[], object]
+
+
+def frame(choices: list[dict[str, Any]], **extra: Any) -> bytes:
+    """As vLLM writes them."""
+    head = {"id": "chatcmpl-9c1e0f3b7a2d4e58", "object": "chat.completion.chunk"}
+    body = {**head, "created": 1800000000, "model": "org/model-8b", "choices": choices, **extra}
+    return b"data: %b\n\n" % json.dumps(body, separators=(",", ":")).encode()
+
+
+def choice(finish: str | None = None, **delta: str) -> list[dict[str, Any]]:
+    return [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish, "token_ids": None}]
+
+
+OPENING = frame(choice(role="assistant", content=""))
+TOKEN = frame(choice(content=" word"))
+CLOSING = (
+    frame(choice("stop", content="")),
+    frame([], usage={"prompt_tokens": 500, "completion_tokens": 256}),
+    b"data: [DONE]\n\n",
+)
+
+
+def create_app() -> FastAPI:
+    app = FastAPI()
+
+    async def generate(chunks: int, pause: float) -> AsyncIterator[bytes]:
+        yield OPENING
+        for _ in range(chunks):
+            yield TOKEN
+            if pause:
+                await asyncio.sleep(pause)
+        for closing in CLOSING:
+            yield closing
+
+    @app.post(PATH)
+    async def chat(request: Request) -> StreamingResponse:
+        body = await request.json()
+        stream = generate(body["max_tokens"], body.get("pause", 0))
+        return StreamingResponse(stream, media_type="text/event-stream")
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    return app
+
+
+def add_peer(app: FastAPI, collector: str, *, lean: bool) -> Flush:
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from prometheus_fastapi_instrumentator import Instrumentator
+
+    provider = TracerProvider()
+    exporter = OTLPSpanExporter(f"{collector}/v1/traces")
+    provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=65536))
+    Instrumentator().instrument(app).expose(app)
+    excluded: Any = ["send", "receive"] if lean else None
+    FastAPIInstrumentor.instrument_app(app, tracer_provider=provider, exclude_spans=excluded)
+    return provider.force_flush
+
+
+def add_inferpulse(app: FastAPI, collector: str) -> Flush:
+    import inferpulse
+
+    inferpulse.instrument(app, inferpulse.Config(admin_token="benchmark"))
+    return lambda: None
+
+
+CONTENDERS: dict[str, Callable[[FastAPI, str], Flush]] = {
+    "bare": lambda app, collector: lambda: None,
+    "inferpulse": add_inferpulse,
+    "lean peer": lambda app, collector: add_peer(app, collector, lean=True),
+    "default peer": lambda app, collector: add_peer(app, collector, lean=False),
+}
+
+
+def wrapped_app() -> FastAPI:
+    """For uvicorn; the settings come from the environment."""
+    import inferpulse
+
+    app = create_app()
+    inferpulse.instrument(app)
+    return app
+
+
+async def call(app: FastAPI, chunks: int) -> None:
+    messages = [{"role": "user", "content": "word " * 400}]
+    body = {"model": "org/model-8b", "stream": True, "max_tokens": chunks, "messages": messages}
+    unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
+    sent = 0
+
+    async def receive() -> Any:
+        return unread.pop() if unread else await asyncio.Future()
+
+    async def send(message: Any) -> None:
+        nonlocal sent
+        sent += 1
+
+    scope = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.1",
+        "method": "POST",
+        "scheme": "http",
+        "path": PATH,
+        "query_string": b"",
+        "headers": [(b"host", b"localhost"), (b"content-type", b"application/json")],
+    }
+    await app(scope, receive, send)
+    assert sent == chunks + 6
+
+
+async def serve_rounds(name: str, collector: str) -> None:
+    app = create_app()
+    flush = CONTENDERS[name](app, collector)
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        requests, chunks = map(int, line.split())
+        began = time.process_time()
+        for _ in range(requests):
+            await call(app, chunks)
+        flush()
+        print(f"cpu {time.process_time() - began}", flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve_rounds(*sys.argv[1:]))

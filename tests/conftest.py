@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import inferpulse
+from inferpulse.testing import ManualClock, capture_events
+from tests.support.client import TOKEN
+from tests.support.scripted_app import create_app
+from tests.support.servers import ThreadServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+for name in [name for name in os.environ if name.upper().startswith(("INFERPULSE_", "OTEL_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _private_state_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state-home"))
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture
+def serve():
+    """Starts an app under uvicorn, wrapped unless it already is. Keywords are settings.
+
+    The result has `pulse` and `events`. The test fails if inferpulse hit an error of its own.
+    """
+    servers = []
+
+    def start(app=None, *, clock=None, uvicorn=None, expect_errors=False, prepare=None, **values):
+        app = create_app() if app is None else app
+        if isinstance(app, inferpulse.Middleware):
+            pulse = app.pulse
+        else:
+            config = inferpulse.Config(**{"admin_token": TOKEN, "strict": True, **values})
+            if hasattr(app, "user_middleware"):
+                pulse = inferpulse.instrument(app, config, clock=clock)
+            else:
+                app = inferpulse.Middleware(app, config, clock=clock)
+                pulse = app.pulse
+        if prepare:
+            prepare(pulse)
+        capture = capture_events(pulse)
+        events, faults = capture.__enter__(), pulse._get_runtime().faults
+        server = ThreadServer(app, **(uvicorn or {}))
+        server.pulse, server.events, server.capture = pulse, events, capture
+        servers.append((server, None if expect_errors else faults))
+        return server
+
+    yield start
+    for server, faults in servers:
+        server.close()
+        assert faults is None or not faults.counts

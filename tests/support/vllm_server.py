@@ -1,0 +1,80 @@
+"""The official vLLM in a process of its own. A start takes about half a minute: share them."""
+
+import contextlib
+
+from tests.support.servers import BIN, ProcessServer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELLO = [{"role": "user", "content": "Count to ten."}]
+SCRIPTED = (
+    *("--worker-cls", "tests.support.scripted_worker.ScriptedWorker", "--enforce-eager"),
+    *("--max-model-len", "1024", "--block-size", "16"),
+)
+# Plain `vllm serve` needs to be told to use the portable platform, and where to listen.
+STOCK_COMMAND = (BIN / "vllm", "serve", MODEL, "--host", "127.0.0.1")
+PORTABLE = {"_INFERPULSE_CPU_WORKER": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+class Controls:
+    """Steers the scripted worker."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        (folder / "steps").touch()
+
+    @property
+    def steps(self):
+        return (self.folder / "steps").stat().st_size
+
+    def freeze(self, after_steps=0):
+        self.write("last_step", self.steps + after_steps)
+
+    def thaw(self):
+        (self.folder / "last_step").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def frozen(self, after_steps=0):
+        self.freeze(after_steps)
+        try:
+            yield
+        finally:
+            self.thaw()
+
+    def write(self, name, value):
+        (self.folder / "staged").write_text(str(value))
+        (self.folder / "staged").rename(self.folder / name)
+
+
+class VllmServer(ProcessServer):
+    def __init__(self, command, folder, *, env=None, **settings):
+        self.worker = Controls(folder / "worker")
+        # The tests hold on the CPU worker, also on a machine that has a GPU.
+        env = {
+            "SCRIPTED_WORKER_DIR": str(self.worker.folder),
+            "CUDA_VISIBLE_DEVICES": "",
+            **(env or {}),
+        }
+        super().__init__([*command, "--port", "{port}"], folder, env=env, **settings)
+
+    def chat(self, client_id=None, **options):
+        headers = {"x-request-id": client_id} if client_id else None
+        options = {"model": MODEL, "messages": HELLO, "extra_headers": headers, **options}
+        return self.openai().chat.completions.create(**options)
+
+    def claude(self, **options):
+        return self.anthropic().messages.create(model=MODEL, messages=HELLO, **options)
+
+    def is_idle(self):
+        """By vLLM's own account and ours."""
+        busy = self.metric("vllm:num_requests_running") + self.metric("vllm:num_requests_waiting")
+        return busy == 0 and self.state()["in_flight"] == 0
+
+    def assert_clean(self):
+        assert self.state()["events"]["internal_errors"] == {}
+        assert not self.events.of("invariant_protocol_violation")
+
+    def start(self):
+        self.wait_until_ready()
+        self.events = self.follow_events()
+        return self

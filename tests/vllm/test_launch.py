@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.servers import BIN
+
+
+def serve(*arguments, **env):
+    command = [BIN / "inferpulse", "serve", *arguments]
+    return subprocess.run(
+        command, env={**os.environ, **env}, capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "message"),
+    [
+        (["m", "--grpc"], {}, "--grpc serves over gRPC, so no request would pass"),
+        (["m", "--headless"], {}, "--headless starts no API server"),
+        (["m"], {"VLLM_USE_RUST_FRONTEND": "1"}, "serves HTTP outside Python"),
+        (["m"], {"INFERPULSE_MAX_QUEUE": "lots"}, "'lots' for INFERPULSE_MAX_QUEUE"),
+        (["m"], {"INFERPULSE_CPU_FALLBACK": "off", "CUDA_VISIBLE_DEVICES": ""}, "no accelerator"),
+        ([], {}, "Name a model"),
+    ],
+)
+def test_serve_refuses_with_the_reason(arguments, env, message):
+    result = serve(*arguments, **env)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_bypassing_mode_in_a_config_file_is_refused_too(tmp_path):
+    (tmp_path / "vllm.yaml").write_text("headless: true\n")
+    assert (
+        "--headless starts no API server" in serve("m", "--config", tmp_path / "vllm.yaml").stderr
+    )
+
+
+def test_installed_but_not_enabled_the_plugins_touch_nothing():
+    script = """
+import sys
+from importlib.metadata import entry_points
+for group in ("vllm.general_plugins", "vllm.platform_plugins"):
+    assert entry_points(group=group)["inferpulse"].load()() is None
+assert "vllm" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -1,0 +1,229 @@
+"""The real scheduler with a small cache and a scripted worker, installed from a git URL.
+
+The tests share one server, and the last one stops it.
+"""
+
+import concurrent.futures
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.client import data_of, ending, events_of, kinds
+from tests.support.vllm_server import HELLO, MODEL, SCRIPTED, VllmServer
+from tests.support.waiting import wait_until
+
+COMPLETIONS = "/v1/completions"
+
+
+@pytest.fixture(scope="module")
+def server(installed_from_git, tmp_path_factory):
+    command = [installed_from_git, "serve", MODEL, *SCRIPTED, "--enable-lora"]
+    command += ["--num-gpu-blocks-override", "65", "--max-num-batched-tokens", "64"]
+    command += ["--max-num-seqs", "16"]
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    settings = {"stall_timeout": 3, "progress_interval": 0, "drain_notice": 3, "drain_timeout": 60}
+    with VllmServer(command, tmp_path_factory.mktemp("scheduler"), env=env, **settings) as server:
+        yield server.start()
+
+
+@pytest.fixture(autouse=True)
+def _idle_and_clean_afterwards(server):
+    yield
+    if server.process.poll() is None:
+        wait_until(server.is_idle)
+        server.assert_clean()
+
+
+def prompt(length, salt):
+    return [salt] + [100] * (length - 1)
+
+
+def complete(server, **body):
+    return server.post(COMPLETIONS, model=MODEL, **body)
+
+
+def test_each_prefill_chunk_is_seen_while_the_request_runs(server):
+    with server.worker.frozen(after_steps=3):
+        server.send_raw("chunked", COMPLETIONS, model=MODEL, prompt=prompt(300, 1), max_tokens=2)
+        live = server.reached("chunked", "prefill_progress")
+        assert (live["outcome"], live["phases"][-1]["name"]) == (None, "prefill")
+    chunks = events_of(server.ended("chunked"), "prefill_progress")
+    assert [event["data"]["computed_tokens"] for event in chunks] == [64, 128, 192, 256]
+
+
+def test_without_usage_the_engine_still_gives_the_counts(server):
+    response = complete(server, prompt=prompt(20, 2), max_tokens=5, n=2, stream=True)
+    assert '"completion_tokens"' not in response.text
+    timeline = server.ended(response)
+    assert (timeline["input_tokens"], timeline["output_tokens"]) == (20, 10)
+
+
+def test_requests_with_the_same_client_id_keep_their_own_events(server):
+    with server.worker.frozen():
+        for length in (3, 6):
+            server.send_raw("twin", COMPLETIONS, model=MODEL, prompt="Hi", max_tokens=length)
+        wait_until(lambda: server.state()["in_flight"] == 2)
+    wait_until(server.is_idle)
+    twins = server.admin.get("/pulse/requests?client_id=twin").json()["requests"]
+    generated = [data_of(server.timeline(twin["id"]), "generation_completed") for twin in twins]
+    assert sorted(data["output_tokens"] for data in generated) == [3, 6]
+
+
+def test_a_preempted_requests_explanation_says_so(server):
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        jobs = [
+            pool.submit(complete, server, prompt=prompt(100, 10 + n), max_tokens=200)
+            for n in range(5)
+        ]
+    timelines = [server.ended(job.result()) for job in jobs]
+    assert {(t["outcome"], t["output_tokens"]) for t in timelines} == {("completed", 200)}
+    assert (
+        sum(t["preemptions"] for t in timelines) == server.metric("vllm:num_preemptions_total") > 0
+    )
+    victim = max(timelines, key=lambda timeline: timeline["preemptions"])
+    assert "; preempted " in victim["explanation"]
+    assert "at 100% KV use, which cost" in victim["explanation"]
+    assert "preempted" in {phase["name"] for phase in victim["phases"]}
+    assert server.events.of("request_queued", victim["id"], preempted=True)
+    for kind in ("cache_pressure_crossed", "cache_pressure_cleared", "cache_eviction"):
+        server.events.wait_for(kind)
+    for kind in ("lane_capacity_changed", "session_capacity_changed"):
+        assert len({event.data["free"] for event in server.events.of(kind)}) > 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "stream", "reached", "closing"),
+    [
+        (0, True, "request_queued", None),
+        (3, True, "prefill_progress", "prefill_cancelled"),
+        (9, True, "generation_progress", "generation_cancelled"),
+        (9, False, "generation_progress", "generation_cancelled"),
+    ],
+    ids=["in the queue", "in prefill", "in decode", "not streaming"],
+)
+def test_a_client_that_leaves_is_cancelled_and_the_engine_stops(
+    server, steps, stream, reached, closing
+):
+    name, cancelled = f"leaver-{steps}-{stream}", server.state()["totals"]["cancelled"]
+    body = {"model": MODEL, "prompt": prompt(300, 20 + steps + stream), "stream": stream}
+    steps_before = server.worker.steps
+    with server.worker.frozen(after_steps=steps):
+        if not steps:  # an engine that is stuck in another's step leaves this one in its queue
+            server.send_raw("blocker", COMPLETIONS, model=MODEL, prompt="Hi", max_tokens=1)
+            server.reached("blocker", "prefill_started")
+        connection = server.send_raw(name, COMPLETIONS, **body, max_tokens=700)
+        server.reached(name, reached)
+        connection.close()
+        timeline = server.ended(name)
+    assert kinds(timeline)[-2:] == [closing or reached, "request_cancelled"]
+    if closing:
+        partial = data_of(timeline, closing)
+        assert 0 < partial.get("computed_tokens", partial.get("output_tokens")) < 300
+    wait_until(server.is_idle)
+    assert server.worker.steps - steps_before < 100
+    assert server.state()["totals"]["cancelled"] == cancelled + 1
+
+
+def test_context_limits_are_reported_before_and_during_generation(server):
+    for length in (1024, 2000):
+        refused = server.ended(complete(server, prompt=prompt(length, 3), max_tokens=1))
+        assert ending(refused) == ("rejected", "context_length")
+        assert data_of(refused, "context_exhausted")["during"] == "prompt"
+        assert "tokenization_failed" not in kinds(refused)
+    timeline = server.ended(complete(server, prompt=prompt(900, 4), max_tokens=124))
+    assert data_of(timeline, "context_capacity_approaching_limit")["tokens"] == 922
+    assert data_of(timeline, "context_exhausted")["tokens"] == 1024
+
+
+def test_a_prompt_that_cannot_be_templated_is_a_tokenization_failure(server):
+    broken = {"chat_template_kwargs": {"tokenize": "x"}, "continue_final_message": True}
+    messages = [{"role": "user", "content": [{"type": "no such part"}]}]
+    timeline = server.ended(
+        server.post(model=MODEL, messages=messages, add_generation_prompt=False, **broken)
+    )
+    assert timeline["outcome"] == "rejected"
+    assert data_of(timeline, "tokenization_failed")["error_type"]
+
+
+def test_a_hang_fails_readiness_once_and_the_next_step_restores_it(server):
+    earlier = len(server.events.of("node_unavailable"))
+    with server.worker.frozen(after_steps=5):
+        streams = server.chat(stream=True, max_tokens=30), server.claude(stream=True, max_tokens=30)
+        wait_until(lambda: server.health() == (503, "unavailable", ["engine_stalled"]))
+        assert server.health("/health/live")[0] == 200
+    assert list(streams[0])[-1].choices[0].finish_reason == "length"
+    assert list(streams[1])[-1].type == "message_stop"
+    assert server.health() == (200, "accepting", [])
+    assert len(server.events.of("node_unavailable")) == earlier + 1
+
+
+def test_a_sleeping_engine_is_live_and_unready_and_its_aborts_are_failures(server):
+    stream = server.chat("aborted", stream=True, max_tokens=900)
+    next(stream)
+    server.http.post("/sleep").raise_for_status()
+    assert ending(server.ended("aborted")) == ("failed", "engine_abort")
+    assert server.health() == (503, "unavailable", ["engine_asleep"])
+    assert server.health("/health/live")[0] == 200
+    server.events.wait_for("cache_reset")
+    server.events.wait_for("available_stage_set_changed", stages=[])
+    server.http.post("/wake_up").raise_for_status()
+    assert server.health() == (200, "accepting", [])
+    server.events.wait_for("available_stage_set_changed", stages=["prefill", "decode"], count=2)
+
+
+def test_loading_and_unloading_an_adapter_changes_the_model_set(server):
+    adapter = {"lora_name": "pirate", "lora_path": str(server.folder)}
+    server.http.post("/v1/load_lora_adapter", json=adapter).raise_for_status()
+    server.events.wait_for("available_model_set_changed", models=[MODEL], adapters=["pirate"])
+    server.http.post("/v1/unload_lora_adapter", json=adapter).raise_for_status()
+    server.events.wait_for("available_model_set_changed", adapters=[], count=2)
+
+
+def test_a_stream_carries_the_load_header(server):
+    asking = {"endpoint-load-metrics-format": "JSON"}
+    response = complete(server, request_headers=asking, prompt="Hi", max_tokens=1, stream=True)
+    report = json.loads(response.headers["endpoint-load-metrics"].removeprefix("JSON "))
+    assert set(report["named_metrics"]) == {
+        "headroom",
+        "kv_cache_usage_perc",
+        "num_requests_waiting",
+    }
+
+
+def test_an_idle_connection_outlives_a_proxys_six_seconds(server):
+    connection = server.connect()
+    for _ in range(2):
+        connection.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+        connection.settimeout(6)
+        with pytest.raises(TimeoutError):  # a close would end this wait with no bytes
+            connection.recv(1)
+
+
+def test_sigterm_finishes_ten_streams_serves_the_notice_and_then_refuses(server):
+    client, claude = server.openai(), server.anthropic()
+    ask = {"model": MODEL, "messages": HELLO, "max_tokens": 20, "stream": True}
+    with server.worker.frozen():
+        chats = [client.chat.completions.create(**ask) for _ in range(5)]
+        messages = [claude.messages.create(**ask) for _ in range(5)]
+        server.terminate()
+        wait_until(lambda: server.health()[1] != "accepting")
+        assert (server.health()[0], server.health("/health/live")[0]) == (503, 200)
+        chats.append(client.chat.completions.create(**ask))
+        wait_until(lambda: server.state()["capacity"]["free_requests"] == 0)
+        with pytest.raises(openai.InternalServerError, match="draining") as refusal:
+            client.chat.completions.create(**ask)
+        assert (refusal.value.status_code, "retry-after" in refusal.value.response.headers) == (
+            503,
+            True,
+        )
+        with pytest.raises(anthropic.APIStatusError, match="draining"):
+            claude.messages.create(**ask)
+        assert server.admin.delete("/pulse/drain").status_code == 409
+    assert [list(chat)[-1].choices[0].finish_reason for chat in chats] == ["length"] * 6
+    assert [list(message)[-1].type for message in messages] == ["message_stop"] * 5
+    assert server.process.wait(30) == 0
+    assert server.events.wait_for("node_stopped").data == {"finished": 11, "cut": 0}
+    assert not server.events.of("fatal_native_failure")

@@ -1,0 +1,147 @@
+import itertools
+import tracemalloc
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inferpulse.requests.answer import Answer
+from inferpulse.wire.framing import MAX_FRAME_BYTES
+from inferpulse.wire.response import StreamReader, open_reader
+from inferpulse.wire.routes import RouteTable
+from tests.support.frames import DONE, STOP, TOKEN, chunk, sse
+from tests.wire.streams import CASES, CHAT, JSON, NDJSON, SSE, STREAMS
+
+
+def read(path, content_type, pieces, encoding=b""):
+    answer = Answer()
+    reader = open_reader(RouteTable([]).match(path).dialect, answer, content_type, encoding)
+    for piece in pieces:
+        reader.feed(piece.encode() if isinstance(piece, str) else piece, 0.0)
+    reader.close(0.0)
+    answer.other_pieces = 0  # a sign of life, not a result
+    return answer
+
+
+def split(data, cuts):
+    edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
+    return [data[start:end] for start, end in itertools.pairwise(edges)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_dialect_is_read_and_none_of_its_text_is_kept(name):
+    path, content_type, pieces, facts = CASES[name]
+    found = msgspec.structs.asdict(read(path, content_type, pieces))
+    expected = {"error": None, "unparsed": None, **facts}
+    assert {field: found[field] for field in expected} == expected
+    assert "secret" not in repr(found)
+
+
+@settings(max_examples=600)
+@given(
+    name=st.sampled_from(sorted(CASES)),
+    line_end=st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    cuts=st.lists(st.integers(0, 5000), max_size=30),
+)
+def test_any_split_and_any_line_ending_give_the_same_result(name, line_end, cuts):
+    path, content_type, pieces, _ = CASES[name]
+    if content_type == NDJSON and line_end == b"\r":
+        line_end = b"\r\n"
+    data = "".join(pieces).encode().replace(b"\n", line_end)
+    assert read(path, content_type, split(data, cuts)) == read(path, content_type, pieces)
+
+
+FRAGMENTS = sorted({piece.encode() for _, _, pieces, _ in STREAMS.values() for piece in pieces})
+NOISE = [b"\n", b"\r", b"\n\n", b"data: {", b"event: error\n", b"event: x\n", b":", b"}", b"\xff"]
+
+
+@settings(max_examples=600)
+@given(
+    route=st.sampled_from(sorted({(path, kind) for path, kind, _, _ in STREAMS.values()})),
+    pieces=st.lists(st.sampled_from(FRAGMENTS) | st.sampled_from(NOISE), max_size=12),
+    cuts=st.lists(st.integers(0, 5000), max_size=10),
+)
+def test_a_jumble_of_frames_and_noise_is_read_the_same_however_it_is_split(route, pieces, cuts):
+    assert read(*route, split(b"".join(pieces), cuts)) == read(*route, pieces)
+
+
+KEYS = st.sampled_from(
+    [
+        *("choices", "delta", "usage", "error", "type", "response", "message", "details", "token"),
+        *("stop", "done", "timings", "status", "finish_reason", "stop_reason", "object", "output"),
+        *("content", "id", "model", "code"),
+    ]
+)
+WORDS = st.sampled_from(["stop", "error", "message", "message_delta", "response.completed"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 600) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=300)
+@given(name=st.sampled_from(sorted(STREAMS)), message=st.dictionaries(KEYS, VALUES, max_size=5))
+def test_json_of_any_shape_gives_a_well_typed_answer(name, message):
+    path, content_type, pieces, _ = STREAMS[name]
+    odd = sse(message) if content_type == SSE else sse(message).removeprefix("data: ")
+    answer = read(path, content_type, [pieces[0], odd])
+    assert msgspec.convert(msgspec.to_builtins(answer), Answer) == answer
+
+
+@pytest.mark.parametrize(
+    "name", ["chat", "responses", "anthropic", "ollama chat", "llama.cpp", "tgi"]
+)
+def test_an_ordinary_chunk_after_the_first_token_is_not_parsed(name, monkeypatch):
+    path, content_type, pieces, _ = STREAMS[name]
+    first = next(n for n in range(9) if read(path, content_type, pieces[: n + 1]).chunks)
+    parsed, parse = [], StreamReader._parse
+    monkeypatch.setattr(
+        StreamReader, "_parse", staticmethod(lambda d: parsed.append(d) or parse(d))
+    )
+    answer = read(path, content_type, pieces[:first] + [pieces[first]] * 500)
+    assert answer.chunks == 500
+    assert len(parsed) <= first + 1
+
+
+def test_an_oversize_frame_is_skipped_and_reading_goes_on():
+    data = (TOKEN + chunk(content="x" * MAX_FRAME_BYTES) + TOKEN + STOP + DONE).encode()
+    whole = read(CHAT, SSE, [data])
+    assert (whole.unparsed, whole.chunks, whole.finish_reason) == ("too_large", 2, "stop")
+    assert read(CHAT, SSE, split(data, range(0, len(data), 65536))) == whole
+
+
+@pytest.mark.parametrize(
+    ("content_type", "piece"),
+    [(SSE, TOKEN * 50), (SSE, "x" * 5000), (SSE, "data: x\n" * 500), (JSON, "1, " * 2000)],
+    ids=["tokens", "one endless line", "one endless frame", "one endless body"],
+)
+def test_memory_does_not_grow_with_the_length_of_a_response(content_type, piece):
+    def peak(repeats):
+        tracemalloc.start()
+        read(CHAT, content_type, (piece for _ in range(repeats)))
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(1200) < peak(400) * 1.1 + 4096
+
+
+@pytest.mark.parametrize(
+    ("path", "operation"),
+    [
+        ("/v1/chat/completions/", "chat"),
+        ("/llm/a/v1/embeddings", "embeddings"),
+        ("/generate", "text_completion"),
+        ("/models/7/predict", "other"),
+        ("/models/7/8/predict", None),
+        ("/reports/generate", None),
+        ("/v1/messages/count_tokens", None),
+        ("/xv1/completions", None),
+    ],
+)
+def test_which_paths_are_inference_routes(path, operation):
+    route = RouteTable(["/models/{id}/predict"]).match(path)
+    assert (route and route.operation) == operation
