@@ -26,7 +26,9 @@ def frame(choices: list[dict[str, Any]], **extra: Any) -> bytes:
 
 
 def choice(finish: str | None = None, **delta: str) -> list[dict[str, Any]]:
-    return [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish, "token_ids": None}]
+    return [
+        {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish, "token_ids": None}
+    ]
 
 
 OPENING = frame(choice(role="assistant", content=""))

@@ -52,7 +52,9 @@ def kinds_reference() -> str:
         ]
         head = "Kind", "Class", "Source", "Data", "Meaning"
         sections.append(f"## {family}\n\n{table(head, rows)}")
-    lists = table(("List", "Codes"), ((name, ticked(values)) for name, values in CODE_LISTS.items()))
+    lists = table(
+        ("List", "Codes"), ((name, ticked(values)) for name, values in CODE_LISTS.items())
+    )
     return "\n\n".join([*sections, f"## Codes\n\n{lists}"])
 
 

@@ -54,7 +54,7 @@ def test_start_up_is_on_record(server):
 
 def test_a_stream_gives_its_events_in_order_and_counts_equal_to_usage(server):
     stream = server.chat(
-        stream=True, stream_options={"include_usage": True}, max_tokens=8, temperature=0
+        stream=True, stream_options={"include_usage": True}, max_tokens=2, temperature=0
     )
     *_, last = stream
     timeline = server.ended(last.id)
@@ -99,13 +99,13 @@ def test_a_repeated_prompt_is_a_cache_hit(server):
 
 def test_a_stop_string_is_a_success_and_is_not_recorded(server):
     answer = server.openai().completions.create(
-        model=MODEL, prompt="one two three four five", stop=["eight"], max_tokens=30, temperature=0
+        model=MODEL, prompt="1, 2, 3, 4, 5,", stop=["8", "zebra"], max_tokens=30, temperature=0
     )
     timeline = server.ended(answer.id)
     assert ending(timeline) == ("completed", "stop")
     assert data_of(timeline, "stop_condition_reached")["condition"] == "stop_string"
     assert engine_counts(timeline)[1] == answer.usage.completion_tokens
-    assert not re.search("eight|three", repr(timeline))
+    assert not re.search(r"zebra|4, 5|'8'", repr(timeline))
 
 
 def test_several_prompts_and_choices_are_one_request_with_the_responses_indexes(server):

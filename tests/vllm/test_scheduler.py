@@ -89,8 +89,12 @@ def test_a_preempted_requests_explanation_says_so(server):
     assert server.events.of("request_queued", victim["id"], preempted=True)
     for kind in ("cache_pressure_crossed", "cache_pressure_cleared", "cache_eviction"):
         server.events.wait_for(kind)
-    for kind in ("lane_capacity_changed", "session_capacity_changed"):
-        assert len({event.data["free"] for event in server.events.of(kind)}) > 1
+    assert min(event.data["free"] for event in server.events.of("lane_capacity_changed")) < 16
+    wait_until(
+        lambda: (
+            [e.data["free"] for e in server.events.of("session_capacity_changed")][-2:] == [0, 1]
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,11 +142,8 @@ def test_context_limits_are_reported_before_and_during_generation(server):
 
 
 def test_a_prompt_that_cannot_be_templated_is_a_tokenization_failure(server):
-    broken = {"chat_template_kwargs": {"tokenize": "x"}, "continue_final_message": True}
-    messages = [{"role": "user", "content": [{"type": "no such part"}]}]
-    timeline = server.ended(
-        server.post(model=MODEL, messages=messages, add_generation_prompt=False, **broken)
-    )
+    clashing = {"messages": 3}
+    timeline = server.ended(server.post(model=MODEL, messages=HELLO, chat_template_kwargs=clashing))
     assert timeline["outcome"] == "rejected"
     assert data_of(timeline, "tokenization_failed")["error_type"]
 

@@ -21,7 +21,7 @@ def hook_prompts(engine: Any, patcher: Patcher, enabled: Callable[[], bool]) -> 
     def completed(rendered: Any, *_: Any, **__: Any) -> None:
         if enabled():
             prompts = rendered[1] if isinstance(rendered, tuple) else rendered
-            current_request().tokenization_completed(_count_tokens(prompts))
+            _report_rendered(prompts, engine.model_config.max_model_len)
 
     def failed(error: Exception, *_: Any, **__: Any) -> None:
         if enabled():
@@ -29,13 +29,16 @@ def hook_prompts(engine: Any, patcher: Patcher, enabled: Callable[[], bool]) -> 
 
     for name in ("render_chat_async", "render_cmpl_async"):
         patcher.wrap(engine.renderer, name, before=started, after=completed, failed=failed)
-    patcher.wrap(engine.input_processor, "_validate_prompt_len", failed=_report_too_long)
     patcher.wrap(engine, "check_admission", failed=_report_overload)
 
 
-def _count_tokens(prompts: list[Any]) -> int | None:
+def _report_rendered(prompts: list[Any], context_tokens: int) -> None:
     token_lists = [prompt.get("prompt_token_ids") for prompt in prompts]
-    return None if None in token_lists else sum(map(len, token_lists))
+    lengths = [] if None in token_lists else [len(tokens) for tokens in token_lists]
+    current_request().tokenization_completed(sum(lengths) if lengths else None)
+    # No room for one token of output, or too long once media is expanded: refused further on.
+    if max(lengths, default=0) >= context_tokens:
+        current_request().prompt_too_long(max(lengths))
 
 
 def _report_render_error(error: Exception) -> None:
@@ -52,11 +55,6 @@ def _report_render_error(error: Exception) -> None:
             record, engine_reports.note, MediaPrefillFailed(error_type=type(error).__name__)
         )
     current_request().tokenization_failed(error)
-
-
-def _report_too_long(error: Exception, prompt_len: int | None = None, *_: Any, **__: Any) -> None:
-    if isinstance(prompt_len, int) and prompt_len > 0:
-        current_request().prompt_too_long(prompt_len)
 
 
 def _report_overload(error: Exception, *_: Any, **__: Any) -> None:
