@@ -1,23 +1,24 @@
 """Turns a diagnosed error into events, and tells the requests that it struck."""
 
 import itertools
-from collections.abc import Callable
 
 from inferpulse.devices.oom import Diagnosis, diagnose
 from inferpulse.events.bus import Bus
-from inferpulse.events.codes import MemoryPool, Source
+from inferpulse.events.codes import Source
 from inferpulse.events.kinds.diagnostic import FatalNativeFailure
-from inferpulse.events.kinds.resource import Memory, OutOfMemoryCondition
+from inferpulse.events.kinds.resource import BackendInitializationFailed, OutOfMemoryCondition
+from inferpulse.hardware import Hardware
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 
 MAX_NAMED_REQUESTS = 256
+_KILLED = Diagnosis("out_of_memory", pool="host")
 _REPORTED = "_inferpulse_reported"
 
 
 class Failures:
-    def __init__(self, bus: Bus, store: RequestStore) -> None:
-        self.last_reading: Callable[[MemoryPool | None], Memory] = lambda pool: Memory(pool=pool)
+    def __init__(self, bus: Bus, store: RequestStore, hardware: Hardware) -> None:
+        self._hardware = hardware
         self._bus = bus
         self._store = store
         self._dead = False
@@ -40,7 +41,7 @@ class Failures:
 
     def out_of_memory(self, diagnosis: Diagnosis, source: Source) -> None:
         with self._bus.lock:
-            reading = self.last_reading(diagnosis.pool)
+            reading = self._hardware.last_reading(diagnosis.pool)
             condition = OutOfMemoryCondition(
                 device=reading.device,
                 pool=diagnosis.pool,
@@ -52,8 +53,25 @@ class Failures:
             )
             self._bus.publish(condition, source)
 
+    def startup_failed(self, error: BaseException | None) -> None:
+        diagnosis = diagnose(error)
+        with self._bus.lock:
+            if diagnosis.cause == "out_of_memory":
+                self.out_of_memory(diagnosis, "wire")
+            self._bus.publish(
+                BackendInitializationFailed(diagnosis.cause, diagnosis.error_type), "wire"
+            )
+
+    def process_killed(self) -> None:
+        self.out_of_memory(_KILLED, "host")
+
     def engine_died(self, diagnosis: Diagnosis) -> None:
         """The first report wins: the engine's own comes before the server notices."""
+        # A kill leaves no error, and the engine's death is noticed before the next reading.
+        host = self._hardware.host
+        just_killed = diagnosis.cause == "unknown" and not self._dead and host.count_new_kills() > 0
+        if diagnosis.cause == "unknown" and host.killed_recently:
+            diagnosis = _KILLED
         with self._bus.lock:
             if self._dead:
                 return
@@ -66,6 +84,8 @@ class Failures:
                 ):
                     record.engine_failure = "out_of_memory" if out_of_memory else "engine_dead"
                     record.error_type = diagnosis.error_type
-            if out_of_memory:
+            if just_killed:
+                self.process_killed()
+            elif out_of_memory and diagnosis is not _KILLED:
                 self.out_of_memory(diagnosis, "engine")
             self._bus.publish(FatalNativeFailure(diagnosis.cause, diagnosis.error_type), "engine")

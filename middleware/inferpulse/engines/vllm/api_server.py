@@ -6,11 +6,12 @@ from typing import Any
 
 from inferpulse.devices.oom import diagnose
 from inferpulse.engines.vllm import carrier
+from inferpulse.engines.vllm.assignment import assigned_devices
 from inferpulse.engines.vllm.core_facts import CoreFacts
 from inferpulse.engines.vllm.patching import Patcher
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.sequences import Sequences
-from inferpulse.events.catalogue import KINDS
+from inferpulse.engines.vllm.startup_incident import publish_startup
 from inferpulse.events.kinds.event_system import (
     EventSchemaIncompatibility,
     UnknownNativeEventReceived,
@@ -134,6 +135,7 @@ class Adapter:
             admission.limit = min(limit, admission.limit or limit)
         if getattr(type(current_platform), "is_inferpulse_fallback", False):
             runtime.bus.publish(CpuFallbackActivated(), "engine")
+        runtime.hardware.assigned = assigned_devices(config, on_cpu=current_platform.is_cpu())
         if current_platform.is_cpu():
             runtime.bus.publish(DeviceSelected("cpu"), "engine")
 
@@ -170,14 +172,8 @@ class Adapter:
             return "the engine core runs another version of inferpulse"
         for reply in replies:
             self._patcher.missing.extend(reply["missing"])
-            self._publish_startup(reply["startup"])
+            publish_startup(self._runtime, reply["startup"])
         return None if all(reply["working"] for reply in replies) else "hook targets are missing"
-
-    def _publish_startup(self, events: list[Any]) -> None:
-        bus = self._runtime.bus
-        for name, data, unix_time in events:
-            if name in KINDS:
-                bus.publish_data(KINDS[name], data, "engine", at=unix_time - bus.unix_time(0))
 
     def _use_scheduler(self, obstacle: str | None) -> None:
         if self._sequences is None or not self._sequences.working:

@@ -1,6 +1,5 @@
 """The `vllm.general_plugins` entry point. vLLM calls it in every process, if merely installed."""
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +34,7 @@ def _install(faults: Faults) -> None:
 
     def attach(core: Any, client_index: int, protocol: int) -> dict[str, Any]:
         """Called by each API server. Until then the scheduler is untouched and nothing is sent."""
-        reply: dict[str, Any] = {"protocol": carrier.PROTOCOL, "pid": os.getpid()}
+        reply: dict[str, Any] = {"protocol": carrier.PROTOCOL}
         if protocol != carrier.PROTOCOL:
             return reply
         hooks = getattr(core, "_inferpulse_hooks", None)

@@ -10,16 +10,16 @@ from msgspec.structs import asdict
 
 from inferpulse.devices.oom import diagnose
 from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.engines.vllm.startup_incident import StartupEvent, record_failed_start
 from inferpulse.events.kinds import kv_cache, resource
 from inferpulse.events.payload import Payload
-
-MAX_EVENTS = 64
 
 
 class StartupHooks:
     def __init__(self, patcher: Patcher, core_class: Any) -> None:
-        # (kind, data, Unix time)
-        self.events: list[tuple[str, dict[str, Any], float]] = []
+        self.events: list[StartupEvent] = []
+        self._config: Any = None
+        self._failed = False
         self._began_at = 0.0
         self._backend: str | None = None
         executor = patcher.find("vllm.v1.executor.abstract", "Executor")
@@ -39,15 +39,23 @@ class StartupHooks:
             after=self._cache_completed,
             failed=self._cache_failed,
         )
+        # A worker in a process of its own passes on only that it failed, so it keeps the record.
+        worker = patcher.find("vllm.v1.worker.worker_base", "WorkerWrapperBase")
+        if worker is not None and "load_model" not in vars(worker):
+            worker.load_model = lambda wrapper, *args, **kwargs: wrapper.worker.load_model(
+                *args, **kwargs
+            )
+        for step in ("init_device", "load_model"):
+            patcher.wrap(worker, step, failed=self._worker_failed)
         if hasattr(executor, "disable_extensible_kv_cache"):
             patcher.wrap(executor, "disable_extensible_kv_cache", after=self._cache_fell_back)
 
     def _keep(self, payload: Payload) -> None:
-        if len(self.events) < MAX_EVENTS:
-            self.events.append((payload.kind.name, asdict(payload), time.time()))
+        self.events.append((payload.kind.name, asdict(payload), time.time()))
 
     def _backend_started(self, executor: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
         self._began_at = time.monotonic()
+        self._config = vllm_config
         self._backend = str(vllm_config.device_config.device_type)
         self._keep(resource.BackendInitializationStarted(self._backend))
 
@@ -60,6 +68,10 @@ class StartupHooks:
         self._keep(resource.BackendInitializationCompleted(self._backend, duration))
 
     def _backend_failed(self, error: Exception, *_: Any, **__: Any) -> None:
+        self._fail(error, "weights")
+
+    def _worker_failed(self, error: Exception, wrapper: Any, *_: Any, **__: Any) -> None:
+        self._config = wrapper.vllm_config
         self._fail(error, "weights")
 
     def _cache_started(self, *_: Any, **__: Any) -> None:
@@ -87,6 +99,9 @@ class StartupHooks:
         self._keep(resource.BackendFallbackActivated("kv_cache", "extensible", "fixed"))
 
     def _fail(self, error: Exception, allocation: Any) -> None:
+        if self._failed:
+            return
+        self._failed = True
         found = diagnose(error)
         failure = found.cause, found.error_type
         if found.cause == "out_of_memory":
@@ -95,3 +110,4 @@ class StartupHooks:
         if allocation == "kv_cache":
             self._keep(kv_cache.KvCacheInitializationFailed(*failure))
         self._keep(resource.BackendInitializationFailed(*failure))
+        record_failed_start(self.events, found, self._config)

@@ -1,0 +1,157 @@
+"""One device's health: a pure state machine from readings, Xids and time to events."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from inferpulse.devices.reading import Reading
+from inferpulse.devices.xids import XidAction, action_for
+from inferpulse.events.codes import DeviceReason
+from inferpulse.events.kinds import resource
+from inferpulse.events.kinds.diagnostic import WarningCleared, WarningRaised
+from inferpulse.events.payload import Payload
+
+DeviceStatus = Literal["unknown", "ok", "degraded", "needs_reset", "lost"]
+
+# An Xid is an event, not a state. It counts for this long, unless the driver settles it sooner.
+XID_HOLD_S = 60.0
+ECC_HOLD_S = 600.0
+SLOWDOWN_AFTER_S = 10.0
+# vLLM fills the card on purpose, so pressure is a matter of free bytes and never of a share.
+LOW_MEMORY_BYTES = 256 * 2**20
+
+# A power cap and software thermal limits are ordinary under load.
+_SLOWDOWNS = frozenset({"hardware_slowdown", "hardware_thermal", "power_brake"})
+# GPU reset, node reboot, drain and reset, bus reset, system reboot. Any other action degrades.
+_RESET_ACTIONS = (1, 2, 4, 6, 7)
+
+
+class DeviceHealth:
+    def __init__(self, device: str, xid_actions: Mapping[int, XidAction]) -> None:
+        self.device = device
+        self.status: DeviceStatus = "unknown"
+        self.reasons: list[DeviceReason] = []
+        self._overrides = xid_actions
+        self._reading = Reading()
+        self._ready = self._silent = self._slowed = self._low_on_memory = False
+        self._xids: dict[XidAction, tuple[int, float]] = {}
+        self._slowdown_changed_at: float | None = None
+        self._uncorrected: int | None = None
+        self._ecc_until = 0.0
+        self._memory_floor: int | None = None
+        self._asked_for_reset = False
+
+    def on_reading(self, reading: Reading, now: float) -> list[Payload]:
+        events: list[Payload] = []
+        if not (self._ready or reading.empty or _is_broken(reading)):
+            self._ready = True
+            events.append(resource.DeviceReady(self.device, reading.memory_total_bytes))
+        self._silent = False
+        # No values is no word from the driver, so whatever it last said still stands.
+        if not reading.empty:
+            events += self._expire_xids(reading, now)
+            self._reading = reading
+            self._follow_slowdown(reading, now)
+            self._follow_ecc(reading, now)
+            events += self._follow_memory(reading)
+        return events + self._settle(now)
+
+    def on_xid(self, xid: int, now: float) -> list[Payload]:
+        action = action_for(xid, self._overrides)
+        if action == "application":
+            return [resource.ComputeFailure(self.device, "xid", xid=xid)]
+        is_new = action not in self._xids
+        self._xids[action] = xid, now + XID_HOLD_S
+        if action == "notice" and is_new:
+            return [WarningRaised(f"xid:{self.device}", f"{self.device} reported Xid {xid}")]
+        return self._settle(now)
+
+    def on_silence(self, now: float) -> list[Payload]:
+        self._silent = True
+        return self._settle(now)
+
+    def _expire_xids(self, reading: Reading, now: float) -> list[Payload]:
+        came_back = _is_broken(self._reading) and not _is_broken(reading)
+        over = [action for action, (_, until) in self._xids.items() if came_back or now >= until]
+        for action in over:
+            del self._xids[action]
+        return [WarningCleared(f"xid:{self.device}")] if "notice" in over else []
+
+    def _follow_slowdown(self, reading: Reading, now: float) -> None:
+        """It must last to count, and must have been gone for as long to clear."""
+        if bool(_SLOWDOWNS.intersection(reading.clock_reasons or ())) == self._slowed:
+            self._slowdown_changed_at = None
+        elif self._slowdown_changed_at is None:
+            self._slowdown_changed_at = now
+        elif now - self._slowdown_changed_at >= SLOWDOWN_AFTER_S:
+            self._slowed, self._slowdown_changed_at = not self._slowed, None
+
+    def _follow_ecc(self, reading: Reading, now: float) -> None:
+        count, before = reading.ecc_uncorrected, self._uncorrected
+        if count is not None:
+            self._uncorrected = count
+            if before is not None and count != before:
+                # The count falls only when the card is reset.
+                self._ecc_until = now + ECC_HOLD_S if count > before else 0.0
+
+    def _follow_memory(self, reading: Reading) -> list[Payload]:
+        if (free := reading.memory_free_bytes) is None:
+            return []
+        if self._memory_floor is None:  # the first reading comes after warm-up
+            self._memory_floor = min(LOW_MEMORY_BYTES, free // 2)
+        low = free < self._memory_floor * (1.5 if self._low_on_memory else 1)
+        if low == self._low_on_memory:
+            return []
+        self._low_on_memory = low
+        kind = resource.MemoryPressureCrossed if low else resource.MemoryPressureCleared
+        return [kind(self.device, "device", reading.memory_used_bytes, reading.memory_total_bytes)]
+
+    def _assess(self, now: float) -> tuple[DeviceStatus, list[DeviceReason], int | None]:
+        reading, xids = self._reading, {action: xid for action, (xid, _) in self._xids.items()}
+        if reading.lost or "lost" in xids:
+            return "lost", [], xids.get("lost")
+        fatal: dict[DeviceReason, object] = {
+            "recovery_action": reading.recovery_action in _RESET_ACTIONS,
+            "reset_required": reading.reset_required,
+            "xid": "reset" in xids,
+        }
+        if any(fatal.values()):
+            return "needs_reset", [name for name in fatal if fatal[name]], xids.get("reset")
+        lesser: dict[DeviceReason, object] = {
+            "hardware_slowdown": self._slowed,
+            "ecc_errors": now < self._ecc_until,
+            "row_remap_pending": reading.remap_pending,
+            "row_remap_failed": reading.remap_failed,
+            "driver_silent": self._silent,
+            "recovery_action": reading.recovery_action,
+            "xid": "degraded" in xids,
+        }
+        if any(lesser.values()):
+            return "degraded", [name for name in lesser if lesser[name]], xids.get("degraded")
+        return "ok" if self._ready else "unknown", [], None
+
+    def _settle(self, now: float) -> list[Payload]:
+        status, reasons, xid = self._assess(now)
+        before = self.status, self.reasons
+        self.status, self.reasons = status, reasons
+        self._asked_for_reset |= _wants_reset(self._reading)
+        if (status, reasons) == before:
+            return []
+        if status == "lost":
+            return [resource.DeviceLost(self.device, xid)]
+        if status == "needs_reset":
+            return [resource.DeviceUnavailable(self.device, reasons, xid)]
+        events: list[Payload] = [resource.DeviceReset(self.device)] if self._asked_for_reset else []
+        self._asked_for_reset = False
+        if status == "degraded":
+            events.append(resource.DeviceDegraded(self.device, reasons, xid))
+        elif before[0] not in ("unknown", "ok"):
+            events.append(resource.DeviceRecovered(self.device))
+        return events
+
+
+def _wants_reset(reading: Reading) -> bool:
+    return reading.reset_required or reading.recovery_action in _RESET_ACTIONS
+
+
+def _is_broken(reading: Reading) -> bool:
+    return reading.lost or _wants_reset(reading)

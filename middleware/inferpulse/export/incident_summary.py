@@ -1,0 +1,61 @@
+"""What an incident is called, and one sentence on it."""
+
+from inferpulse.events.event import Event
+
+# By trigger, most telling first: an OOM explains the death that follows it.
+CAUSES = {
+    "out_of_memory_condition": "out_of_memory",
+    "device_lost": "device_lost",
+    "device_unavailable": "device_needs_reset",
+    "fatal_native_failure": "engine_dead",
+    "backend_initialization_failed": "startup_failed",
+    "node_unavailable": "engine_stalled",
+    "node_degraded": "streams_stalled",
+}
+_POOLS = {"device": "GPU memory", "kv_cache": "memory for the KV cache", "host": "host memory"}
+
+
+def leading_trigger(triggers: list[Event]) -> Event:
+    return min(triggers, key=lambda event: list(CAUSES).index(event.kind))
+
+
+def summarize(triggers: list[Event], requests: int) -> str:
+    lead, kinds = leading_trigger(triggers), {event.kind for event in triggers}
+    sentence = _describe(lead)
+    if lead.kind != "fatal_native_failure" and "fatal_native_failure" in kinds:
+        sentence += ", and the engine died"
+    if lead.kind != "backend_initialization_failed" and "backend_initialization_failed" in kinds:
+        sentence += ", and start-up failed"
+    if "backend_initialization_failed" in kinds:
+        return f"{sentence}."
+    return f"{sentence}; {requests} request{' was' if requests == 1 else 's were'} in flight."
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+def _describe(event: Event) -> str:
+    data, cause = event.data, CAUSES[event.kind]
+    xid = f" (Xid {data['xid']})" if data.get("xid") else ""
+    error = f" with {data['error_type']}" if data.get("error_type") else " of an unknown cause"
+    if cause == "out_of_memory":
+        sentence = f"Ran out of {_POOLS.get(data['pool'], 'memory')}"
+        if data["requested_bytes"]:
+            sentence += f" asking for {format_bytes(data['requested_bytes'])}"
+        if data["used_bytes"] is not None and data["total_bytes"]:
+            used, total = format_bytes(data["used_bytes"]), format_bytes(data["total_bytes"])
+            sentence += f" with {used} of {total} in use"
+        return sentence
+    return {
+        "device_lost": f"{data.get('device')} fell off the bus{xid}",
+        "device_needs_reset": f"{data.get('device')} needs a reset{xid}",
+        "engine_dead": f"The engine died{error}",
+        "startup_failed": f"Start-up failed{error if data.get('error_type') else ''}",
+        "engine_stalled": "The engine had work and stopped taking steps",
+        "streams_stalled": "Every open stream stopped advancing",
+    }[cause]

@@ -1,0 +1,55 @@
+"""The sections of `/pulse/state`. The caller holds the bus's lock."""
+
+from dataclasses import asdict
+from typing import Any
+
+from inferpulse.events.state import State
+from inferpulse.hardware import Hardware
+from inferpulse.node.controller import Node
+
+
+def describe_node(node: Node, state: State, uptime_s: float) -> dict[str, Any]:
+    health, engine, load = node.health, node.engine, node.engine.load()
+    return {
+        "node": {
+            "status": health.status,
+            "reasons": list(health.reasons),
+            "live": health.live,
+            "uptime_s": uptime_s,
+            "failed_checks": node.availability.subjects("check_failed"),
+            "warnings": dict(state.warnings),
+            "fallbacks": dict(state.fallbacks),
+        },
+        "capacity": node.capacity(),
+        "in_flight": state.in_flight,
+        "totals": dict(state.totals),
+        "engine": {
+            **asdict(engine.facts),
+            "models": engine.models,
+            "adapters": engine.adapters,
+            "stages": engine.stages_now,
+            "running": load.running,
+            "waiting": load.waiting,
+            "cpu_fallback": state.cpu_fallback,
+        },
+    }
+
+
+def describe_cache(node: Node, state: State, engine_seen: bool) -> dict[str, Any]:
+    """A count that no hook feeds is unknown, not zero."""
+    fed = dict.fromkeys(("evicted_blocks", "resets"), node.engine.facts.hooks == "scheduler")
+    fed["preemptions"] = engine_seen
+    return {
+        "usage_ratio": node.engine.load().kv_usage,
+        "under_pressure": node.engine.under_pressure,
+        **{name: n if n or fed.get(name, True) else None for name, n in state.cache.items()},
+    }
+
+
+def describe_hardware(hardware: Hardware) -> dict[str, Any]:
+    host = hardware.host.last
+    return {
+        "devices": [device.describe() for device in hardware.gpus.devices],
+        "energy_per_output_token_joules": hardware.energy.joules,
+        "host": {"memory_used_bytes": host.used_bytes, "memory_total_bytes": host.total_bytes},
+    }

@@ -1,0 +1,72 @@
+"""The node's GPUs and host memory, watched together."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from inferpulse.config import Config
+from inferpulse.devices.energy import EnergyPerToken
+from inferpulse.devices.host import HostMemory
+from inferpulse.devices.monitor import GpuMonitor, reading_json
+from inferpulse.devices.selection import Wanted, parse_visible
+from inferpulse.events.bus import Bus
+from inferpulse.events.clock import Repeater, Timer
+from inferpulse.events.codes import MemoryPool
+from inferpulse.events.kinds.resource import Memory
+from inferpulse.events.notices import Notices
+
+
+class Hardware:
+    def __init__(self, config: Config, bus: Bus, notices: Notices) -> None:
+        self.gpus = GpuMonitor(bus, notices, config.gpu_interval, config.xid_actions)
+        self.host = HostMemory()
+        self.energy = EnergyPerToken()
+        # What the engine says that it uses, if it does.
+        self.assigned: Wanted | None = None
+        self._config = config
+        self._bus = bus
+        self._on_oom_kill: Callable[[], None] = lambda: None
+        self._host_timer: Timer | None = None
+
+    def start(self, on_oom_kill: Callable[[], None]) -> None:
+        """After the engine has warmed up: the first reading is the baseline for free memory."""
+        self.gpus.start(self._wanted())
+        self._on_oom_kill = on_oom_kill
+        # On a thread of its own, since a sick driver can stop the GPUs', and in real time.
+        self._host_timer = Repeater(self._config.gpu_interval, self._read_host, at_once=True)
+
+    def stop(self) -> None:
+        if self._host_timer is not None:
+            self._host_timer.cancel()
+        self.gpus.stop()
+
+    def last_reading(self, pool: MemoryPool | None) -> Memory:
+        return self.host.last if pool == "host" else self.gpus.fullest()
+
+    def note_output(self, tokens: int, uncounted_requests: int) -> None:
+        joules = [device.reading.energy_joules for device in self.gpus.devices]
+        known = [value for value in joules if value is not None]
+        total = sum(known) if joules and len(known) == len(joules) else None
+        self.energy.add(self._bus.clock.monotonic(), total, tokens, uncounted_requests)
+
+    def history(self) -> dict[str, list[dict[str, Any]]]:
+        return {
+            device.identity.id: [
+                {"time": at, **reading_json(reading)} for at, reading in device.history
+            ]
+            for device in self.gpus.devices
+        }
+
+    def _wanted(self) -> Wanted:
+        if self._config.devices is not None:
+            return Wanted(self._config.devices, cuda_order=False)
+        return self.assigned or Wanted(parse_visible(os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+    def _read_host(self) -> None:
+        try:
+            if self.host.count_new_kills():
+                self._on_oom_kill()
+            if (crossing := self.host.read_pressure()) is not None:
+                self._bus.publish(crossing, "host")
+        except Exception as error:
+            self._bus.faults.note("host_memory", error)
