@@ -36,7 +36,7 @@ reference: .venv/ready ## Rewrite the generated parts of docs/
 
 lock: $(UV) ## Pin today's versions
 	$(UV) pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \
-		pyproject.toml --extra vllm --group dev -o constraints.txt
+		pyproject.toml --all-extras --group dev -o constraints.txt
 	$(UV) pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \
 		pyproject.toml --group test -o constraints-newest.txt
 
@@ -49,7 +49,7 @@ $(UV):
 .venv/ready: pyproject.toml constraints.txt | $(UV)
 	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB the first time)"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	@$(INSTALL) --python .venv -c constraints.txt -e '.[vllm]' --group dev
+	@$(INSTALL) --python .venv -c constraints.txt -e '.[vllm,training]' --group dev
 	@touch $@
 
 .venv-newest/ready: pyproject.toml constraints-newest.txt | $(UV)

@@ -4,7 +4,7 @@ set -eu
 PATH="$PATH:/usr/sbin"
 
 missing=""
-for pair in git:git haproxy:haproxy; do
+for pair in git:git cc:build-essential haproxy:haproxy promtool:prometheus chromium:chromium; do
     command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
 done
 [ -n "$missing" ] || exit 0

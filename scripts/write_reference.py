@@ -10,11 +10,11 @@ from typing import Any, get_args
 import msgspec
 from pydantic import BaseModel
 
-from inferpulse import Config, Event
+from inferpulse import Config, Event, ExportConfig
 from inferpulse.events import codes
 from inferpulse.events.catalogue import CUSTOM_NAME, FAMILIES, KINDS
 from inferpulse.events.event import SCHEMA_VERSION
-from inferpulse.export import node_metrics, request_metrics
+from inferpulse.export import device_metrics, health, node_metrics, request_metrics
 from inferpulse.export.prometheus import family_name
 from inferpulse.export.series import Metric
 
@@ -84,7 +84,7 @@ def event_schema() -> str:
 
 
 def shown_default(value: Any) -> str:
-    if value is None or value == ():
+    if value in (None, (), {}):
         return "none"
     return f"`{value:g}`" if isinstance(value, float) else f"`{str(value).lower()}`"
 
@@ -106,7 +106,7 @@ def metrics_reference() -> str:
             ticked(label.replace(".", "_") for label in metric.labels),
             metric.help,
         )
-        for module in (request_metrics, node_metrics)
+        for module in (request_metrics, node_metrics, device_metrics, health)
         for metric in vars(module).values()
         if isinstance(metric, Metric)
     ]
@@ -124,7 +124,9 @@ def filled(page: str, **parts: str) -> tuple[Path, str]:
 
 def outputs() -> Iterator[tuple[Path, str]]:
     yield filled("event-reference.md", kinds=kinds_reference())
-    yield filled("settings.md", settings=settings_reference(Config))
+    yield filled(
+        "settings.md", settings=settings_reference(Config), export=settings_reference(ExportConfig)
+    )
     yield filled("metrics.md", metrics=metrics_reference())
     yield DOCS / "events.schema.json", event_schema()
 

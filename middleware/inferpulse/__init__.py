@@ -4,6 +4,7 @@ from inferpulse.asgi.instrument import instrument
 from inferpulse.asgi.middleware import Middleware
 from inferpulse.config import Config
 from inferpulse.events.event import Event
+from inferpulse.export_config import ExportConfig
 from inferpulse.pulse import Pulse
 from inferpulse.requests.handle import Request, current_request
 from inferpulse.settings import ConfigError
@@ -13,6 +14,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "Event",
+    "ExportConfig",
     "Middleware",
     "Pulse",
     "Request",

@@ -1,12 +1,14 @@
 """Every setting. A field's description is its row in the manual."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from inferpulse import setting_types as types
+from inferpulse.devices.xids import XidAction
 from inferpulse.events.catalogue import suggest
+from inferpulse.export_config import ExportConfig
 from inferpulse.settings import PREFIX, Settings, read_environment
 
 # Kubernetes sets these in every pod when a Service is called inferpulse or inferpulse-anything.
@@ -26,6 +28,26 @@ def _parse_signal_mode(value: object) -> str:
         return "auto" if str(value).lower() == "auto" or types.parse_switch(value) else "off"
     except ValueError:
         raise ValueError("auto or off") from None
+
+
+def _parse_devices(value: object) -> tuple[str, ...] | None:
+    if value is None or str(value).lower() == "auto":
+        return None
+    entries = (
+        () if str(value).lower() in ("off", "none") else tuple(map(str, types.split_list(value)))
+    )
+    if not all(re.fullmatch(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]+", entry, re.I) for entry in entries):
+        raise ValueError("indices or GPU- or MIG- UUIDs, separated by commas, or off")
+    return entries
+
+
+def _parse_xid_actions(value: object) -> dict[int, str]:
+    actions = get_args(XidAction)
+    try:
+        pairs = types.parse_pairs(value).items()
+        return {types.whole_number(1)(xid): types.one_of(*actions)(action) for xid, action in pairs}
+    except ValueError:
+        raise ValueError(f"pairs such as 13=reset, with one of {', '.join(actions)}") from None
 
 
 class Config(Settings):
@@ -106,6 +128,25 @@ class Config(Settings):
     )
     agent_host: str = Field(default="127.0.0.1", description="The address that port binds.")
 
+    gpu_interval: types.PositiveDuration = Field(
+        default=1.0, description="Time between readings of the GPUs and of host memory."
+    )
+    devices: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_devices)] = Field(
+        default=None,
+        description="GPUs to monitor, as UUIDs or `nvidia-smi` indices; `off` for none. Unset, "
+        "those that the engine uses, else the visible ones.",
+    )
+    xid_actions: Annotated[dict[int, XidAction], BeforeValidator(_parse_xid_actions)] = Field(
+        default={}, description="Overrides for the Xid table, such as `13=reset,63=notice`."
+    )
+
+    export: ExportConfig = Field(default_factory=ExportConfig)
+    journal_dir: types.Folder = Field(default=None, description="Where every event is written.")
+    journal_max_bytes: Annotated[int, BeforeValidator(types.parse_size)] = Field(
+        default=256 * 2**20,
+        description="Size of that folder's journal files together, as in `1GiB`.",
+    )
+
     strict: types.Switch = Field(
         default=False, description="Raise inferpulse's own errors and check every event. For tests."
     )
@@ -113,7 +154,7 @@ class Config(Settings):
     @property
     def exit_budget(self) -> float:
         """Seconds from SIGTERM to exit, at most: the notice, the timeout and the flush."""
-        return self.drain_notice + self.drain_timeout + 5.0
+        return self.drain_notice + self.drain_timeout + max(self.export.export_timeout, 5.0)
 
     @model_validator(mode="after")
     def _check_paths(self) -> Self:
@@ -127,7 +168,9 @@ class Config(Settings):
 
 def unknown_variables() -> dict[str, str]:
     """A message for each `INFERPULSE_*` variable that is not a setting."""
-    known = [f"{PREFIX}{field.upper()}" for field in Config.model_fields]
+    known = [
+        f"{PREFIX}{field.upper()}" for field in (*Config.model_fields, *ExportConfig.model_fields)
+    ]
     return {
         name: f"{name} is not a setting, and is ignored.{suggest(name, known)}"
         for field, value in read_environment().items()

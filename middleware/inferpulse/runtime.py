@@ -2,8 +2,8 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 from inferpulse.config import Config, unknown_variables
@@ -15,10 +15,16 @@ from inferpulse.events.kinds.node import NodeStarting
 from inferpulse.events.notices import Notices
 from inferpulse.events.self_report import SelfReport
 from inferpulse.events.state import State
+from inferpulse.export.device_metrics import collect_devices
+from inferpulse.export.health import ExporterHealth
+from inferpulse.export.incidents import Incidents
+from inferpulse.export.journal import Journal
 from inferpulse.export.node_metrics import collect_node
 from inferpulse.export.request_metrics import RequestMetrics
 from inferpulse.export.series import Series
+from inferpulse.export.state_view import describe_cache, describe_hardware, describe_node
 from inferpulse.failures import Failures
+from inferpulse.hardware import Hardware
 from inferpulse.node.controller import Node
 from inferpulse.requests.record import Context
 from inferpulse.requests.store import RequestStore
@@ -43,13 +49,32 @@ class Runtime:
         self.metrics = RequestMetrics(bus)
         context = Context(bus.publish, config.progress_interval, self.metrics.inter_token.observe)
         self.requests = RequestStore(bus, context)
-        self.failures = Failures(bus, self.requests)
+        self.hardware = Hardware(config, bus, self.notices)
+        self.failures = Failures(bus, self.requests, self.hardware)
         self.node = Node(config, bus, self.state, self.requests.engine_has_work)
+        self.node.fault_watch.devices_certain = lambda: self.hardware.gpus.certain
         self.pipeline = SelfReport(bus)
+        self.incidents = Incidents(
+            bus, self.notices, self.requests, config.state_dir, self._describe
+        )
+        self.exporter_health = ExporterHealth(bus)
+        self._journal: Journal | None = None
+        if config.journal_dir is not None:
+            self._journal = Journal(
+                bus, self.exporter_health, config.journal_dir, config.journal_max_bytes
+            )
+            self.requests.on_settled.append(self._journal.request_ended)
         # Called with the time, off the event loop. They must not block.
-        self.on_tick: list[Callable[[float], None]] = [self.requests.tick, self.node.tick]
+        self.on_tick: list[Callable[[float], None]] = [
+            self.requests.tick,
+            self.hardware.gpus.tick,
+            self.node.tick,
+        ]
         self.on_second: list[Callable[[], None]] = [
             self.node.report_capacity,
+            self._note_energy,
+            self.incidents.update,
+            self.exporter_health.report,
             self._report_pipeline,
         ]
         self._ticker: Timer | None = None
@@ -62,10 +87,25 @@ class Runtime:
         self.bus.publish(NodeStarting(__version__), "node")
         for name, message in unknown_variables().items():
             self.notices.warn(f"unknown_setting:{name[:64]}", message, "node")
+        if self._journal is not None:
+            self._journal.start()
         self._ticker = self.clock.repeat(TICK_S, self._tick)
+
+    def watch_hardware(self) -> None:
+        self.hardware.start(self.failures.process_killed)
+
+    def flush(self, timeout: float) -> None:
+        """Blocks until what must outlive the process is written, for at most `timeout`."""
+        deadline = time.monotonic() + timeout
+        if self._journal is not None:
+            self._journal.close()
+        self.incidents.flush(timeout)
+        if self._journal is not None:
+            self._journal.join(max(deadline - time.monotonic(), 0))
 
     def stop(self) -> None:
         self.node.stop()
+        self.hardware.stop()
         if self._ticker is not None:
             self._ticker.cancel()
 
@@ -80,57 +120,42 @@ class Runtime:
 
     def collect(self) -> list[Series]:
         with self.bus.lock:
-            return self.metrics.collect() + collect_node(self.node, self.state, self.pipeline)
+            hardware = self.hardware
+            return [
+                *self.metrics.collect(),
+                *collect_node(self.node, self.state, self.pipeline),
+                self.exporter_health.collect(),
+                *collect_devices(hardware.gpus.devices, hardware.host.last, hardware.energy.joules),
+            ]
 
     def snapshot(self) -> dict[str, Any]:
         """What `/pulse/state` serves."""
-        node, engine, state = self.node, self.node.engine, self.state
         with self.bus.lock:
-            health, load, now = node.health, engine.load(), self.clock.monotonic()
+            now = self.clock.monotonic()
             return {
                 "v": SCHEMA_VERSION,
                 "version": __version__,
                 "instance": self.bus.instance,
                 "time": self.bus.unix_time(now),
-                "node": {
-                    "status": health.status,
-                    "reasons": list(health.reasons),
-                    "live": health.live,
-                    "uptime_s": now - self._started_at,
-                    "failed_checks": node.availability.subjects("check_failed"),
-                    "warnings": dict(state.warnings),
-                    "fallbacks": dict(state.fallbacks),
-                },
-                "capacity": node.capacity(),
-                "in_flight": state.in_flight,
-                "totals": dict(state.totals),
-                "engine": {
-                    **asdict(engine.facts),
-                    "models": engine.models,
-                    "adapters": engine.adapters,
-                    "stages": engine.stages_now,
-                    "running": load.running,
-                    "waiting": load.waiting,
-                    "cpu_fallback": state.cpu_fallback,
-                },
-                "cache": {
-                    "usage_ratio": load.kv_usage,
-                    "under_pressure": engine.under_pressure,
-                    **self._cache_counts(),
-                },
-                "devices": [],
+                **describe_node(self.node, self.state, now - self._started_at),
+                "cache": describe_cache(self.node, self.state, self.requests.context.engine_seen),
+                **describe_hardware(self.hardware),
+                "incidents": list(reversed(self.incidents.listed.values())),
+                "exporters": dict(self.exporter_health.working),
                 "events": self.pipeline.snapshot(),
             }
 
-    def _cache_counts(self) -> dict[str, int | None]:
-        """A count that no hook feeds is unknown, not zero."""
-        hooks = self.node.engine.facts.hooks
-        seen = dict.fromkeys(("evicted_blocks", "resets"), hooks == "scheduler")
-        seen["preemptions"] = self.requests.context.engine_seen
-        return {
-            name: count if count or seen.get(name, True) else None
-            for name, count in self.state.cache.items()
-        }
+    def _describe(self) -> dict[str, Any]:
+        state = self.snapshot()
+        del state["incidents"]
+        return {"state": state, "device_history": self.hardware.history()}
+
+    def _note_energy(self) -> None:
+        if self.hardware.gpus.devices:
+            with self.bus.lock:
+                running = sum(record.engine_tokens for record in self.requests.in_flight.values())
+                tokens = self.metrics.output_tokens + running
+                self.hardware.note_output(tokens, self.metrics.uncounted_requests)
 
     def _tick(self) -> None:
         now = self.clock.monotonic()

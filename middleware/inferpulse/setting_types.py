@@ -1,8 +1,9 @@
 """Setting values as people type them. Each parser's error says what is allowed."""
 
+import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -18,6 +19,12 @@ _SECONDS_PER_UNIT = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
+_BYTES_PER_UNIT = {
+    **dict.fromkeys(("", "b"), 1),
+    **{f"{unit}{end}": 1000**n for n, unit in enumerate("kmgt", 1) for end in ("", "b")},
+    **{f"{unit}{end}": 1024**n for n, unit in enumerate("kmgt", 1) for end in ("i", "ib")},
+}
+MIN_SIZE_BYTES = 64 * 1024
 _SWITCH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "y", "on"), True),
     **dict.fromkeys(("0", "false", "no", "n", "off"), False),
@@ -84,6 +91,14 @@ def parse_ratio(value: object) -> float:
     return ratio
 
 
+def parse_size(value: object) -> int:
+    match = _NUMBER_AND_UNIT.fullmatch(str(value).strip().lower())
+    size = float(match[1]) * _BYTES_PER_UNIT.get(match[2], 0) if match else 0
+    if not MIN_SIZE_BYTES <= size < 2**60:
+        raise ValueError("bytes, or a number with a unit such as 500MB or 1GiB, from 64KiB up")
+    return int(size)
+
+
 def one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         word = str(value).strip().lower().replace("-", "_")
@@ -114,6 +129,19 @@ def split_list(value: object) -> list[Any]:
     if isinstance(value, str):
         return [unquote(item) for item in re.split(r"[,\s]+", value.strip("[] ")) if item]
     return list(value) if isinstance(value, Iterable) else [value]
+
+
+def parse_pairs(value: object) -> dict[Any, Any]:
+    """From a mapping, or from text: `a=1,b=2` or a JSON object."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    text = str(value).strip()
+    if text.startswith("{"):
+        return dict(json.loads(text))
+    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
+    if not all(key.strip() and sign for key, sign, _ in pairs):
+        raise ValueError("pairs such as a=1,b=2")
+    return {unquote(key): unquote(item) for key, _, item in pairs}
 
 
 def list_of(parse: Callable[[object], object]) -> Callable[[object], tuple[object, ...]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from typing import Any
 
 from starlette.requests import Request
@@ -99,6 +100,9 @@ class Middleware:
                     self._on_ready(serving, scope)
             else:
                 with faults.guard("shutdown"):
+                    if message["type"] == "lifespan.startup.failed":
+                        # Starlette sends this from inside its `except`.
+                        serving.runtime.failures.startup_failed(sys.exception())
                     await serving.close()
                 self._serving = None
             await send(message)

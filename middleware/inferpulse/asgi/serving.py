@@ -20,6 +20,7 @@ from inferpulse.pulse import Pulse
 
 APP_CHECK = "app:health"
 FIRST_ANSWER_WAIT_S = 0.5
+FLUSH_S = 5.0
 SUBSCRIBER_FLUSH_S = 0.5
 
 
@@ -51,6 +52,7 @@ class Serving:
             self._tie_to_server(state)
         with runtime.faults.guard("start_up"):
             await self._attach_engine(state)
+        runtime.watch_hardware()
         self.adopt_loop()
         runtime.on_tick.append(self._tick)
         runtime.node.availability.set("starting", False)
@@ -63,7 +65,7 @@ class Serving:
         runtime.loop = asyncio.get_running_loop()
         self._checks.clear()
         self._start_checks()
-        background = [self.admin.load_token()]
+        background = [self.admin.load_token(), asyncio.to_thread(runtime.incidents.report_earlier)]
         if config.agent_port is not None:
             node = runtime.node
             background.append(
@@ -103,7 +105,7 @@ class Serving:
         await asyncio.shield(self._finishing)
 
     async def close(self) -> None:
-        await self.finish(SUBSCRIBER_FLUSH_S)
+        await self.finish(FLUSH_S)
         if self._shutdown is not None:
             self._shutdown.stand_down()
         await asyncio.to_thread(self._pulse._retire, self.runtime, SUBSCRIBER_FLUSH_S)
@@ -111,6 +113,7 @@ class Serving:
     async def _finish(self, timeout: float) -> None:
         with self.runtime.faults.guard("shutdown"):
             self.runtime.stop()
+            await asyncio.to_thread(self.runtime.flush, max(timeout, 0))
         self.admin.streams.close_all()
         for task in (*self._tasks, *(runner.task for runner in self._checks.values())):
             task.cancel()

@@ -26,18 +26,22 @@ class Clock:
 
     def repeat(self, interval: float, method: Callable[[], None]) -> Timer:
         """Run a bound method every `interval`, off the event loop, while its object lives."""
-        return _Repeater(interval, method)
+        return Repeater(interval, method)
 
 
-class _Repeater:
-    def __init__(self, interval: float, method: Callable[[], None]) -> None:
+class Repeater:
+    def __init__(
+        self, interval: float, method: Callable[[], None], *, at_once: bool = False
+    ) -> None:
         self._interval = interval
+        self._wait = 0.0 if at_once else interval
         self._method = weakref.WeakMethod(method)
         self._cancelled = threading.Event()
         threading.Thread(target=self._run, name="inferpulse-tick", daemon=True).start()
 
     def _run(self) -> None:
-        while not self._cancelled.wait(self._interval) and (method := self._method()):
+        while not self._cancelled.wait(self._wait) and (method := self._method()):
+            self._wait = self._interval
             method()
             del method
 

@@ -71,7 +71,6 @@ DeviceReason = Literal[
     "row_remap_pending",
     "row_remap_failed",
     "driver_silent",
-    "readings_lost",
     "recovery_action",
     "reset_required",
     "xid",

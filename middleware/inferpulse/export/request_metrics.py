@@ -81,6 +81,9 @@ class RequestMetrics:
     def __init__(self, bus: Bus) -> None:
         self.provider = "unknown"
         self.inter_token = Histogram(INTER_TOKEN.bounds)
+        self.output_tokens = 0
+        # Ended requests that generated something, in a number of tokens that is not known.
+        self.uncounted_requests = 0
         self._models: set[str] = set()
         self._counters: dict[Metric, Counter[Labels]] = {
             REQUESTS: Counter(),
@@ -126,6 +129,10 @@ class RequestMetrics:
         for kind in ("input", "output", "cached"):
             if (count := data[f"{kind}_tokens"]) is not None:
                 self._tokens[kind, model] += count
+        if data["output_tokens"] is not None:
+            self.output_tokens += data["output_tokens"]
+        elif data["operation"] != "embeddings" and (completed or data["ttft_s"] is not None):
+            self.uncounted_requests += 1
         if data["unparsed"] is not None:
             self._unparsed[(data["unparsed"],)] += 1
 

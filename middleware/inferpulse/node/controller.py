@@ -40,7 +40,7 @@ class Node:
         self.requests_per_s = self.errors_per_s = 0.0
         self._bus = bus
         self._totals = state.totals
-        self._faults = FaultWatch(bus, self.availability)
+        self.fault_watch = FaultWatch(bus, self.availability)
         self._capacity_events = CapacityEvents(bus)
         self._streams_timer = StallTimer(config.stall_timeout)
         self._ticked_at = bus.clock.monotonic()
@@ -90,7 +90,7 @@ class Node:
             self._watch_streams(now, flows)
             self._update_rates(elapsed)
             self.engine.tick(now)
-            self._faults.tick(now)
+            self.fault_watch.tick(now)
             self.admission.admit_waiting(now)
             self.drain.tick(now)
 

@@ -24,6 +24,8 @@ class FaultWatch:
     def __init__(self, bus: Bus, availability: Availability) -> None:
         self._now: Callable[[], float] = bus.clock.monotonic
         self._availability = availability
+        # A fault on a device that may not be ours must not refuse work.
+        self.devices_certain: Callable[[], bool] = lambda: True
         self._failures = 0
         self._expiries: dict[Condition, float] = {}
         bus.consume(["request_completed"], self._on_success)
@@ -54,6 +56,8 @@ class FaultWatch:
 
     def _on_device(self, event: Event) -> None:
         current = _DEVICE_CONDITIONS[event.kind]
+        if current is not None and event.source == "nvml" and not self.devices_certain():
+            current = "device_degraded"
         changes = {name: name == current for name in _DEVICE_CONDITIONS.values() if name}
         self._availability.update(changes, event.data["device"] or "")
 

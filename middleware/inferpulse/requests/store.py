@@ -23,7 +23,7 @@ class RequestStore:
         self.bus = bus
         self.context = context
         self.in_flight: dict[str, Record] = {}
-        self.on_settled: Callable[[Record], None] | None = None
+        self.on_settled: list[Callable[[Record], None]] = []
         self._history = {name: deque[Record](maxlen=size) for name, size in HISTORY.items()}
         self._numbers = itertools.count(secrets.randbits(32))
 
@@ -91,5 +91,5 @@ class RequestStore:
         del self.in_flight[record.id]
         self._history[verdict.outcome].append(record)
         outcome.settle(record, at, verdict)
-        if self.on_settled is not None:
-            self.on_settled(record)
+        for notify in self.on_settled:
+            notify(record)

@@ -28,9 +28,9 @@ class BackendInitializationCompleted(Payload):
     duration_s: float | None = None
 
 
-@kind("terminal", "engine")
+@kind("terminal", "engine", "wire")
 class BackendInitializationFailed(Failure):
-    """The engine could not start."""
+    """The engine, or the wrapped app's lifespan, could not start."""
 
 
 class Device(Payload):

@@ -1,0 +1,93 @@
+"""Reads journals back. A bad line is skipped and reported, and never costs the lines around it."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from inferpulse.events.event import SCHEMA_VERSION, Event
+from inferpulse.export.saved_files import FormatError, open_text
+
+MAX_LINE_CHARS = 1024 * 1024
+MAX_PROBLEMS = 100
+# Left around a line by editors, by `cat` on files with a BOM, and by a crash of the machine.
+_PADDING = " \t\n\ufeff\x00\x1a"
+
+
+class Problem(NamedTuple):
+    path: Path
+    line: int
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.line}: {self.why}"
+
+
+class JournalReader:
+    """Iterates over the events of one file, or of a folder's files from the oldest, as
+    dictionaries. An outcome's may have a `timeline`. Raises `OSError`, or `FormatError` if
+    nothing in a file is an event."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.skipped = 0
+        # The first hundred of those skipped.
+        self.problems: list[Problem] = []
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self.skipped, self.problems = 0, []
+        paths = sorted(self.path.glob("*.jsonl*")) if self.path.is_dir() else [self.path]
+        if not paths:
+            raise FormatError(f"{self.path} holds no .jsonl files.")
+        found = False
+        for path in paths:
+            with open_text(path) as file:
+                for event in self._read(path, file):
+                    found = True
+                    yield event
+        if self.problems and not found:
+            raise FormatError(f"No events could be read. {self.problems[0]}.")
+
+    def _read(self, path: Path, file: IO[str]) -> Iterator[dict[str, Any]]:
+        number = 0
+        try:
+            while line := file.readline(MAX_LINE_CHARS):
+                number += 1
+                if len(line) == MAX_LINE_CHARS and not line.endswith("\n"):
+                    while (rest := file.readline(MAX_LINE_CHARS)) and not rest.endswith("\n"):
+                        pass
+                    self._skip(path, number, f"longer than {MAX_LINE_CHARS} characters")
+                elif text := line.strip(_PADDING):
+                    parsed = _parse(text, is_last=not line.endswith("\n"))
+                    if isinstance(parsed, str):
+                        self._skip(path, number, parsed)
+                    else:
+                        yield parsed
+        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
+            self._skip(path, number + 1, "the file is cut short or damaged from here on")
+
+    def _skip(self, path: Path, line: int, why: str) -> None:
+        self.skipped += 1
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(Problem(path, line, why))
+
+
+def _parse(text: str, *, is_last: bool) -> dict[str, Any] | str:
+    """The event, or why the line is not one."""
+    try:
+        event = msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return "the last line is torn" if is_last else "not JSON"
+    if not isinstance(event, dict) or "v" not in event:
+        return "not an event"
+    if event["v"] != SCHEMA_VERSION:
+        return f"format {event['v']!r:.20}, and this release reads {SCHEMA_VERSION}"
+    try:
+        # A later release may add sources, so that field is not checked.
+        msgspec.convert({**event, "source": "hook"}, Event)
+    except msgspec.ValidationError as error:
+        return f"not an event: {error}"
+    return event
