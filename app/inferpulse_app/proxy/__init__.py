@@ -1,0 +1,1 @@
+"""The reverse proxy behind `inferpulse proxy`."""
