@@ -1,13 +1,16 @@
 import os
 
+import pynvml
 import pytest
 from hypothesis import settings
 
 import inferpulse
 from inferpulse.testing import ManualClock, capture_events
+from tests.support import fake_nvml
 from tests.support.client import TOKEN
 from tests.support.scripted_app import create_app
 from tests.support.servers import ThreadServer
+from tests.support.waiting import wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +28,23 @@ def _private_state_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def clock():
     return ManualClock()
+
+
+@pytest.fixture(scope="session")
+def fake_nvml_library(tmp_path_factory):
+    return fake_nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def fake_driver(fake_nvml_library, monkeypatch):
+    """The real pynvml over a fake driver. Ask for it before `serve`, so that it outlives that."""
+    driver = fake_nvml.FakeDriver(fake_nvml_library)
+    monkeypatch.setattr(pynvml, "nvmlLib", driver.library)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield driver
+    driver.set(blocked=0)
+    wait_until(lambda: driver.get("references") == 0, what="one NVML shutdown for each init")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import socket
 import threading
 
 import httpx
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferpulse import Event
@@ -119,6 +120,13 @@ class NodeClient:
         threading.Thread(target=read, daemon=True).start()
         assert connected.wait(20)
         return events
+
+
+def captured(dictionaries):
+    events = CapturedEvents()
+    for event in dictionaries:
+        events._add(msgspec.convert(event, Event))
+    return events
 
 
 def kinds(timeline):

@@ -41,6 +41,14 @@ class Controls:
         finally:
             self.thaw()
 
+    @contextlib.contextmanager
+    def told(self, name, value=1):
+        self.write(name, value)
+        try:
+            yield
+        finally:
+            (self.folder / name).unlink()
+
     def write(self, name, value):
         (self.folder / "staged").write_text(str(value))
         (self.folder / "staged").rename(self.folder / name)

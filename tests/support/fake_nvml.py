@@ -1,0 +1,67 @@
+"""Builds and steers the fake NVIDIA driver. Use it through the `fake_driver` fixture."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+GIB = 2**30
+UNSUPPORTED, NO_PERMISSION, UNKNOWN = -3, -4, -999
+LOST, RESET_REQUIRED = 15, 16
+_HEALTHY = {
+    "error": 0,
+    "model": 1,
+    "memory_total": 80 * GIB,
+    "memory_used": 60 * GIB,
+    "utilization": 85,
+    "power_mw": 350_000,
+    "power_limit_mw": 700_000,
+    "energy_mj": 1_000_000,
+    "temperature": 61,
+    "clock_reasons": 0,
+    "ecc_corrected": 2,
+    "ecc_uncorrected": 0,
+    "remap_pending": 0,
+    "remap_failed": 0,
+    "recovery_action": 0,
+    "event_types": 8,
+    "mig_instances": 0,
+    "registered": 0,
+    "xid": 0,
+    "xid_instance": 0xFFFFFFFF,
+}
+
+
+class _Device(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_longlong) for name in _HEALTHY]
+
+
+def build(folder):
+    """Put `folder` in LD_LIBRARY_PATH to give the fake to another process."""
+    library, source = folder / "libnvidia-ml.so.1", Path(__file__).with_suffix(".c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return library
+
+
+def uuid(number):
+    """Numbers from 4 on are card 0's MIG instances."""
+    return f"{'GPU' if number < 4 else 'MIG'}-{number * 11111111:08}-0000-0000-0000-000000000000"
+
+
+class FakeDriver:
+    """Two healthy cards to begin with. Set fields of `gpus[n]` to change what they report."""
+
+    def __init__(self, path):
+        self.path = path
+        self.library = ctypes.CDLL(str(path))
+        self.gpus = (_Device * 8).in_dll(self.library, "fake_devices")
+        for number in range(8):
+            self.gpus[number] = _Device(**_HEALTHY)
+        self.set(cards=2, init_error=0, blocked=0)
+
+    def get(self, name):
+        return ctypes.c_longlong.in_dll(self.library, f"fake_{name}").value
+
+    def set(self, **values):
+        """`cards`, `init_error` or `blocked`."""
+        for name, value in values.items():
+            ctypes.c_longlong.in_dll(self.library, f"fake_{name}").value = value
