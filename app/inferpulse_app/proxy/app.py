@@ -1,0 +1,44 @@
+"""The proxy as a FastAPI app under inferpulse."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fastapi import FastAPI
+from starlette.types import Scope
+
+from inferpulse import Config, Middleware
+from inferpulse.asgi.serving import Serving
+from inferpulse.events.clock import Clock
+from inferpulse.wire.routes import RouteTable
+from inferpulse_app.proxy.address import Address
+from inferpulse_app.proxy.relay import Relay
+from inferpulse_app.proxy.upstream import Upstream
+
+
+class Proxy(Middleware):
+    """`on_ready` gets the file of the generated admin token, if there is one."""
+
+    def __init__(
+        self,
+        address: Address,
+        config: Config,
+        *,
+        on_ready: Callable[[Path | None], None] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        upstream = Upstream(address)
+        # With no routes at all, not even /docs, every path falls to the default.
+        app = FastAPI(
+            openapi_url=None,
+            lifespan=lambda _: upstream.opened(),
+            # Newer FastAPIs have their own, which would export queries and count our polls.
+            telemetry={"tracing": False, "metrics": False, "logs": False},
+        )
+        app.router.default = Relay(upstream, RouteTable(config.inference_paths))
+        super().__init__(app, config, clock=clock)
+        self.pulse.add_check("upstream", upstream.check_listening)
+        self._announce = on_ready
+
+    def _on_ready(self, serving: Serving, scope: Scope) -> None:
+        if self._announce is not None:
+            self._announce(serving.admin.token_file)

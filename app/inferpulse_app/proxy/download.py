@@ -1,0 +1,66 @@
+"""Passes an answer on as it arrives. One that the upstream breaks off never ends cleanly."""
+
+import aiohttp
+from starlette.types import Send
+
+from inferpulse.requests.answer import Answer
+from inferpulse.wire.dialect import Dialect
+from inferpulse.wire.response import BodyReader, open_reader
+from inferpulse_app.proxy.headers import Headers
+from inferpulse_app.proxy.upstream import UpstreamBroke
+
+
+async def pass_on(
+    response: aiohttp.ClientResponse, headers: Headers, dialect: Dialect | None, send: Send
+) -> None:
+    """Returning without a last message is what makes the server break the connection."""
+    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    reader = _stream_reader(headers, dialect)
+    # Where closing the connection is what ends a body, only the frames tell a crash from the end.
+    witness = reader if "transfer-encoding" not in response.headers else None
+    content, last_sent = response.content, b""
+    while True:
+        try:
+            piece = await content.readany()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, RuntimeError):
+            break  # aiohttp raises the last of these if the connection has already closed
+        # The last bytes must say so, or a client that leaves on having them all would count as
+        # having cancelled.
+        ended = content.at_eof()
+        broke_off = witness is not None and _shows_break(witness, piece, ended=ended)
+        await send(
+            {"type": "http.response.body", "body": piece, "more_body": broke_off or not ended}
+        )
+        last_sent = piece or last_sent
+        if broke_off:
+            break
+        if ended:
+            return
+    if reader is not None and (frame := _error_frame(reader, last_sent)):
+        await send({"type": "http.response.body", "body": frame, "more_body": True})
+
+
+def _stream_reader(headers: Headers, dialect: Dialect | None) -> BodyReader | None:
+    """A reader, if this is a stream to which a frame could be added."""
+    found = dict(headers)
+    if dialect is None or b"content-length" in found:
+        return None
+    described = found.get(b"content-type", b""), found.get(b"content-encoding", b"")
+    reader = open_reader(dialect, Answer(), *described)
+    return reader if reader.streams else None
+
+
+def _shows_break(reader: BodyReader, piece: bytes, *, ended: bool) -> bool:
+    reader.feed(piece, 0.0)
+    if ended:
+        reader.close(0.0)
+    return reader.answer.error == "stream_incomplete"
+
+
+def _error_frame(reader: BodyReader, last_sent: bytes) -> bytes | None:
+    """`None` unless what was last sent certainly ended a frame."""
+    frame = reader.error_frame(UpstreamBroke.problem)
+    if frame is None or not last_sent:
+        return frame
+    frame_ends = (b"\n\n", b"\r\n\r\n") if frame.endswith(b"\n\n") else b"\n"
+    return frame if last_sent.endswith(frame_ends) else None

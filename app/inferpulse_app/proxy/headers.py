@@ -1,0 +1,77 @@
+"""Which headers cross the proxy, and the few that it writes itself."""
+
+from collections.abc import Iterable
+
+from starlette.types import Scope
+
+from inferpulse_app.proxy.address import Address
+
+Headers = list[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade".split()
+)
+
+
+def for_upstream(scope: Scope, address: Address, via: bytes, *, tracked: bool) -> Headers:
+    received: Headers = scope["headers"]
+    headers = _end_to_end(received)
+    present = dict(headers)
+    written = {b"via": _extended(headers, b"via", f"{scope['http_version']} ".encode() + via)}
+    if b"x-forwarded-proto" not in present:
+        written[b"x-forwarded-proto"] = scope["scheme"].encode()
+    if b"x-forwarded-host" not in present and b"host" in present:
+        written[b"x-forwarded-host"] = present[b"host"]
+    peer = scope["client"][0].encode() if scope.get("client") else b"unknown"
+    written[b"x-forwarded-for"] = _extended(headers, b"x-forwarded-for", peer)
+    if b"forwarded" in present:  # or its last entry, which servers trust, would be the client's
+        node = b'for="[%b]"' % peer if b":" in peer else b"for=" + peer
+        written[b"forwarded"] = _extended(headers, b"forwarded", node)
+    if tracked and b"accept-encoding" in present:
+        # Most clients offer gzip unasked, and a compressed answer shows no tokens and no errors.
+        written[b"accept-encoding"] = b"identity"
+    if address.authorization is not None:
+        written[b"authorization"] = address.authorization
+    # The HTTP client names the upstream as the host, and our server has answered `Expect`.
+    left_out = {b"host", b"expect", *written}
+    return [header for header in headers if header[0] not in left_out] + list(written.items())
+
+
+def for_client(received: Iterable[tuple[bytes, bytes]], address: Address) -> Headers:
+    headers = _end_to_end([(name.lower(), value) for name, value in received])
+    return [
+        (name, _relative(value, address) if name == b"location" else value)
+        for name, value in headers
+    ]
+
+
+def list_items(headers: Headers, name: bytes) -> list[bytes]:
+    """The comma-separated items of every header of that name, in lower case."""
+    values = (value for found, value in headers if found == name)
+    return [item.strip().lower() for value in values for item in value.split(b",")]
+
+
+def as_text(value: bytes) -> str:
+    """aiohttp writes headers as UTF-8 only, so other bytes are taken as HTTP's old Latin-1."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+def _end_to_end(headers: Headers) -> Headers:
+    left_out = {*_HOP_BY_HOP, *list_items(headers, b"connection")}
+    if list_items(headers, b"transfer-encoding"):
+        left_out.add(b"content-length")  # it did not frame this body, so it may not be true
+    return [header for header in headers if header[0] not in left_out]
+
+
+def _extended(headers: Headers, name: bytes, item: bytes) -> bytes:
+    return b", ".join([*(value for found, value in headers if found == name), item])
+
+
+def _relative(location: bytes, address: Address) -> bytes:
+    """The upstream builds links from the Host that we sent, and they would lead around us."""
+    path = location.removeprefix(str(address.origin).encode())
+    return path if path.startswith(b"/") and path[1:2] not in (b"/", b"\\") else location

@@ -1,0 +1,115 @@
+"""Runs the proxy in this process, under uvicorn."""
+
+import logging
+import math
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import uvicorn
+
+from inferpulse import Config, ConfigError
+from inferpulse_app.proxy.address import Address, parse_address
+from inferpulse_app.proxy.app import Proxy
+from inferpulse_app.proxy.upstream import MAX_HEADER_BYTES
+
+SERVER_OPTIONS: dict[str, Any] = {
+    # httptools loses the body of a request that offers an upgrade to HTTP/2, as Java's client
+    # does, and sends chunks to HTTP/1.0 clients.
+    "http": "h11",
+    "h11_max_incomplete_event_size": MAX_HEADER_BYTES,
+    "ws": "none",
+    "lifespan": "on",
+    # Longer than a balancer keeps an idle connection, so it never reuses one that we have closed.
+    "timeout_keep_alive": 120,
+    "proxy_headers": False,
+    "server_header": False,
+    "date_header": False,
+    "access_log": False,  # a query may hold a key
+}
+# What uvicorn says when we break a connection or decline an upgrade, both on purpose.
+_EXPECTED_COMPLAINTS = (
+    "ASGI callable returned without completing",
+    "Unsupported upgrade request",
+    "No supported WebSocket library",
+)
+# Where the hard limit is "unlimited", the kernel still has one.
+_OPEN_FILES_FALLBACK = 10240
+
+
+def launch(upstream: str, host: str, port: int) -> None:
+    try:
+        address = parse_address(upstream)
+    except ValueError as error:
+        raise click.ClickException(f"Bad value for --upstream: {error}.") from None
+    try:
+        config = Config()
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
+    open_files = _raise_open_file_limit()
+    with _listen(host, port) as listener:
+        greet = partial(_greet, _url_of(listener), address, config, open_files)
+        options = uvicorn.Config(
+            Proxy(address, config, on_ready=greet),
+            log_level="warning",
+            # For untracked requests, such as a model's download: the drain does not count them.
+            timeout_graceful_shutdown=math.ceil(config.drain_timeout),
+            **SERVER_OPTIONS,
+        )
+        logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
+        # Uvicorn raises the signal again when it has stopped, and a finished drain is a success.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(options).run([listener])
+
+
+def _raise_open_file_limit() -> int:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, _OPEN_FILES_FALLBACK) if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    host = host.strip("[]")
+    if not host:  # to the kernel, that would mean every address
+        raise click.ClickException("Bad value for --host: expected an address, such as 0.0.0.0.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        both = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
+    except (OSError, TypeError) as error:
+        why = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise click.ClickException(f"Cannot listen on {host} port {port}: {why}.") from None
+    # Connections inherit this. asyncio would not set it here, and tokens would wait for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _greet(
+    url: str, address: Address, config: Config, open_files: int, token_file: Path | None
+) -> None:
+    click.echo(
+        f"inferpulse is listening on {url}, in front of {address.origin}.\n"
+        f"  Dashboard:    {url}{config.pulse_path}/\n"
+        f"  Admin token:  {token_file or 'INFERPULSE_ADMIN_TOKEN'}\n"
+        f"  Open files:   up to {open_files:,}; a request takes two",
+        err=True,
+    )
+
+
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_EXPECTED_COMPLAINTS)

@@ -1,0 +1,82 @@
+"""The ASGI app that hands each request to the upstream, for as long as its client stays."""
+
+import asyncio
+import re
+import secrets
+
+from starlette.types import Receive, Scope, Send
+
+from inferpulse.asgi.refusals import send_problem
+from inferpulse.wire.dialect import Problem
+from inferpulse.wire.routes import OLLAMA, OPENAI, Route, RouteTable
+from inferpulse_app.proxy import headers
+from inferpulse_app.proxy.download import pass_on
+from inferpulse_app.proxy.upload import Upload
+from inferpulse_app.proxy.upstream import Upstream, UpstreamError
+
+NO_TUNNELS = Problem(501, "not_supported", "The proxy does not carry WebSockets or CONNECT.")
+BAD_TARGET = Problem(400, "bad_target", "The request target must be a path that starts with /.")
+BAD_HEADER = Problem(400, "bad_header", "A header holds a control character.")
+LOOP = Problem(508, "loop_detected", "The proxy's upstream leads back to the proxy.")
+
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class Relay:
+    def __init__(self, upstream: Upstream, routes: RouteTable) -> None:
+        self._upstream = upstream
+        self._routes = routes
+        self._via = f"inferpulse-{secrets.token_hex(4)}".encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = self._routes.match(scope["path"]) if scope["method"] == "POST" else None
+        if (problem := self._objection(scope)) is not None:
+            await _answer(problem, route, scope, send)
+            return
+        upload = Upload(receive)
+        forwarding = asyncio.create_task(self._forward(scope, route, upload, send))
+        tasks = forwarding, asyncio.create_task(upload.read_until_disconnect())
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            # This closes the upstream's connection, which is how it learns to stop.
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for task in done:
+            task.result()
+
+    def _objection(self, scope: Scope) -> Problem | None:
+        received = scope["headers"]
+        if scope["method"] == "CONNECT" or b"websocket" in headers.list_items(received, b"upgrade"):
+            return NO_TUNNELS
+        if not scope["raw_path"].startswith(b"/"):
+            return BAD_TARGET
+        if any(_CONTROL_CHARACTER.search(value) for _, value in received):
+            return BAD_HEADER
+        if any(hop.endswith(self._via) for hop in headers.list_items(received, b"via")):
+            return LOOP
+        return None
+
+    async def _forward(self, scope: Scope, route: Route | None, upload: Upload, send: Send) -> None:
+        address = self._upstream.address
+        outgoing = headers.for_upstream(scope, address, self._via, tracked=route is not None)
+        try:
+            response = await self._upstream.ask(scope, outgoing, await upload.body())
+        except UpstreamError as error:
+            # From inside the handler, so that the middleware notes the error's type.
+            await _answer(error.problem, route, scope, send)
+            return
+        try:
+            incoming = headers.for_client(response.raw_headers, address)
+            await pass_on(response, incoming, route.dialect if route else None, send)
+        finally:
+            response.close()
+
+
+async def _answer(problem: Problem, route: Route | None, scope: Scope, send: Send) -> None:
+    # Ollama's clients read `error` as a string on all of its routes, tracked or not.
+    by_prefix = OLLAMA if scope["path"].startswith("/api/") else OPENAI
+    dialect = route.dialect if route else by_prefix
+    origin = dict(scope["headers"]).get(b"origin")
+    await send_problem(send, dialect, problem, [], retry_after_s=1, origin=origin, can_close=False)
