@@ -6,11 +6,13 @@ import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from inferpulse.admin_token import TOKEN_FILE, load_or_create_token
+from inferpulse.asgi.dashboard import Dashboard
 from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
 from inferpulse.asgi.responses import HttpError, Query, json_response
 from inferpulse.events.codes import OUTCOMES
@@ -20,6 +22,8 @@ from inferpulse.setting_types import one_of, parse_duration, parse_switch, whole
 
 DEFAULT_LISTED = 100
 MAX_LISTED = 1000
+# What follows one of these is an id, which may hold slashes.
+_COLLECTIONS = ("/requests/", "/incidents/")
 
 Handler = Callable[[Request, str], Awaitable[ASGIApp]]
 
@@ -29,6 +33,7 @@ class Admin:
         self.streams = EventStreams(runtime)
         self.token_file: Path | None = None
         self._runtime = runtime
+        self._dashboard = Dashboard(runtime.config.pulse_path)
         configured = runtime.config.admin_token
         self._token = configured.get_secret_value() if configured else None
         self._routes: dict[str, dict[str, Handler]] = {
@@ -36,6 +41,7 @@ class Admin:
             "/events": {"GET": self._events},
             "/requests": {"GET": self._list_requests},
             "/requests/": {"GET": self._one_request},
+            "/incidents/": {"GET": self._one_incident},
             "/drain": {"POST": self._drain, "DELETE": self._resume},
         }
 
@@ -54,16 +60,17 @@ class Admin:
 
     async def respond_to(self, request: Request, path: str) -> ASGIApp | None:
         """`path` follows the prefix. `None` leaves a path that is not ours to the app."""
-        request_id = path.removeprefix("/requests/") if path.startswith("/requests/") else ""
-        methods = self._routes.get("/requests/" if request_id else path.rstrip("/"))
+        collection = next((name for name in _COLLECTIONS if path.startswith(name)), "")
+        item_id = path.removeprefix(collection) if collection else ""
+        methods = self._routes.get(collection if item_id else path.rstrip("/"))
         if methods is None:
-            return None
+            return await self._dashboard.respond_to(request, path)
         try:
             await self._authorize(request)
             if request.method not in methods:
                 allowed = ", ".join(methods)
                 raise HttpError(405, "method_not_allowed", f"Use {allowed}.", {"allow": allowed})
-            return await methods[request.method](request, request_id)
+            return await methods[request.method](request, item_id)
         except HttpError as error:
             return error.response
 
@@ -126,6 +133,19 @@ class Admin:
             message = f"No request in flight or in recent history has the id {request_id[:128]!r}."
             raise HttpError(404, "not_found", message)
         return json_response(timeline_of(record, self._runtime.bus))
+
+    async def _one_incident(self, request: Request, incident_id: str) -> Response:
+        Query(request.query_params, ())
+        if (entry := self._runtime.incidents.listed.get(incident_id)) is None:
+            message = f"No incident that is kept has the id {incident_id[:128]!r}."
+            raise HttpError(404, "not_found", message)
+        try:
+            content = await asyncio.to_thread(Path(entry["path"]).read_bytes)
+        except OSError as error:
+            message = f"The incident's file cannot be read: {error}."
+            raise HttpError(404, "not_found", message) from None
+        # Not decoded: the file can be megabytes long, and parsing it would hold the GIL.
+        return json_response(msgspec.Raw(content.rstrip()))
 
     async def _drain(self, request: Request, _: str) -> Response:
         query = Query(request.query_params, ("wait", "timeout"))
