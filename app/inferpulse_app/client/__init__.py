@@ -1,0 +1,1 @@
+"""The commands' way to a running node: its address, its token and its routes."""

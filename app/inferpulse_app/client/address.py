@@ -1,0 +1,53 @@
+"""A node's address, as people type it."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from inferpulse_app.exits import Exit, Failure
+from inferpulse_app.local import setting
+
+# Servers print these as their address, and people copy them.
+_EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Address(NamedTuple):
+    # Up to and including the admin routes' prefix.
+    url: str
+    # Short, and still enough for `--url`.
+    label: str
+    is_loopback: bool
+
+
+def parse_address(text: str) -> Address:
+    text = text.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        host, port = parts.hostname or "", parts.port
+        host.encode("idna")
+    except ValueError:
+        raise _bad_address() from None
+    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
+        raise _bad_address()
+    if host.isdigit() or parts.query:
+        raise _bad_address()
+    if parts.username is not None:
+        raise Failure(Exit.USAGE, "--url takes no user or password. Use --token-file.")
+    host = _EVERY_INTERFACE.get(host, host)
+    origin = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{f':{port}' if port else ''}"
+    path = parts.path.rstrip("/")
+    label = f"{origin}{path}".removeprefix("http://")
+    return Address(f"{origin}{path or setting('pulse_path')}", label, _is_loopback(host))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _bad_address() -> Failure:
+    # The value is not repeated, since a token may have been pasted with it.
+    return Failure(Exit.USAGE, "Bad value for --url: expected host:port or http(s)://host:port.")

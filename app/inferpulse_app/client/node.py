@@ -1,0 +1,198 @@
+"""One node's admin routes. Whatever goes wrong becomes a `Failure` that names the cause."""
+
+import asyncio
+import errno
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from inferpulse.events.event import SCHEMA_VERSION
+from inferpulse_app.client.address import Address, parse_address
+from inferpulse_app.client.token import Tokens
+from inferpulse_app.commands.tool import DEFAULT_URL
+from inferpulse_app.exits import Exit, Failure
+from inferpulse_app.records.shapes import DrainReport, Parsed, State, Timeline, parse
+
+TIMEOUT_S = 5.0
+MAX_ANSWER_BYTES = 32 * 2**20
+PROMPT = aiohttp.ClientTimeout(total=TIMEOUT_S)
+_PATIENT = aiohttp.ClientTimeout(connect=TIMEOUT_S)
+_EXITS = {
+    "bad_parameter": Exit.USAGE,
+    "not_found": Exit.NOT_FOUND,
+    "no_admin_token": Exit.NO_ACCESS,
+    "stopping": Exit.UNWELL,
+    "too_many_streams": Exit.UNWELL,
+}
+
+T = TypeVar("T")
+
+
+class NodeFailure(Failure):
+    def __init__(self, code: Exit, address: Address, why: str, *, absent: bool = False) -> None:
+        super().__init__(code, f"{address.label} {why}")
+        self.why = why
+        # Nothing listens there, as opposed to something that is sick or is not ours.
+        self.absent = absent
+
+
+class _Problem(msgspec.Struct):
+    code: str
+    message: str
+
+
+class _Refusal(msgspec.Struct):
+    error: _Problem
+
+
+class _Listing(msgspec.Struct):
+    requests: list[dict[str, Any]]
+
+
+class NodeClient:
+    def __init__(self, url: str | None, tokens: Tokens) -> None:
+        self.address = parse_address(DEFAULT_URL if url is None else url)
+        self._tokens = tokens
+
+    async def __aenter__(self) -> Self:
+        # Proxy variables and .netrc stay out of it: the token goes to the node and nowhere else.
+        self._session = aiohttp.ClientSession(trust_env=False)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._session.close()
+
+    async def state(self) -> Parsed[State]:
+        answer = await self._json("GET", "/state")
+        version = answer.get("v") if isinstance(answer, dict) and "instance" in answer else None
+        if version not in (None, SCHEMA_VERSION):
+            why = f"speaks format {version!r:.20}, and this release reads {SCHEMA_VERSION}."
+            raise NodeFailure(Exit.NO_NODE, self.address, why)
+        return self.parse(answer, State)
+
+    async def requests(self, **query: str | int) -> list[Parsed[Timeline]]:
+        listing = self.parse(await self._json("GET", "/requests", query), _Listing)
+        return [self.parse(raw, Timeline) for raw in listing.value.requests]
+
+    async def timeline(self, any_id: str) -> Parsed[Timeline]:
+        path = f"/requests/{quote(any_id, safe='', errors='replace')}"
+        return self.parse(await self._json("GET", path), Timeline)
+
+    async def drain(self, *, wait: bool, timeout: float | None) -> Parsed[DrainReport]:
+        query = {"wait": str(wait), **({} if timeout is None else {"timeout": f"{timeout:f}"})}
+        answer = await self._json("POST", "/drain", query, _PATIENT if wait else PROMPT)
+        return self.parse(answer, DrainReport)
+
+    async def resume(self) -> Parsed[DrainReport]:
+        return self.parse(await self._json("DELETE", "/drain"), DrainReport)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str | int],
+        timeout: aiohttp.ClientTimeout,
+        headers: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A 200 answer, unread."""
+        headers = dict(headers or {})
+        if (token := self._tokens.for_node(self.address)) is not None:
+            headers["Authorization"] = f"Bearer {token.secret}"
+        try:
+            # As encoded, so that an id such as `..` stays an id.
+            url = URL(f"{URL(self.address.url)}{path}", encoded=True).with_query(query)
+            async with self._session.request(
+                method, url, headers=headers, timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    raise self._refusal(response.status, await self._read(response))
+                yield response
+        except TimeoutError:
+            why = f"did not answer in {timeout.total or timeout.sock_read or TIMEOUT_S:.0f} s."
+            raise NodeFailure(Exit.NO_NODE, self.address, why) from None
+        except aiohttp.ClientError as error:
+            why = f"cannot be reached: {describe_network_error(error)}."
+            absent = getattr(error, "errno", None) == errno.ECONNREFUSED
+            raise NodeFailure(Exit.NO_NODE, self.address, why, absent=absent) from None
+
+    def parse(self, raw: Any, shape: type[T]) -> Parsed[T]:
+        try:
+            return parse(raw, shape)
+        except msgspec.ValidationError as error:
+            raise self.foreign(str(error)) from None
+
+    def decode(self, body: bytes) -> Any:
+        try:
+            return msgspec.json.decode(body)
+        except (ValueError, RecursionError):
+            raise self.foreign("not JSON") from None
+
+    def foreign(self, sign: str) -> NodeFailure:
+        path = URL(self.address.url).path
+        why = f"does not answer as inferpulse under {path} ({sign})."
+        return NodeFailure(Exit.NO_NODE, self.address, f"{why} A path in --url names pulse_path.")
+
+    async def _json(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str | int] | None = None,
+        timeout: aiohttp.ClientTimeout = PROMPT,
+    ) -> Any:
+        async with self.open(method, path, query or {}, timeout) as response:
+            return self.decode(await self._read(response))
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        body = bytearray()
+        async for chunk in response.content.iter_any():
+            body += chunk
+            if len(body) > MAX_ANSWER_BYTES:
+                raise self.foreign(f"more than {MAX_ANSWER_BYTES // 2**20} MiB")
+        return bytes(body)
+
+    def _refusal(self, status: int, body: bytes) -> NodeFailure:
+        with suppress(ValueError, RecursionError):
+            problem = msgspec.json.decode(body, type=_Refusal).error
+            if problem.code == "unauthorized":
+                why = self._tokens.explain_refusal(self.address)
+                return NodeFailure(Exit.NO_ACCESS, self.address, why)
+            if problem.code in _EXITS:
+                why = f"says: {problem.message[:500]}"
+                return NodeFailure(_EXITS[problem.code], self.address, why)
+        redirect = ", a redirect, which is never followed" if 300 <= status < 400 else ""
+        return self.foreign(f"HTTP {status}{redirect}")
+
+
+def with_node(
+    url: str | None, token_file: Path | None, work: Callable[[NodeClient], Awaitable[T]]
+) -> T:
+    async def run() -> T:
+        async with NodeClient(url, Tokens(token_file)) as node:
+            return await work(node)
+
+    return asyncio.run(run())
+
+
+def describe_network_error(error: aiohttp.ClientError) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its TLS certificate is not trusted"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "its answer is not HTTP"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "that is not a valid address"
+    if isinstance(error, OSError) and error.errno:
+        # The resolver's codes are negative, and are not the system's.
+        return (os.strerror(error.errno) if error.errno > 0 else "no such host").lower()
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "no connection could be made"
+    return "the connection was closed"

@@ -1,0 +1,33 @@
+"""`inferpulse doctor`."""
+
+from pathlib import Path
+
+import click
+
+from inferpulse_app.commands import tool
+from inferpulse_app.exits import Exit
+
+
+@click.command(cls=tool.Tool)
+@tool.url_option
+@tool.token_file_option
+@tool.json_option
+def doctor(url: str | None, token_file: Path | None, as_json: bool) -> Exit:
+    """Check the installation, GPUs, the collector and the node.
+
+    Run it with the server's environment. It exits with 1 if a check fails. Without --url, it is
+    no failure that no node is running.
+    """
+    import asyncio
+
+    from inferpulse_app.diagnosis.examine import examine
+    from inferpulse_app.diagnosis.installation import versions
+    from inferpulse_app.views.findings import finding_lines
+    from inferpulse_app.views.lines import Screen, print_json
+
+    findings = asyncio.run(examine(url, token_file))
+    if as_json:
+        print_json({"versions": versions(), "checks": [found._asdict() for found in findings]})
+    else:
+        Screen().print(finding_lines(findings))
+    return Exit.UNWELL if any(found.status == "fail" for found in findings) else Exit.OK

@@ -1,0 +1,89 @@
+"""What the operator's commands share: their options, and ending with a code and one line."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from inferpulse_app.exits import Exit, Failure, say
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+URL_HELP = f"The node, as a URL or host:port. Add the path of a moved pulse_path.  [{DEFAULT_URL}]"
+
+url_option = click.option("--url", metavar="URL", help=URL_HELP)
+token_file_option = click.option(
+    "--token-file",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="Holds the admin token. Otherwise INFERPULSE_ADMIN_TOKEN is used, or on loopback the "
+    "generated one.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+limit_option = click.option(
+    "--limit",
+    type=click.IntRange(1, 1000),
+    default=5,
+    metavar="N",
+    show_default=True,
+    help="Requests in each list.",
+)
+
+
+class Tool(click.Command):
+    """Its callback returns the exit code, or raises `Failure`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            _end(Exit.USAGE, f"{error.format_message()} See `{ctx.command_path} --help`.")
+
+    def invoke(self, ctx: click.Context) -> NoReturn:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        try:
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        except Failure as failure:
+            _end(failure.code, failure.message)
+        except KeyboardInterrupt:
+            _end(Exit.INTERRUPTED)
+        except BrokenPipeError:
+            _discard_output()
+            _end(Exit.PIPE_CLOSED)
+        except Exception as error:
+            _discard_output()
+            _end(Exit.UNEXPECTED, f"unexpected {type(error).__name__}: {error}")
+        _end(code)
+
+
+def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float:
+    from inferpulse.setting_types import parse_duration
+
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise Failure(Exit.USAGE, f"Bad value {text!r} for {name}: expected {error}.") from None
+    if seconds < shortest:
+        raise Failure(Exit.USAGE, f"Bad value {text!r} for {name}: the least is {shortest} s.")
+    return seconds
+
+
+def check_id(text: str) -> str:
+    if not text.strip():
+        raise Failure(Exit.USAGE, "The request id is empty.")
+    return text.strip()
+
+
+def _end(code: Exit, message: str | None = None) -> NoReturn:
+    if message:
+        say(message)
+    raise click.exceptions.Exit(int(code))
+
+
+def _discard_output() -> None:
+    """Python flushes stdout as it exits, and would report the same error again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,55 @@
+"""`inferpulse top`."""
+
+from pathlib import Path
+
+import click
+
+from inferpulse_app.commands import tool
+from inferpulse_app.exits import Exit
+
+
+@click.command(cls=tool.Tool)
+@click.option("--url", "urls", multiple=True, metavar="URL", help=f"{tool.URL_HELP} Repeatable.")
+@tool.token_file_option
+@click.option(
+    "--interval", default="2s", metavar="TIME", show_default=True, help="Between updates."
+)
+@tool.limit_option
+@tool.json_option
+def top(
+    urls: tuple[str, ...], token_file: Path | None, interval: str, limit: int, as_json: bool
+) -> Exit:
+    """Watch nodes: status, load, GPUs, and slow or failed requests.
+
+    In a pipe, or with --json, it prints once, and exits with 0 only if every node is ready.
+    """
+    import asyncio
+    from contextlib import AsyncExitStack
+
+    from inferpulse_app.client.node import NodeClient
+    from inferpulse_app.client.survey import survey
+    from inferpulse_app.client.token import Tokens
+    from inferpulse_app.views.lines import Screen, print_json
+    from inferpulse_app.views.live import watch
+    from inferpulse_app.views.top import page
+
+    pause = tool.parse_duration_option("--interval", interval, shortest=0.1)
+    screen, tokens = Screen(), Tokens(token_file)
+    clients = [NodeClient(url, tokens) for url in urls or [tool.DEFAULT_URL]]
+    nodes = list({client.address.url: client for client in clients}.values())
+
+    async def run() -> Exit:
+        async with AsyncExitStack() as stack:
+            for node in nodes:
+                await stack.enter_async_context(node)
+            if screen.can_redraw and not as_json:
+                await watch(screen, nodes, pause, limit)
+                return Exit.OK
+            surveys = await asyncio.gather(*(survey(node, limit) for node in nodes))
+        if as_json:
+            print_json({"nodes": [found.to_json() for found in surveys]})
+        else:
+            screen.print(page(surveys, [], limit))
+        return max(found.code for found in surveys)
+
+    return asyncio.run(run())

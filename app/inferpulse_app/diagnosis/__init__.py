@@ -1,0 +1,1 @@
+"""The checks that `inferpulse doctor` makes."""

@@ -1,0 +1,40 @@
+"""Makes every check. One that fails does not stop the others."""
+
+import asyncio
+from pathlib import Path
+
+from inferpulse_app.client.node import NodeClient, NodeFailure
+from inferpulse_app.client.token import Tokens
+from inferpulse_app.diagnosis import hooks
+from inferpulse_app.diagnosis.collector import check_collector
+from inferpulse_app.diagnosis.finding import Finding
+from inferpulse_app.diagnosis.gpus import check_gpus
+from inferpulse_app.diagnosis.installation import check_settings, check_versions
+from inferpulse_app.diagnosis.node import check_node
+from inferpulse_app.exits import Failure, say
+
+
+async def examine(url: str | None, token_file: Path | None) -> list[Finding]:
+    findings = [*check_versions(), *check_settings(), *hooks.check_plugin()]
+    (of_node, absent), of_gpus, of_collector = await asyncio.gather(
+        _ask_node(url, token_file), check_gpus(), check_collector()
+    )
+    # Loading vLLM takes memory that a server beside us may need, and a server knows its hooks.
+    if absent and hooks.has_vllm():
+        say("No node is running, so vLLM is loaded to try the hooks. That takes a while.")
+        findings += await hooks.try_hooks()
+    return [*findings, *of_gpus, *of_collector, *of_node]
+
+
+async def _ask_node(url: str | None, token_file: Path | None) -> tuple[list[Finding], bool]:
+    """Also whether nothing listens at the address."""
+    try:
+        async with NodeClient(url, Tokens(token_file)) as node:
+            state = await node.state()
+    except NodeFailure as failure:
+        if failure.absent and url is None:
+            return [Finding("node", "info", f"none is running: {failure.message}")], True
+        return [Finding("node", "fail", failure.message)], failure.absent
+    except Failure as failure:
+        return [Finding("node", "fail", f"not asked: {failure.message}")], False
+    return list(check_node(node.address.label, state.value)), False

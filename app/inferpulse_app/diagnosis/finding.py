@@ -1,0 +1,10 @@
+"""The result of one check."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    check: Literal["versions", "settings", "hooks", "gpus", "collector", "node"]
+    # `info` is a fact that is neither good nor bad, or a check that was not made.
+    status: Literal["ok", "info", "warn", "fail"]
+    detail: str

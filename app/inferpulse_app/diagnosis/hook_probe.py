@@ -1,0 +1,59 @@
+"""Puts our real hooks on the installed vLLM's classes, with no engine, to see which targets fit.
+
+Run by `hooks.py`, in a process of its own: it takes seconds, and leaves the classes patched.
+"""
+
+from queue import Queue
+from types import SimpleNamespace
+from typing import Any
+
+from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.engines.vllm.prompts import hook_prompts
+from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
+from inferpulse.engines.vllm.sequences import Sequences
+from inferpulse.engines.vllm.startup_hooks import StartupHooks
+from inferpulse.events.faults import Faults
+from inferpulse_app.diagnosis.child import answer_with
+
+
+def try_hooks() -> dict[str, Any]:
+    import vllm  # noqa: F401 - a broken installation is an error, and not a list of targets
+
+    faults = Faults()
+    patcher = Patcher(faults.note)
+    api = _try_api_server(patcher)
+    scheduler = _try_engine_core(patcher, faults)
+    hooks = None if not api else "scheduler" if scheduler else "api"
+    return {"hooks": hooks, "missing": sorted(set(patcher.missing))}
+
+
+def _try_api_server(patcher: Patcher) -> bool:
+    engine = patcher.find("vllm.v1.engine.async_llm", "AsyncLLM")
+    processor = patcher.find("vllm.v1.engine.output_processor", "OutputProcessor")
+    if engine is None or processor is None:
+        return False
+    engine.output_processor = processor
+    engine.renderer = patcher.find("vllm.renderers.base", "BaseRenderer")
+    engine.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=True))
+    hook_prompts(engine, patcher, lambda: False)
+    no_runtime: Any = None  # only a hook that fires needs one
+    return Sequences(no_runtime, engine, patcher).working
+
+
+def _try_engine_core(patcher: Patcher, faults: Faults) -> bool:
+    client = patcher.find("vllm.v1.engine.core_client", "AsyncMPClient")
+    core = patcher.find("vllm.v1.engine.core", "EngineCoreProc")
+    scheduler = patcher.find("vllm.v1.core.sched.scheduler", "Scheduler")
+    if core is None or scheduler is None or not patcher.has(client, "get_output_async"):
+        return False
+    StartupHooks(patcher, core)
+    pool = patcher.find("vllm.v1.core.block_pool", "BlockPool")
+    scheduler.connector, scheduler.kv_cache_manager = None, SimpleNamespace(block_pool=pool)
+    core.scheduler, core.output_queue = scheduler, Queue()
+    hooks = SchedulerHooks(core, faults)
+    patcher.missing += hooks.missing
+    return hooks.working
+
+
+if __name__ == "__main__":
+    answer_with(try_hooks)

@@ -1,0 +1,45 @@
+"""Which hooks would attach to the vLLM that is installed here."""
+
+import os
+from importlib import metadata, util
+
+from inferpulse_app.diagnosis.child import ProbeFailed, run_probe
+from inferpulse_app.diagnosis.finding import Finding
+
+IMPORT_TIMEOUT_S = 120.0
+_DEPTHS = {
+    "scheduler": "the API server and scheduler hooks fit this vLLM",
+    "api": "only the API server hooks fit this vLLM",
+    None: "no hooks fit this vLLM, so events would come from the wire only",
+}
+
+
+def has_vllm() -> bool:
+    return util.find_spec("vllm") is not None
+
+
+def check_plugin() -> list[Finding]:
+    if not has_vllm():
+        return [Finding("hooks", "info", "vLLM is not installed here, so there is none to hook")]
+    if "inferpulse" not in metadata.entry_points(group="vllm.general_plugins").names:
+        detail = "vLLM cannot find the plugin for the scheduler hooks: reinstall inferpulse"
+        return [Finding("hooks", "warn", detail)]
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "inferpulse" not in allowed.split(","):
+        detail = "VLLM_PLUGINS lacks inferpulse, so plain `vllm serve` gets no scheduler hooks"
+        return [Finding("hooks", "warn", detail)]
+    return [Finding("hooks", "ok", "the vLLM plugin is registered")]
+
+
+async def try_hooks() -> list[Finding]:
+    try:
+        found = await run_probe("inferpulse_app.diagnosis.hook_probe", IMPORT_TIMEOUT_S)
+    except TimeoutError:
+        detail = f"not known: vLLM did not load in {IMPORT_TIMEOUT_S:.0f} s"
+        return [Finding("hooks", "warn", detail)]
+    except ProbeFailed as error:
+        return [Finding("hooks", "fail", f"they could not be tried on vLLM: {error}")]
+    if not found["missing"]:
+        return [Finding("hooks", "ok", _DEPTHS[found["hooks"]])]
+    detail = f"{_DEPTHS[found['hooks']]}; missing or changed: {', '.join(found['missing'])}"
+    return [Finding("hooks", "warn", detail)]

@@ -1,0 +1,47 @@
+"""What a running node says of itself."""
+
+from collections.abc import Iterator
+
+from inferpulse import __version__
+from inferpulse_app.diagnosis.finding import Finding
+from inferpulse_app.records.shapes import READY, State
+from inferpulse_app.views import values
+from inferpulse_app.views.lines import line
+from inferpulse_app.views.node import device_text, problems, status_parts
+
+_HOOKS = {
+    "scheduler": "hooks are attached in the API server and the scheduler",
+    "api": "hooks are attached in the API server only",
+}
+
+
+def check_node(label: str, state: State) -> Iterator[Finding]:
+    node, engine = state.node, state.engine
+    status = line(*status_parts(node.status, node.reasons)).plain
+    detail = f"{label} is {status}, up {values.age(node.uptime_s)}"
+    if node.status == "accepting":
+        yield Finding("node", "ok", detail)
+    else:
+        passing = node.status in (*READY, "starting", "draining")
+        yield Finding("node", "warn" if passing else "fail", detail)
+    if state.version != __version__:
+        detail = f"it runs inferpulse {state.version or values.UNKNOWN}, and this is {__version__}"
+        yield Finding("node", "warn", detail)
+    name = " ".join(filter(None, (engine.name, engine.version)))
+    prefix = f"{name}: " if name else ""
+    if engine.hooks is None:
+        yield Finding("node", "info", f"{prefix}no vLLM hooks are attached")
+    else:
+        yield Finding("node", "ok", prefix + _HOOKS.get(engine.hooks, f"{engine.hooks} hooks"))
+    if engine.cpu_fallback:
+        yield Finding("node", "warn", "it serves on the CPU, since no accelerator was found")
+    for device in state.devices:
+        detail = f"GPU {values.count(device.index)}: {device_text(device).plain}"
+        yield Finding("node", "ok" if device.is_well else "warn", detail)
+    for exporter in (name for name, works in state.exporters.items() if works):
+        yield Finding("node", "ok", f"the {exporter} exporter works")
+    yield from (Finding("node", "warn", problem) for problem in problems(state))
+    yield from (Finding("node", "warn", text or key) for key, text in node.fallbacks.items())
+    for latest in state.incidents[:1]:
+        ago = values.age(state.time - latest.time)
+        yield Finding("node", "info", f"its last incident was {ago} ago: {latest.summary}")

@@ -1,0 +1,41 @@
+"""What the commands take from this machine's settings and state folder. Nothing is created."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from inferpulse import Config
+from inferpulse.settings import PREFIX, read_environment
+from inferpulse.state_dir import state_dir_candidates
+from inferpulse_app.exits import Exit, Failure
+
+
+def setting(name: str) -> Any:
+    """One setting alone, so that a bad value for another cannot stop a command."""
+    field = Config.model_fields[name]
+    if (text := read_environment().get(name)) is None:
+        return field.default
+    try:
+        return TypeAdapter(field.rebuild_annotation()).validate_python(text)
+    except ValidationError as error:
+        expected = error.errors()[0]["msg"].removeprefix("Value error, ")
+        message = f"Bad value for {PREFIX}{name.upper()}: expected {expected}."
+        raise Failure(Exit.USAGE, message) from None
+
+
+def state_folders() -> list[Path]:
+    """Where a server of this user keeps its state, in the order that it tries them."""
+    configured = setting("state_dir")
+    return [f for f in state_dir_candidates(configured) if configured or not _is_planted(f)]
+
+
+def _is_planted(folder: Path) -> bool:
+    """Anyone can create a folder of our name in a shared place. A server would not use it."""
+    with suppress(OSError):
+        found = folder.stat()
+        return found.st_uid != os.getuid() or bool(found.st_mode & stat.S_IWOTH)
+    return False

@@ -1,0 +1,88 @@
+"""Opens a journal or an incident, told apart by content."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from inferpulse.export.incident_files import FORMAT, read_incident
+from inferpulse.export.saved_files import FormatError, open_text
+from inferpulse_app.exits import Exit, Failure
+from inferpulse_app.local import state_folders
+from inferpulse_app.records.shapes import Event, Incident, Parsed, parse
+
+_BLOCK_CHARS = 2**20
+_INCIDENT_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise Failure(Exit.BAD_FILE, str(error)) from None
+    except OSError as error:
+        message = f"Cannot read {error.filename or path}: {error.strerror or error}."
+        raise Failure(Exit.BAD_FILE, message) from None
+
+
+def incident_at(path: Path) -> Path | None:
+    """The incident that `path` stands for, or `None` for a journal."""
+    with reading(path):
+        path.stat()
+        if path.is_dir():
+            if any(".jsonl" in entry.name for entry in path.iterdir()):
+                return None
+            if found := _incidents_in([path, path / "incidents"]):
+                return found[-1]
+            raise FormatError(f"{path} holds no journal (*.jsonl) and no incident-*.json.")
+        if not path.is_file():
+            raise FormatError(f"{path} is a pipe or a device. Save it to a file first.")
+        return path if _holds_incident(path) else None
+
+
+def newest_local_incident() -> Path:
+    folders = [folder / "incidents" for folder in state_folders()]
+    if found := _incidents_in(folders):
+        return found[-1]
+    places = " or ".join(map(str, folders)) or "a state folder"
+    message = f"No incident in {places}. Name a file, or set the server's INFERPULSE_STATE_DIR."
+    raise Failure(Exit.NOT_FOUND, message)
+
+
+def load_incident(path: Path) -> Parsed[Incident]:
+    with reading(path):
+        raw = read_incident(path)
+        try:
+            return parse(raw, Incident)
+        except msgspec.ValidationError as error:
+            raise FormatError(f"{path} is a damaged incident file: {error}.") from None
+
+
+def _incidents_in(folders: list[Path]) -> list[Path]:
+    """Oldest first: a name starts with its time."""
+    found: list[Path] = []
+    for folder in folders:
+        # Listed and not globbed: a folder that we may not read must not pass for an empty one.
+        with reading(folder), suppress(FileNotFoundError, NotADirectoryError):
+            found += (path for path in folder.iterdir() if path.match("incident-*.json*"))
+    return sorted(found, key=lambda path: path.name)
+
+
+def _holds_incident(path: Path) -> bool:
+    # A damaged file is left to the journal's reader, which says where the damage is.
+    with suppress(EOFError, zlib.error, UnicodeError), open_text(path) as file:
+        text = file.readline(_BLOCK_CHARS)
+        with suppress(ValueError, RecursionError):
+            msgspec.json.decode(text, type=Event)
+            return False
+        # The mark comes first, unless a tool has sorted the keys.
+        while not _INCIDENT_MARK.search(text):
+            if not (block := file.read(_BLOCK_CHARS)):
+                return False
+            text = text[-100:] + block
+        return True
+    return False

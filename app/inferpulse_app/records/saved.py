@@ -1,0 +1,39 @@
+"""What `explain` and `report` ask of a file, whichever kind it is."""
+
+from pathlib import Path
+
+from inferpulse_app.exits import Exit, Failure, say
+from inferpulse_app.records.files import incident_at, load_incident
+from inferpulse_app.records.journal import Journal
+from inferpulse_app.records.search import find_in_incident, find_in_lines, timelines_of
+from inferpulse_app.records.shapes import Parsed, RequestLists, Timeline
+from inferpulse_app.records.summary import Summary
+
+
+def find_in_file(path: Path, any_id: str) -> Parsed[Timeline]:
+    if (incident := incident_at(path)) is not None:
+        found = find_in_incident(load_incident(incident), any_id)
+    else:
+        journal = Journal(path)
+        found = find_in_lines(journal, any_id)
+        _tell_of_bad_lines(journal)
+    if found is None:
+        raise Failure(Exit.NOT_FOUND, f"No request in {incident or path} has the id {any_id!r}.")
+    return found
+
+
+def notable_in_file(path: Path, limit: int) -> RequestLists:
+    if (incident := incident_at(path)) is not None:
+        return {"affected": timelines_of(load_incident(incident))[:limit]}
+    return summarize_journal(path, limit).requests()
+
+
+def summarize_journal(path: Path, limit: int) -> Summary:
+    summary = Summary(Journal(path), limit)
+    _tell_of_bad_lines(summary.journal)
+    return summary
+
+
+def _tell_of_bad_lines(journal: Journal) -> None:
+    for complaint in journal.complaints():
+        say(complaint)

@@ -1,0 +1,199 @@
+"""The fields that the commands use, with their types. Others are ignored, as `v:1` asks."""
+
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+MAX_SECONDS = 1e10
+# Bounded, so that a damaged value is refused by name and cannot overflow a date or a sum.
+Number = Annotated[float, Meta(ge=-1e15, le=1e15)]
+Seconds = Annotated[float, Meta(ge=-1, le=MAX_SECONDS)]
+UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+READY = ("accepting", "degraded")
+
+T = TypeVar("T", covariant=True)
+S = TypeVar("S")
+
+
+class Parsed(NamedTuple, Generic[T]):
+    value: T
+    # As it came, for `--json`.
+    raw: Any
+
+
+def parse(raw: Any, shape: type[S]) -> Parsed[S]:
+    """Raises `msgspec.ValidationError`, which names the field."""
+    return Parsed(msgspec.convert(raw, shape), raw)
+
+
+class Event(Struct):
+    instance: str
+    seq: Count
+    time: UnixTime
+    kind: str
+    family: str
+    request_id: str | None = None
+    data: dict[str, Any] = {}
+
+
+class Gap(Struct):
+    reason: str
+    lost: Count | None = None
+
+
+class Phase(Struct):
+    name: str
+    index: Count | None
+    start_s: Seconds
+    duration_s: Seconds
+    open: bool
+
+
+class Facts(Struct, kw_only=True):
+    """What a request's timeline and the data of its events have in common."""
+
+    client_id: str | None = None
+    path: str | None = None
+    model: str | None = None
+    status_code: Count | None = None
+    reason: str | None = None
+    ttft_s: Seconds | None = None
+    duration_s: Seconds | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cached_tokens: Count | None = None
+
+
+class RequestData(Facts):
+    index: Count | None = None
+    queue: str | None = None
+    preempted: bool | None = None
+    prompt_tokens: Count | None = None
+    time_per_output_token_s: Seconds | None = None
+
+
+class Timeline(Facts):
+    id: str
+    response_id: str | None = None
+    received_at: UnixTime | None = None
+    outcome: str | None = None
+    preemptions: Count | None = None
+    phases: list[Phase] = []
+    explanation: str | None = None
+    events: list[Event] = []
+    omitted_events: Count = 0
+    # Put together from events, since no timeline was saved.
+    rebuilt: bool = False
+
+
+RequestLists = dict[str, list[Parsed[Timeline]]]
+
+
+def lists_json(lists: RequestLists) -> dict[str, list[Any]]:
+    return {name: [timeline.raw for timeline in listed] for name, listed in lists.items()}
+
+
+class Node(Struct):
+    status: str
+    reasons: list[str] = []
+    uptime_s: Seconds | None = None
+    failed_checks: list[str] = []
+    warnings: dict[str, str | None] = {}
+    fallbacks: dict[str, str | None] = {}
+
+
+class Capacity(Struct):
+    headroom: Number | None = None
+    limited_by: str | None = None
+    max_concurrent: Count | None = None
+    queued: Count | None = None
+
+
+class Engine(Struct):
+    name: str | None = None
+    version: str | None = None
+    hooks: str | None = None
+    models: list[str] = []
+    running: Count | None = None
+    waiting: Count | None = None
+    cpu_fallback: bool = False
+
+
+class Cache(Struct):
+    usage_ratio: Number | None = None
+    under_pressure: bool = False
+    preemptions: Count | None = None
+
+
+class Reading(Struct, kw_only=True):
+    time: UnixTime | None = None
+    memory_used_bytes: Count | None = None
+    memory_total_bytes: Count | None = None
+    utilization_ratio: Number | None = None
+    power_watts: Number | None = None
+    temperature_celsius: Number | None = None
+
+
+class Device(Reading):
+    id: str
+    index: Count | None = None
+    name: str | None = None
+    status: str | None = None
+    reasons: list[str] = []
+    xids: dict[str, Count] = {}
+
+    @property
+    def is_well(self) -> bool:
+        return self.status == "ok"
+
+
+class ListedIncident(Struct):
+    time: UnixTime
+    summary: str
+
+
+class Pipeline(Struct):
+    internal_errors: dict[str, Count] = {}
+
+
+class State(Struct):
+    instance: str
+    time: UnixTime
+    node: Node
+    version: str | None = None
+    in_flight: Count | None = None
+    totals: dict[str, Count] = {}
+    capacity: Capacity = field(default_factory=Capacity)
+    engine: Engine = field(default_factory=Engine)
+    cache: Cache = field(default_factory=Cache)
+    devices: list[Device] = []
+    host: Reading = field(default_factory=Reading)
+    incidents: list[ListedIncident] = []
+    exporters: dict[str, bool] = {}
+    events: Pipeline = field(default_factory=Pipeline)
+
+
+class DrainReport(Struct):
+    status: str
+    reasons: list[str]
+    in_flight: Count
+    finished: Count
+    cut: Count
+
+
+class Incident(Struct):
+    time: UnixTime
+    cause: str
+    summary: str
+    version: str | None = None
+    host: str | None = None
+    pid: Count | None = None
+    in_flight: Count | None = None
+    triggers: list[Event] = []
+    requests: list[Timeline] = []
+    state: State | None = None
+    device_history: dict[str, list[Reading]] = {}
+    events: list[Event] = []

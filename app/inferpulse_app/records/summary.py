@@ -1,0 +1,144 @@
+"""A journal's outcomes, percentiles and notable requests, in memory that does not grow with it."""
+
+import heapq
+import math
+from collections import Counter, defaultdict, deque
+from typing import Any
+
+from inferpulse.events.catalogue import OUTCOME_KINDS
+from inferpulse.events.codes import OUTCOMES
+from inferpulse.export.incident_summary import CAUSES
+from inferpulse_app.records.journal import Journal, Line
+from inferpulse_app.records.rebuild import rebuild
+from inferpulse_app.records.shapes import Parsed, RequestLists, Timeline, lists_json
+
+PERCENTILES = (50, 90, 99)
+MEASURES = ("duration_s", "ttft_s", "time_per_output_token_s", "input_tokens", "output_tokens")
+MAX_OPEN = 10_000
+MAX_REASONS = 64
+MAX_NODE_EVENTS = 10
+_NODE_KINDS = {
+    *CAUSES,
+    *("node_starting", "node_draining", "node_stopped", "device_degraded", "compute_failure"),
+    *("memory_pressure_crossed", "events_dropped_by_class"),
+}
+
+
+class Distribution:
+    """Counts values by their first three digits, so a percentile is within 0.5%."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[float] = Counter()
+
+    def add(self, value: float) -> None:
+        self._counts[float(f"{round(value, 6):.3g}")] += 1
+
+    def describe(self) -> dict[str, float | None]:
+        count = self._counts.total()
+        return {
+            "count": count,
+            **{f"p{p}": self._at_rank(math.ceil(count * p / 100)) for p in PERCENTILES},
+            "max": self._at_rank(count),
+        }
+
+    def _at_rank(self, rank: int) -> float | None:
+        for value in sorted(self._counts):
+            if (rank := rank - self._counts[value]) <= 0:
+                return value
+        return None
+
+
+class _Highest:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._heap: list[tuple[float, int, Line]] = []
+        self._offers = 0
+
+    def offer(self, key: float, line: Line) -> None:
+        self._offers += 1
+        push = heapq.heappush if len(self._heap) < self._limit else heapq.heappushpop
+        push(self._heap, (key, self._offers, line))
+
+    def timelines(self) -> list[Parsed[Timeline]]:
+        lines = (line for _, _, line in sorted(self._heap, reverse=True))
+        return [line.timeline or rebuild([line], with_phases=False) for line in lines]
+
+
+class Summary:
+    def __init__(self, journal: Journal, limit: int) -> None:
+        self.journal = journal
+        self.events = 0
+        self.first_time, self.last_time = math.inf, -math.inf
+        self.outcomes: dict[str, Counter[str]] = {outcome: Counter() for outcome in OUTCOMES}
+        self.measures = {name: Distribution() for name in MEASURES}
+        self.node_events: deque[Line] = deque(maxlen=MAX_NODE_EVENTS)
+        self._limit = limit
+        self._lists: defaultdict[str, _Highest] = defaultdict(lambda: _Highest(limit))
+        # The receipt and the latest event of each request that has not ended.
+        self._open: dict[str, list[Line]] = {}
+        # Outcomes that came with no receipt before them, as when files are joined out of order.
+        self._ended_early: set[str] = set()
+        self._overflowed = False
+        for line in journal:
+            self._add(line)
+
+    @property
+    def no_outcome(self) -> int | None:
+        return None if self._overflowed else len(self._open)
+
+    def requests(self) -> RequestLists:
+        newest = heapq.nlargest(self._limit, self._open.values(), lambda lines: lines[0].event.time)
+        return {
+            "no_outcome": [rebuild(lines, with_phases=False) for lines in newest],
+            **{name: self._lists[name].timelines() for name in ("failed", "slowest", "rejected")},
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "events": self.events,
+            "first_time": self.first_time,
+            "last_time": self.last_time,
+            "skipped_lines": self.journal.skipped,
+            "repeated_lines": self.journal.repeated,
+            "missing_events": self.journal.missing,
+            "outcomes": {name: reasons.total() for name, reasons in self.outcomes.items()},
+            "no_outcome": self.no_outcome,
+            "reasons": self.outcomes,
+            "percentiles": {name: values.describe() for name, values in self.measures.items()},
+            "node_events": [line.raw for line in self.node_events],
+            "requests": lists_json(self.requests()),
+        }
+
+    def _add(self, line: Line) -> None:
+        event = line.event
+        self.events += 1
+        self.first_time = min(self.first_time, event.time)
+        self.last_time = max(self.last_time, event.time)
+        if event.kind in _NODE_KINDS:
+            self.node_events.append(line)
+        if (request_id := event.request_id) is None:
+            return
+        if event.kind in OUTCOME_KINDS:
+            if self._open.pop(request_id, None) is None and len(self._ended_early) < MAX_OPEN:
+                self._ended_early.add(request_id)
+            self._add_outcome(OUTCOME_KINDS[event.kind], line)
+        elif event.kind == "request_received" and request_id not in self._ended_early:
+            if len(self._open) >= MAX_OPEN:
+                self._overflowed = True
+                del self._open[next(iter(self._open))]
+            self._open[request_id] = [line]
+        elif request_id in self._open:
+            self._open[request_id][1:] = [line]
+
+    def _add_outcome(self, outcome: str, line: Line) -> None:
+        reasons, reason = self.outcomes[outcome], line.data.reason or "unknown"
+        reasons[reason if reason in reasons or len(reasons) < MAX_REASONS else "other"] += 1
+        if outcome == "completed":
+            for name, values in self.measures.items():
+                if (value := getattr(line.data, name)) is not None:
+                    values.add(value)
+        if outcome not in ("completed", "cancelled"):
+            name = "rejected" if outcome == "rejected" else "failed"
+            self._lists[name].offer(line.event.time, line)
+        elif line.data.duration_s is not None:
+            self._lists["slowest"].offer(line.data.duration_s, line)

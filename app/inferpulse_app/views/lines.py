@@ -1,0 +1,109 @@
+"""Building and printing lines. All text goes through `line`, so none is markup or an escape."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from inferpulse_app.exits import printable
+
+MAX_PART_CHARS = 2000
+# Text, or text with its style.
+Part = str | tuple[str, str] | Text
+
+
+def line(*parts: Part, crop: bool = False) -> Text:
+    """On a terminal a long line is wrapped under its own indent, unless it is to be cropped."""
+    text = Text(no_wrap=crop)
+    for part in parts:
+        if isinstance(part, Text):
+            text.append_text(part)
+        else:
+            content, style = (part, None) if isinstance(part, str) else part
+            text.append(printable(_shorten(content, MAX_PART_CHARS)), style)
+    return text
+
+
+def heading(title: str, note: str = "") -> list[Text]:
+    return [line(), line((title, "bold"), (f"  {note}" if note else "", "dim"))]
+
+
+def hanging(label: Text, *parts: Part) -> Text:
+    """A line that wraps under the end of its label."""
+    text = line(label, *parts)
+    text.tab_size = len(label)  # no tab gets through `line`, so this is free to carry the indent
+    return text
+
+
+def labelled(label: str, *parts: Part, width: int = 10) -> Text:
+    return hanging(line((f"{label} ".ljust(width), "dim")), *parts)
+
+
+def table(header: Sequence[str] | None, rows: Iterable[Sequence[Part]], align: str) -> list[Text]:
+    """`align` has `<` or `>` for each column. The last one is cropped first."""
+    cells = [[line(cell) for cell in row] for row in rows]
+    if header is not None:
+        cells.insert(0, [line((title, "dim")) for title in header])
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        for cell, width, side in zip(row, widths, align, strict=True):
+            (cell.pad_right if side == "<" else cell.pad_left)(width - cell.cell_len)
+        joined = Text("  ", no_wrap=True).join(row)
+        joined.rstrip()
+        lines.append(joined)
+    return lines
+
+
+class Screen:
+    def __init__(self) -> None:
+        self.console = Console(markup=False, emoji=False, highlight=False)
+        self.is_terminal = sys.stdout.isatty()
+        self.can_redraw = self.is_terminal and not self.console.is_dumb_terminal
+
+    @property
+    def width(self) -> int:
+        return max(self.console.width, 20) if self.is_terminal else 100
+
+    def fit(self, lines: Iterable[Text]) -> list[Text]:
+        """Nothing is cut or wrapped for a pipe, so that each fact can be found on one line."""
+        if not self.is_terminal:
+            return list(lines)
+        width = self.width
+        return [piece for text in lines for piece in self._wrap(text, width)]
+
+    def print(self, lines: Iterable[Text]) -> None:
+        # Rich would end the process by itself on a closed pipe, so it does not do the writing.
+        if self.console.is_terminal:
+            with self.console.capture() as capture:
+                self.console.print(Text("\n").join(self.fit(lines)), soft_wrap=True)
+            sys.stdout.write(capture.get())
+        else:
+            sys.stdout.writelines(f"{text.plain}\n" for text in lines)
+        sys.stdout.flush()
+
+    def _wrap(self, text: Text, width: int) -> list[Text]:
+        if text.cell_len <= width:
+            return [text]
+        if text.no_wrap:
+            cropped = text.copy()
+            cropped.truncate(width, overflow="ellipsis")
+            return [cropped]
+        indent = min(text.tab_size or len(text) - len(text.plain.lstrip()), width // 2)
+        pieces = list(text[indent:].wrap(self.console, width - indent, overflow="fold"))
+        for piece in pieces:
+            piece.rstrip()
+        return [line(" " * indent if n else text[:indent], p) for n, p in enumerate(pieces)]
+
+
+def print_json(content: Any) -> None:
+    """On one line, and in ASCII, so that it holds no escapes either."""
+    sys.stdout.write(json.dumps(content, separators=(",", ":")) + "\n")
+    sys.stdout.flush()
+
+
+def _shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -1,0 +1,86 @@
+"""Keeps `top`'s page on the screen until the user quits."""
+
+import asyncio
+import os
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from rich.console import Group
+
+from inferpulse_app.client.node import NodeClient
+from inferpulse_app.client.survey import Survey, survey
+from inferpulse_app.views import values
+from inferpulse_app.views.lines import Screen, line
+from inferpulse_app.views.top import fitted_page
+
+# Answers that come this close together are drawn at once.
+GATHER_S = 0.1
+
+
+async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, limit: int) -> None:
+    """Each node is asked at its own pace, so one that hangs does not hold up the others."""
+    latest = [Survey(node.address, None, {}) for node in nodes]
+    before = list(latest)
+    changed, done = asyncio.Event(), asyncio.Event()
+
+    async def poll(number: int) -> None:
+        while True:
+            answer = await survey(nodes[number], limit)
+            before[number], latest[number] = latest[number], answer
+            changed.set()
+            await asyncio.sleep(interval)
+
+    async def draw(update: Callable[[Group], None]) -> None:
+        while True:
+            await asyncio.sleep(GATHER_S)
+            changed.clear()
+            height = max(screen.console.height - 1, 1)
+            lines = fitted_page(screen, latest, before, limit, height)
+            keys = "q quits. `inferpulse explain ID` shows a request; ? is not known."
+            footer = line((f"{values.time_of_day(time.time())}  {keys}", "dim"), crop=True)
+            update(Group(*lines, *[line()] * (height - len(lines)), *screen.fit([footer])))
+            await changed.wait()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGWINCH, changed.set)
+    # Dying of the signal would leave the terminal without its cursor and its echo.
+    loop.add_signal_handler(signal.SIGTERM, done.set)
+    with _on_quit_key(done.set), screen.console.screen() as full_screen:
+        work = [*map(poll, range(len(nodes))), draw(full_screen.update), done.wait()]
+        tasks = [asyncio.create_task(coroutine) for coroutine in work]
+        try:
+            finished, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        finished.pop().result()
+
+
+@contextmanager
+def _on_quit_key(stop: Callable[[], None]) -> Iterator[None]:
+    if sys.stdin is None or not sys.stdin.isatty():
+        yield
+        return
+    loop, descriptor = asyncio.get_running_loop(), sys.stdin.fileno()
+
+    def read_keys() -> None:
+        keys = b""
+        with suppress(OSError):  # the terminal has gone
+            keys = os.read(descriptor, 64)
+        if not keys or b"q" in keys.lower():
+            stop()
+
+    saved = termios.tcgetattr(descriptor)
+    tty.setcbreak(descriptor)
+    loop.add_reader(descriptor, read_keys)
+    try:
+        yield
+    finally:
+        loop.remove_reader(descriptor)
+        with suppress(termios.error):
+            termios.tcsetattr(descriptor, termios.TCSADRAIN, saved)

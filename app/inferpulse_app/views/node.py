@@ -1,0 +1,77 @@
+"""A node's state in a few lines."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from inferpulse.events.codes import OUTCOMES
+from inferpulse_app.records.shapes import Device, Reading, State
+from inferpulse_app.views import values
+from inferpulse_app.views.lines import Part, labelled, line
+
+_HOOKS = {"scheduler": "scheduler hooks", "api": "API hooks only"}
+
+
+def status_parts(status: str, reasons: list[str]) -> list[Part]:
+    further = [reason for reason in reasons if reason != status]
+    return [values.code(status), f" ({', '.join(further)})" if further else ""]
+
+
+def state_lines(state: State) -> Iterator[Text]:
+    engine, capacity, cache = state.engine, state.capacity, state.cache
+    if engine.name or engine.models:
+        facts = [" ".join(filter(None, (engine.name, engine.version))), *engine.models[:3]]
+        facts += [_HOOKS.get(engine.hooks or "", ""), "on the CPU" if engine.cpu_fallback else ""]
+        yield labelled("Engine", ", ".join(filter(None, facts)))
+    limit = f" (limit {capacity.max_concurrent})" if capacity.max_concurrent else ""
+    queued = f", {capacity.queued} queued for admission" if capacity.queued else ""
+    scarcest = f" ({capacity.limited_by})" if capacity.limited_by else ""
+    yield labelled(
+        "Load",
+        f"{values.count(state.in_flight)} in flight{limit}{queued}, ",
+        f"{values.count(engine.running)} running, {values.count(engine.waiting)} waiting, ",
+        f"headroom {values.percent(capacity.headroom)}{scarcest}",
+    )
+    pressure = (" (under pressure)" if cache.under_pressure else "", "yellow")
+    preemptions = f", preemptions {values.count(cache.preemptions)}"
+    yield labelled("KV cache", f"{values.percent(cache.usage_ratio)} used", pressure, preemptions)
+    totals: list[Part] = [f"{values.count(state.totals.get('received'))} received"]
+    for outcome in OUTCOMES:
+        if number := state.totals.get(outcome):
+            totals += [", ", (f"{number:,} {outcome.replace('_', ' ')}", values.code(outcome)[1])]
+    yield labelled("Requests", *totals)
+    for device in state.devices:
+        yield labelled(f"GPU {values.count(device.index)}", device_text(device))
+    if state.host.memory_total_bytes is not None:
+        used = values.memory(state.host.memory_used_bytes, state.host.memory_total_bytes)
+        yield labelled("Host", f"{used} memory used")
+    for problem in problems(state):
+        yield labelled("Warning", (problem, "yellow"))
+
+
+def device_text(device: Device) -> Text:
+    xids = "".join(f", Xid {number} x{times}" for number, times in device.xids.items())
+    status = status_parts(device.status or "unknown", device.reasons)
+    return line(*status, f", {reading_text(device)}{xids}, {device.name or device.id}")
+
+
+def reading_text(reading: Reading) -> str:
+    return (
+        f"{values.memory(reading.memory_used_bytes, reading.memory_total_bytes)}, "
+        f"{values.percent(reading.utilization_ratio)} busy, {values.count(reading.power_watts)} W, "
+        f"{values.count(reading.temperature_celsius)} C"
+    )
+
+
+def problems(state: State) -> Iterator[str]:
+    yield from (f"the check {name} fails" for name in state.node.failed_checks)
+    yield from (message or key for key, message in state.node.warnings.items())
+    yield from (f"the {name} exporter is failing" for name, up in state.exporters.items() if not up)
+    if errors := state.events.internal_errors:
+        yield f"inferpulse had errors of its own in {', '.join(errors)}; see the server's log"
+
+
+def incident_line(state: State) -> Iterator[Text]:
+    for latest in state.incidents[:1]:
+        ago = f"{values.age(state.time - latest.time)} ago: "
+        yield labelled("Incident", (ago, "bold"), latest.summary)

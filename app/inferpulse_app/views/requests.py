@@ -1,0 +1,128 @@
+"""One request as a waterfall, and lists of requests with their explanations."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.text import Text
+
+from inferpulse.requests.record import MAX_PHASES
+from inferpulse_app.records.shapes import Phase, RequestLists, Timeline
+from inferpulse_app.views import values
+from inferpulse_app.views.events import event_line
+from inferpulse_app.views.lines import Part, heading, labelled, line, table
+
+_COLOURS = {
+    "admission": "yellow",
+    "queue": "yellow",
+    "wait": "yellow",
+    "tokenize": "cyan",
+    "prefill": "blue",
+    "decode": "green",
+    "preempted": "red",
+}
+_TITLES = {
+    "in_flight": "In flight, longest first",
+    "no_outcome": "With no outcome, newest first",
+    "failed": "Failed or timed out, newest first",
+    "slowest": "Slowest",
+    "rejected": "Rejected, newest first",
+    "affected": "Requests in flight then, oldest first",
+}
+_HEADER = ("ID", "RECEIVED", "OUTCOME", "TOTAL", "TTFT", "CLIENT ID")
+MAX_BAR_CELLS = 100
+
+# By list, each timeline with the node that it is on, where there are several.
+Placed = Mapping[str, Sequence[tuple[Timeline, str | None]]]
+
+
+def timeline_lines(timeline: Timeline, width: int, *, with_events: bool) -> Iterator[Text]:
+    reason = f" ({timeline.reason})" if timeline.reason else ""
+    status = f", HTTP {timeline.status_code}" if timeline.status_code else ""
+    yield labelled("Request", (timeline.id, "bold"), "  ", _outcome(timeline), reason, status)
+    others = {"client": timeline.client_id, "response": timeline.response_id}
+    if known := [f"{name} {value}" for name, value in others.items() if value]:
+        yield labelled("Other ids", ", ".join(known))
+    path = f" on {timeline.path}" if timeline.path else ""
+    yield labelled("Received", values.date_and_time(timeline.received_at), path)
+    yield labelled("Model", timeline.model or values.UNKNOWN)
+    tokens = timeline.input_tokens, timeline.cached_tokens, timeline.output_tokens
+    yield labelled("Tokens", "{} in ({} cached), {} out".format(*map(values.count, tokens)))
+    times = map(values.seconds, (timeline.ttft_s, timeline.duration_s))
+    yield labelled("Time", "{} to the first token, {} in all".format(*times))
+    if timeline.phases:
+        yield line()
+        yield from _waterfall(timeline, width)
+    if with_events and timeline.events:
+        omitted = f"{timeline.omitted_events} more were not kept" if timeline.omitted_events else ""
+        yield from heading("Events", omitted)
+        origin = timeline.received_at or timeline.events[0].time
+        for event in timeline.events:
+            yield event_line(event, f"{event.time - origin:+9.3f}", with_id=False)
+    if timeline.explanation:
+        yield line()
+        yield line((timeline.explanation, "bold"))
+
+
+def list_lines(lists: RequestLists) -> Iterator[Text]:
+    return placed_lines({name: [(t.value, None) for t in found] for name, found in lists.items()})
+
+
+def placed_lines(lists: Placed) -> Iterator[Text]:
+    """One table throughout, so that the columns of all the lists line up."""
+    rows = [_row(timeline) for listed in lists.values() for timeline, _ in listed]
+    header, *body = table(_HEADER, rows, "<<<>><")
+    remaining = iter(body)
+    for number, name in enumerate(name for name in lists if lists[name]):
+        yield from heading(_TITLES[name])
+        if number == 0:
+            yield header
+        for timeline, node in lists[name]:
+            yield next(remaining)
+            if timeline.explanation or node:
+                yield line("  ", (f"{node} " if node else "", "bold"), timeline.explanation or "")
+
+
+def _row(timeline: Timeline) -> list[Part]:
+    return [
+        (timeline.id[:40], "cyan"),
+        values.time_of_day(timeline.received_at),
+        _outcome(timeline),
+        values.seconds(timeline.duration_s),
+        values.seconds(timeline.ttft_s),
+        timeline.client_id or "",
+    ]
+
+
+def _outcome(timeline: Timeline) -> Part:
+    return values.code(timeline.outcome or ("no outcome" if timeline.rebuilt else "in flight"))
+
+
+def _waterfall(timeline: Timeline, width: int) -> Iterator[Text]:
+    phases = sorted(timeline.phases, key=lambda phase: (phase.index or 0, phase.start_s))
+    several = len({phase.index for phase in phases} - {None}) > 1
+    rows = [
+        [
+            phase.name[:20] + (f" #{phase.index}" if several and phase.index is not None else ""),
+            "0" if phase.start_s <= 0 else values.seconds(phase.start_s),
+            values.seconds(phase.duration_s) + ("+" if phase.open else ""),
+        ]
+        for phase in phases
+    ]
+    header, *labels = table(("PHASE", "START", "TOOK"), rows, "<>>")
+    cells = min(max(width - header.cell_len - 2, 10), MAX_BAR_CELLS)
+    total = max(timeline.duration_s or 0, *(phase.start_s + phase.duration_s for phase in phases))
+    yield line(header, ("  0" + values.seconds(total).rjust(cells - 1), "dim"), crop=True)
+    for label, phase in zip(labels, phases, strict=True):
+        yield line(label, "  ", *_bar(phase, total, cells), crop=True)
+    if len(phases) >= MAX_PHASES:
+        yield line((f"Only the first {MAX_PHASES} phases are kept.", "dim"))
+
+
+def _bar(phase: Phase, total: float, cells: int) -> list[Part]:
+    scale = cells / total if total > 0 else 0
+    start = min(max(round(phase.start_s * scale), 0), cells - 1)
+    length = min(round((phase.start_s + phase.duration_s) * scale), cells) - start
+    full, sliver = "█▏" if sys.stdout.encoding.lower().startswith("utf") else "#|"
+    # A phase too short for one cell must not look as long as one.
+    bar = full * length if length > 0 and phase.duration_s * scale >= 0.5 else sliver
+    return [" " * start, (bar, _COLOURS.get(phase.name, "dim"))]
