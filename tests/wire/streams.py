@@ -23,6 +23,11 @@ def text(piece, finish=None, **extra):
     return sse({"id": "cmpl-1", "choices": [{"text": piece, "finish_reason": finish, **extra}]})
 
 
+def timed(finish):
+    timings = {"cache_n": 4, "prompt_n": 3, "predicted_n": 2}
+    return sse({"choices": [{"delta": {}, "finish_reason": finish}], "timings": timings})
+
+
 RESPONSE_USAGE = {
     "input_tokens": 7,
     "output_tokens": 2,
@@ -54,6 +59,8 @@ LLAMA_END = {
     "tokens_cached": 8,
     "timings": {"cache_n": 4, "prompt_n": 3},
 }
+LLAMA_TRUNCATED = {**LLAMA_END, "stop_type": "limit", "truncated": True}
+LLAMA_TOKEN = sse({"content": "a", "tokens": [5], "stop": False, "tokens_evaluated": 7})
 TGI_DETAILS = {"finish_reason": "eos_token", "generated_tokens": 2, "input_length": 7}
 TGI_TOKEN = sse({"token": {"id": 1, "text": "a"}, "generated_text": None, "details": None})
 COUNTED = {"chunks": 2, "input_tokens": 7, "output_tokens": 2, "ended": True}
@@ -188,6 +195,54 @@ STREAMS = {
         SSE,
         ['error: {"code":400,"type":"exceed_context_size_error"}\n\n'],
         {"error": "error_frame", "context_exhausted": True},
+    ),
+    "llama.cpp with chosen response fields": (
+        "/completion",
+        SSE,
+        [*[LLAMA_TOKEN] * 2, sse({"content": ""})],
+        {"chunks": 2, "input_tokens": 7, "output_tokens": None, "finish_reason": "other"},
+    ),
+    "llama.cpp that breaks off": (
+        "/completion",
+        SSE,
+        [LLAMA_TOKEN] * 2,
+        {"error": "stream_incomplete", "input_tokens": 7, "output_tokens": None},
+    ),
+    "llama.cpp with an error": (
+        "/completion",
+        SSE,
+        [LLAMA_TOKEN, sse({"error": {"code": 500, "message": "secret"}})],
+        {"error": "error_frame", "finish_reason": None},
+    ),
+    "llama.cpp out of context": (
+        "/completion",
+        SSE,
+        [LLAMA_TOKEN, sse({**LLAMA_TRUNCATED, "generation_settings": {"n_predict": -1}})],
+        {"finish_reason": "length", "context_exhausted": True},
+    ),
+    "llama.cpp after shifting its context": (
+        "/completion",
+        SSE,
+        [LLAMA_TOKEN, sse({**LLAMA_TRUNCATED, "generation_settings": {"n_predict": 2}})],
+        {"finish_reason": "length", "context_exhausted": False},
+    ),
+    "llama.cpp chat without usage": (
+        CHAT,
+        SSE,
+        [TOKEN, TOKEN, timed("length"), DONE],
+        {**COUNTED, "cached_tokens": 4},
+    ),
+    "llama.cpp chat cut in prefill, with stale timings": (
+        CHAT,
+        SSE,
+        [timed(None)],
+        {"error": "stream_incomplete", "input_tokens": None, "output_tokens": None},
+    ),
+    "llama.cpp chat with three choices": (
+        CHAT,
+        SSE,
+        [TOKEN, *[timed("stop")] * 3, DONE],
+        {"input_tokens": None, "cached_tokens": None, "output_tokens": 6},
     ),
     "tgi": (
         "/generate_stream",

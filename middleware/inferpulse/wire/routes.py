@@ -42,6 +42,7 @@ AT_ROOT = {
     "/infill": Route(LLAMACPP, "text_completion"),
     "/embedding": Route(LLAMACPP, "embeddings"),
     "/embeddings": Route(LLAMACPP, "embeddings"),
+    "/responses": Route(RESPONSES, "chat"),
     "/generate": Route(TGI, "text_completion"),
     "/generate_stream": Route(TGI, "text_completion", always_streams=True),
 }

@@ -40,6 +40,8 @@ class Anthropic(Dialect):
             dialect.read_identity(message, answer)
             self._read_usage(as_object(message.get("usage")), answer)
             ending = (delta or message).get("stop_reason")
+            if ending == "end_turn" and (delta or message).get("stop_sequence"):
+                ending = "stop_sequence"  # llama.cpp names the string, but not the reason
             dialect.read_ending(ending, _ENDINGS, answer)
             answer.context_exhausted |= ending == "model_context_window_exceeded"
         answer.ended |= kind == "message_stop"

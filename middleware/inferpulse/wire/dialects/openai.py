@@ -4,7 +4,7 @@ import re
 
 from inferpulse.requests.answer import Answer
 from inferpulse.wire import dialect
-from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object, as_objects
+from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_count, as_object, as_objects
 
 _OUTPUT_FIELDS = (
     "content",
@@ -36,12 +36,13 @@ class OpenAi(Dialect):
         dialect.read_identity(message, answer)
         if message.get("object") == "error":  # SGLang, and vLLM before 0.10
             dialect.read_error(message, answer)
-        if usage := as_object(message.get("usage")):
-            cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
-            counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
-            dialect.read_counts(answer, *counts)
+        choices, usage = as_objects(message.get("choices")), as_object(message.get("usage"))
+        if "predicted_n" in (timings := as_object(message.get("timings"))):
+            _read_llama_cpp_counts(choices, usage, timings, answer)
+        elif usage:
+            _read_usage(usage, answer)
         has_output = False
-        for choice in as_objects(message.get("choices")):
+        for choice in choices:
             delta = as_object(choice.get("delta"))
             has_output |= bool(choice.get("text")) or any(map(delta.get, _OUTPUT_FIELDS))
             if ending := choice.get("finish_reason"):
@@ -57,3 +58,25 @@ class OpenAi(Dialect):
         kind = "rate_limit_error" if problem.status == 429 else "server_error"
         error = {"message": problem.message, "type": kind, "param": None, "code": problem.code}
         return {"error": error}
+
+
+def _read_usage(usage: Json, answer: Answer) -> None:
+    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
+    dialect.read_counts(answer, usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
+
+
+def _read_llama_cpp_counts(choices: list[Json], usage: Json, timings: Json, answer: Answer) -> None:
+    """llama.cpp counts each choice apart, in its last frame, even if no usage was asked for."""
+    # A body with several choices has the counts of the first only. Before a choice has finished,
+    # they are partial, or left over from the slot's last request.
+    if len(choices) > 1 or not all(choice.get("finish_reason") for choice in choices):
+        return
+    earlier_output = answer.output_tokens
+    cached, computed = as_count(timings.get("cache_n")), as_count(timings.get("prompt_n"))
+    prompt = None if cached is None or computed is None else cached + computed
+    dialect.read_counts(answer, prompt, timings["predicted_n"], cached)
+    _read_usage(usage, answer)
+    if earlier_output is not None:
+        # Nothing says whether the choices share a prompt or each has its own.
+        answer.input_tokens = answer.cached_tokens = None
+        answer.output_tokens = earlier_output + (as_count(timings["predicted_n"]) or 0)
