@@ -3,6 +3,26 @@
 set -eu
 PATH="$PATH:/usr/sbin"
 
+LLAMA_CPP=9222
+llama_dir="$(cd "$(dirname "$0")/.." && pwd)/.tools/llama.cpp"
+
+install_llama_cpp() {
+    for record in "$llama_dir/conda-meta/llama.cpp-$LLAMA_CPP"-*.json; do
+        [ ! -e "$record" ] || return 0
+    done
+    if command -v micromamba >/dev/null; then
+        echo "==> Installing llama.cpp $LLAMA_CPP from conda-forge into .tools (about 1 GB)"
+        rm -rf "$llama_dir"
+        micromamba create --quiet --yes --prefix "$llama_dir" \
+            --override-channels --channel conda-forge "llama.cpp=$LLAMA_CPP=cpu*"
+    elif ! command -v llama-server >/dev/null; then
+        echo "The proxy's tests need llama.cpp (build $LLAMA_CPP). Put either llama-server or" \
+            "micromamba, which installs it, on PATH." >&2
+        exit 1
+    fi
+}
+install_llama_cpp
+
 missing=""
 for pair in git:git cc:build-essential haproxy:haproxy promtool:prometheus chromium:chromium; do
     command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
