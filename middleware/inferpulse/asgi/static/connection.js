@@ -82,12 +82,12 @@ export class Connection {
     for (const { data } of frames) {
       if (data.kind !== "gap") continue;
       this.#behind = true;
+      this.listener.onGap(data);
       if (data.reason === "restarted") this.#listedAt = -Infinity;
     }
     if (this.#behind && performance.now() - this.#listedAt >= RELIST_MS) await this.#list();
     for (const { id, data } of frames) {
-      if (data.kind === "gap") this.listener.onGap(data);
-      else this.listener.onEvent(data);
+      if (data.kind !== "gap") this.listener.onEvent(data);
       this.#lastId = id ?? this.#lastId;
     }
     const recovered = !this.following;

@@ -1,6 +1,7 @@
 // Numbers as people read them. A value that is not known is never shown as 0.
 
 export const UNKNOWN = "unknown";
+const MAX_ITEMS = 8;
 
 const known = (format) => (value, otherwise = UNKNOWN) => (value == null ? otherwise : format(value));
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
@@ -19,9 +20,13 @@ export const duration = known((seconds) => {
   if (seconds > 0 && seconds < 0.001) return "<1 ms";
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
-  if (seconds < 6000) return `${(seconds / 60).toFixed(1)} min`;
-  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} d`;
+  return seconds < 6000 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 });
+
+export function roughDuration(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([one]) => seconds >= 2 * one) ?? [1, "s"];
+  return `${Math.floor(seconds / size)} ${unit}`;
+}
 
 export function timeOfDay(unix) {
   const date = new Date(unix * 1000);
@@ -41,6 +46,9 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 export function eventData(data) {
   const show = (value) => {
     if (typeof value === "number") return Number.isInteger(value) ? value : +value.toPrecision(3);
+    if (Array.isArray(value) && value.length > MAX_ITEMS) {
+      return `${JSON.stringify(value.slice(0, MAX_ITEMS))} and ${value.length - MAX_ITEMS} more`;
+    }
     return typeof value === "string" ? value : JSON.stringify(value);
   };
   return Object.entries(data)

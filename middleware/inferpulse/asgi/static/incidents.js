@@ -2,7 +2,7 @@
 
 import { button, byId, el, setList, setMessage } from "./dom.js";
 import { eventLine } from "./event_line.js";
-import { count, dateAndTime, percent, shortId, timeOfDay, words } from "./format.js";
+import { count, dateAndTime, percent, plural, roughDuration, shortId, timeOfDay, words } from "./format.js";
 import { factList, outcomePill } from "./timeline_view.js";
 
 export function drawIncidents(state, onOpen) {
@@ -10,6 +10,10 @@ export function drawIncidents(state, onOpen) {
     const heading = el("span", "subject", el("strong", "bad", words(cause)), el("span", "muted", dateAndTime(time)));
     return el("li", "", button("entry", () => onOpen(id), heading, summary));
   });
+  const [newest] = state.incidents;
+  const age = newest && roughDuration(Math.max(state.time - newest.time, 0));
+  setMessage(byId("latest-incident"), age && `${plural(state.incidents.length, "incident")}, ${age} ago`);
+  byId("latest-incident").onclick = () => onOpen(newest.id);
   setMessage(byId("no-incidents"), state.incidents.length ? null : "No incidents are on record.");
   setList(byId("notices"), notices(state), ([tone, name, text]) => el("li", "", el("code", tone, name), " ", text));
 }
@@ -42,7 +46,7 @@ export function incidentView(incident, onOpenTimeline) {
     }),
     el("h3", "", "What set it off"),
     el("ol", "stacked", ...incident.triggers.map((event) => eventLine(event, timeOfDay(event.time)))),
-    el("h3", "", `Requests in flight (${kept})`),
+    el("h3", "", `Requests that were in flight (${kept}), as last recorded`),
     el("ul", "", ...struck),
   ];
 }

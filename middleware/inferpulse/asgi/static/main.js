@@ -23,6 +23,8 @@ const details = new Details(requests, (id) => waterfall.select(id));
 const waterfall = new Waterfall(requests, (id) => details.openRequest(id));
 const feed = new Feed((id) => details.openRequest(id));
 let heardAt = 0;
+// Since when events are missing. Null once a listing has made up for them.
+let missingSince = 0;
 
 const connection = new Connection({
   onState(state) {
@@ -34,7 +36,8 @@ const connection = new Connection({
   },
   onList(timelines, time) {
     requests.replace(timelines);
-    rate.resume(heardAt, time);
+    rate.resume(missingSince ?? heardAt, time);
+    missingSince = null;
     for (const { id, receivedAt, ttft } of requests.all) {
       if (ttft != null) plots.addFirstToken(id, receivedAt + ttft, ttft);
     }
@@ -47,6 +50,7 @@ const connection = new Connection({
     if (event.kind === "first_token_produced") plots.addFirstToken(event.request_id, event.time, event.data.ttft_s);
   },
   onGap(gap) {
+    missingSince ??= heardAt;
     // A replay that starts with the oldest kept event is no news on a page that has just opened.
     if (heardAt) feed.addGap(gap, heardAt);
   },

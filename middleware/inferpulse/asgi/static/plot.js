@@ -1,7 +1,7 @@
 // One small time plot. Unknown values and missed readings are breaks in the line.
 
 import { el, percentWidth, setText } from "./dom.js";
-import { joined, roundUp, timeOfDay } from "./format.js";
+import { UNKNOWN, joined, roundUp, timeOfDay } from "./format.js";
 
 export const WINDOW_S = 300;
 const BREAK_S = 5;
@@ -52,6 +52,7 @@ export class Plot {
     this.#svg.replaceChildren(...shown.map((one) => path(one, place)));
     setText(this.#title, title);
     setText(this.#value, value);
+    this.#value.classList.toggle("muted", value === UNKNOWN);
     setText(this.#top, values.length ? this.format(max) : "");
     setText(this.#blank, values.length ? "" : blank);
     setText(this.#span, `${span / 60} min ago`);

@@ -45,6 +45,8 @@ export class Requests {
     if (event.kind === "request_received" && !this.find(id)) {
       this.#keep(new Request(id, event.data.client_id, event.time));
     }
+    // There are more in flight than the page keeps, and this one's output is in no count.
+    if (event.family === "generation" && !this.find(id)) this.rate.markUncounted(event.time - 1, event.time);
     const request = this.#inFlight.get(id);
     request?.apply(event, this);
     if (request?.outcome) this.#keep(request);
@@ -69,9 +71,6 @@ export class Requests {
     if (request.outcome) this.#inFlight.delete(request.id);
     const group = request.outcome ? this.#ended : this.#inFlight;
     group.set(request.id, request);
-    if (group.size <= MAX_REQUESTS) return;
-    const [oldest] = group.values();
-    group.delete(oldest.id);
-    if (!oldest.outcome) this.rate.markUncounted(oldest.receivedAt, request.receivedAt);
+    if (group.size > MAX_REQUESTS) group.delete(group.keys().next().value);
   }
 }

@@ -1,7 +1,7 @@
 // The node's status with its reasons, and the state of our connection to it.
 
 import { byId, el, setList, setMessage, setText } from "./dom.js";
-import { duration, joined, plural, timeOfDay } from "./format.js";
+import { joined, plural, roughDuration, timeOfDay } from "./format.js";
 
 const TONES = { accepting: "good", degraded: "warn", draining: "warn", unavailable: "bad", stopped: "bad" };
 const REASONS = {
@@ -32,7 +32,7 @@ export function drawStatus({ state, stateError, streamError }) {
   if (!state) return;
   const { engine, node } = state;
   const engineName = engine.name && `${engine.name} ${engine.version ?? ""}`.trim();
-  setText(byId("identity"), joined(engine.models.join(", "), engineName, `up ${duration(node.uptime_s)}`));
+  setText(byId("identity"), joined(engine.models.join(", "), engineName, `up ${roughDuration(node.uptime_s)}`));
   setList(
     byId("reasons"),
     node.reasons.map((code) => [code, explain(code, state), TONES[node.status] ?? ""]),

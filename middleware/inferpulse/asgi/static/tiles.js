@@ -1,7 +1,7 @@
 // Capacity and totals, as a row of figures.
 
 import { byId, el, percentWidth, setList } from "./dom.js";
-import { UNKNOWN, count, joined, percent, words } from "./format.js";
+import { UNKNOWN, count, joined, percent, plural, words } from "./format.js";
 
 const RESOURCES = { requests: "request slots", batch_slots: "batch slots", kv_cache: "KV cache" };
 const UNSUCCESSFUL = ["failed", "timed_out", "rejected", "cancelled"];
@@ -44,7 +44,7 @@ function inFlight({ in_flight, engine, capacity }) {
 
 function freeRoom({ capacity, engine }) {
   const batch = capacity.free_batch_slots;
-  const sessions = capacity.free_sessions != null && `KV for ${count(capacity.free_sessions)} full contexts`;
+  const sessions = capacity.free_sessions != null && `KV room for ${plural(capacity.free_sessions, "full context")}`;
   if (capacity.max_concurrent != null) {
     const value = `${count(capacity.free_requests)} of ${count(capacity.max_concurrent)}`;
     return { title: "Free request slots", value, note: joined(batch != null && `${count(batch)} batch slots`, sessions) };

@@ -1,7 +1,7 @@
 // One row of the waterfall.
 
 import { drawBars, outcomeTone, phaseLabel, swatch } from "./bars.js";
-import { el, setText } from "./dom.js";
+import { el, percentWidth, setText } from "./dom.js";
 import { count, duration, joined, percent, shortId, words } from "./format.js";
 
 const NOT_KNOWN = "–";
@@ -11,7 +11,7 @@ export class Row {
   #swatch = swatch("whole");
   #state = el("span");
   #track = el("span", "track");
-  #numbers = ["number wide", "number", "number wide", "number wide"].map((style) => el("span", style));
+  #numbers = ["number wide", "number", "number wide", "number wide cached"].map((style) => el("span", style));
 
   constructor(request) {
     const state = el("span", "clip", this.#swatch, this.#state);
@@ -31,7 +31,9 @@ export class Row {
     this.#state.className = outcome ? outcomeTone(outcome) : "";
     this.#state.title = request.reason ? words(request.reason) : "";
     setText(this.#state, outcome ? words(outcome) : phase ? phaseLabel(phase.name) : "in flight");
-    drawBars(this.#track, { phases, start, end, cachedShare }, origin ?? start, span);
+    // Without the property there is no meter, so unknown does not look like 0.
+    this.#numbers.at(-1).style.setProperty("--share", cachedShare === null ? "" : percentWidth(cachedShare));
+    drawBars(this.#track, { phases, start, end }, origin ?? start, span);
     [
       duration(request.ttft, NOT_KNOWN),
       duration(end - start),

@@ -1,0 +1,134 @@
+"""Status, capacity, plots, GPUs, the feed, drain and layouts."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.dashboard.driving import Stepped, finish, hook
+from tests.support.fake_nvml import LOST, UNSUPPORTED
+from tests.support.frames import DONE, STOP, TOKEN, usage
+
+A_LINE = re.compile("L")
+
+
+def test_an_idle_node_shows_unknown_and_never_zero(serve, dashboard):
+    board = dashboard(serve())
+    for title in ("Headroom", "Free batch", "Preemptions", "first token", "KV cache use"):
+        expect(board.value(title)).to_have_text("unknown")
+    expect(board.value("In flight")).to_have_text("0")
+    expect(board.page.get_by_text("No requests yet")).to_be_visible()
+    expect(board.page.get_by_text("No incidents are on record.")).to_be_visible()
+
+
+def test_the_status_gives_every_reason(serve, dashboard):
+    node = serve(prepare=lambda pulse: pulse.add_check("weights", lambda: False))
+    node.pulse.emit("device_degraded", device="GPU-0", reasons=["ecc_errors"])
+    board = dashboard(node)
+    expect(board.status).to_have_text("unavailable")
+    reasons = board.page.get_by_label("Reasons for the status").get_by_role("listitem")
+    expect(reasons).to_contain_text(["check fails: weights", "device_degraded"])
+    expect(board.value("Headroom")).to_have_text("0%")
+
+
+def test_an_engine_feeds_capacity_and_the_plots(serve, dashboard, clock):
+    node = serve(clock=clock, max_concurrent=4)
+    board = dashboard(node)
+    more = [hook("tokens", n=400), TOKEN]
+    request = Stepped(node, clock, "a", [hook("queued")], [hook("tokens"), TOKEN], more, [DONE])
+    node.pulse.engine.step(running=1, waiting=2, kv_usage=0.6)
+    expect(board.value("KV cache use")).to_have_text("60%")
+    expect(board.value("Headroom")).to_have_text("40%")
+    expect(board.card("Headroom")).to_contain_text("limited by KV cache")
+    expect(board.card("In flight")).to_contain_text("1 running · 2 waiting")
+    expect(board.value("Free request slots")).to_have_text("3 of 4")
+    request.go_on(after=1.5)
+    expect(board.value("Time to first token")).to_have_text("1.50 s")
+    expect(board.card("KV cache use").locator("path")).to_have_attribute("d", A_LINE)
+    request.go_on(after=10)
+    expect(board.value("Output token rate")).to_have_text("40 tok/s")
+
+
+def test_chunks_are_never_counted_as_tokens(serve, dashboard, clock):
+    node = serve(clock=clock)
+    board = dashboard(node)
+    rate = board.value("Output token rate")
+    clock.advance(5)
+    expect(rate).to_have_text("0 tok/s")
+    counted = Stepped(node, clock, "counted", [TOKEN] * 5, [STOP, usage(7, 300), DONE])
+    uncounted = Stepped(node, clock, "uncounted", [TOKEN] * 5, [STOP, DONE])
+    clock.advance(10)
+    expect(rate).to_have_text("unknown")
+    counted.go_on()
+    uncounted.go_on()
+    expect(rate).to_have_text("≥ 30 tok/s")
+
+
+def test_each_gpu_has_a_plot_and_shows_its_fault(fake_driver, serve, dashboard):
+    fake_driver.gpus[1].utilization = UNSUPPORTED
+    board = dashboard(serve(gpu_interval="50ms"))
+    expect(board.value("GPU 0 ·")).to_have_text("85%")
+    expect(board.card("GPU 0 ·")).to_contain_text("60.0 GiB of 80.0 GiB (dashed) · 61 °C · 350 W")
+    expect(board.value("GPU 1 ·")).to_have_text("unknown")
+    expect(board.card("GPU 1 ·").locator("path.dashed")).to_have_attribute("d", A_LINE)
+    expect(board.card("GPU 1 ·").locator("path.line")).to_have_attribute("d", "")
+    fake_driver.gpus[0].error = LOST
+    expect(board.value("GPU 0 ·")).to_have_text("lost")
+    expect(board.card("GPU 0 ·")).to_contain_text("memory unknown")
+    expect(board.status).to_have_text("unavailable")
+    board.page.get_by_role("button", name="fell off the bus").click()
+    expect(board.details).to_contain_text("device_lost")
+
+
+def test_the_feed_filters_pauses_and_links_to_requests(serve, dashboard):
+    node = serve()
+    board = dashboard(node)
+    feed = board.page.locator("#feed")
+    finish(node, "fine")
+    failed = finish(node, "broken", status=500, json={})["id"]
+    feed.get_by_role("button", name=failed[:8]).click()
+    expect(board.details).to_contain_text("failed · server error")
+    expect(feed).not_to_contain_text("request_completed")
+    board.page.get_by_label("Which events").select_option("All")
+    board.page.get_by_label("Filter events").fill("request_completed")
+    expect(feed.get_by_role("listitem")).to_have_count(1)
+    board.page.get_by_role("button", name="Pause").click()
+    finish(node, "later")
+    expect(board.value("Completed")).to_have_text("2")
+    expect(feed.get_by_role("listitem")).to_have_count(1)
+    board.page.get_by_role("button", name="Pause").click()
+    expect(feed.get_by_role("listitem")).to_have_count(2)
+
+
+def test_drain_asks_first_and_resume_undoes_it(serve, dashboard):
+    node = serve()
+    board = dashboard(node)
+    drain = board.page.get_by_role("button", name="Drain…")
+    drain.press("Enter")
+    board.page.keyboard.press("Enter")  # the focus starts on Cancel
+    expect(board.page.get_by_role("dialog")).to_be_hidden()
+    assert node.health() == (200, "accepting", [])
+
+    drain.click()
+    board.page.get_by_role("dialog").get_by_role("button", name="Drain").click()
+    expect(board.status).to_have_text("draining")
+    assert node.health() == (503, "draining", ["draining"])
+    expect(board.page.get_by_role("button", name="Resume")).to_be_focused()
+    board.page.keyboard.press("Enter")
+    expect(board.status).to_have_text("accepting")
+    assert node.health() == (200, "accepting", [])
+
+    node.pulse._get_runtime().node.drain.begin(final=True)
+    board.page.get_by_role("button", name="Resume").click()
+    expect(board.page.get_by_role("alert")).to_contain_text("cannot resume")
+
+
+def test_a_narrow_dark_screen_fits_everything(serve, dashboard):
+    node = serve()
+    finish(node, "x" * 128, model="m" * 128, status=400, json={})
+    board = dashboard(node, viewport={"width": 360, "height": 700}, color_scheme="dark")
+    board.rows.click()
+    expect(board.details.locator(".explanation")).to_be_in_viewport()
+    assert board.page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert board.rows.locator(".track").bounding_box()["width"] > 100
+    background = board.page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", background))) < 50
