@@ -1,0 +1,184 @@
+import asyncio
+
+import pytest
+from fastapi import FastAPI, HTTPException
+
+import inferpulse
+from inferpulse.devices.host import HostMemory
+from inferpulse.devices.oom import diagnose
+from tests.support.client import CHAT, ending
+from tests.support.fake_nvml import GIB, uuid
+from tests.support.frames import TOKEN
+from tests.support.waiting import wait_until
+
+CUDA_OOM = "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 80 GiB"
+
+
+def caused(outer, inner):
+    outer.__cause__ = inner
+    return outer
+
+
+@pytest.mark.parametrize(
+    ("error", "pool", "size"),
+    [
+        (RuntimeError(CUDA_OOM), "device", 2 * GIB),
+        (type("OutOfMemoryError", (RuntimeError,), {})("in other words"), "device", None),
+        (RuntimeError("CUDA error: out of memory"), "device", None),
+        (RuntimeError("cuMemCreate: CUDA_ERROR_OUT_OF_MEMORY"), "device", None),
+        (
+            RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
+            "device",
+            None,
+        ),
+        (RuntimeError("NCCL error: Cuda failure 2 'out of memory'"), "device", None),
+        (RuntimeError("NCCL error: Failed to CUDA calloc 6291456 bytes"), "device", 6291456),
+        (RuntimeError(f"Worker failed with error '{CUDA_OOM}'"), "device", 2 * GIB),
+        (
+            ValueError("Free memory on device cuda:0 (1/80 GiB) on startup is less than x"),
+            "device",
+            None,
+        ),
+        (ValueError("No available memory for the cache blocks. Try more."), "kv_cache", None),
+        (MemoryError(), "host", None),
+        (caused(KeyError("wrapped"), RuntimeError(CUDA_OOM)), "device", 2 * GIB),
+        (ExceptionGroup("tasks", [KeyError(), RuntimeError(CUDA_OOM)]), "device", 2 * GIB),
+        (RuntimeError("NCCL error: unhandled cuda error"), None, None),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED"), None, None),
+        (ValueError(f"invalid prompt: 'why {CUDA_OOM}?'"), None, None),
+    ],
+)
+def test_oom_in_each_form_and_what_only_resembles_it(error, pool, size):
+    found = diagnose(error)
+    assert (found.cause == "out_of_memory", found.pool, found.requested_bytes) == (
+        bool(pool),
+        pool,
+        size,
+    )
+
+
+def test_a_real_host_allocation_failure_in_torch():
+    import torch
+
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**55, dtype=torch.uint8)
+    found = diagnose(caught.value)
+    assert (found.pool, found.requested_bytes) == ("host", 2**55)
+
+
+def test_a_chain_that_loops_ends():
+    first = KeyError()
+    assert diagnose(caused(first, caused(OSError(), first))).cause == "exception"
+
+
+@pytest.mark.parametrize("where", ["before", "script"], ids=["before headers", "in mid-stream"])
+def test_an_oom_in_an_app_names_the_requests_and_the_last_reading(
+    fake_driver, serve, caplog, where
+):
+    node = serve(devices="0")
+    node.events.wait_for("device_ready")
+    bystander = node.stream(script=[TOKEN, {"gate": "go"}, "data: [DONE]\n\n"])
+    victim = node.stream(**{where: [TOKEN, {"raise": CUDA_OOM}]})
+    assert ending(node.ended(victim)) == ("failed", "out_of_memory")
+    wait_until(lambda: caplog.records)
+    assert repr(caplog.records[0].exc_info[1]) == repr(RuntimeError(CUDA_OOM))
+    (event,) = node.events.of("out_of_memory_condition")
+    assert event.data == {
+        "device": uuid(0),
+        "pool": "device",
+        "used_bytes": 60 * GIB,
+        "total_bytes": 80 * GIB,
+        "requested_bytes": 2 * GIB,
+        "error_type": "RuntimeError",
+        "requests": [response.headers["x-pulse-request-id"] for response in (bystander, victim)],
+    }
+    assert node.health() == (200, "degraded", ["out_of_memory"])
+    node.open_gate("go")
+    assert node.ended(bystander)["outcome"] == "completed"
+    assert node.health() == (200, "accepting", [])
+
+
+def test_an_oom_that_the_app_turns_into_its_own_503_is_still_seen(serve):
+    app = FastAPI()
+
+    @app.post(CHAT)
+    async def chat():
+        await asyncio.sleep(0)
+        raise HTTPException(503) from RuntimeError(CUDA_OOM)
+
+    node = serve(app)
+    assert ending(node.ended(node.post())) == ("failed", "out_of_memory")
+
+
+class Cgroup:
+    """The kernel's files for a group under a parent that has the limit."""
+
+    def __init__(self, root, version):
+        self.root, self.version = root, version
+        self.parent = root / "sys/fs/cgroup" / ("memory/pod" if version == 1 else "pod")
+        membership = "4:memory:/pod/app\n0::/\n" if version == 1 else "0::/pod/app\n"
+        self.write(root / "proc/self/cgroup", membership)
+        self.write(root / "proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 900000 kB\n")
+        self.set(used=500, cache=0, kills=3)
+
+    def set(self, used, cache, kills):
+        v1 = self.version == 1
+        for folder, limit in (
+            (self.parent, 1000),
+            (self.parent / "app", 2**63 - 4096 if v1 else "max"),
+        ):
+            self.write(folder / "memory.stat", f"{'total_' if v1 else ''}inactive_file {cache}\n")
+            self.write(folder / ("memory.limit_in_bytes" if v1 else "memory.max"), limit)
+            self.write(folder / ("memory.usage_in_bytes" if v1 else "memory.current"), used)
+            self.write(
+                folder / ("memory.oom_control" if v1 else "memory.events"),
+                f"oom 9\noom_kill {kills}\n",
+            )
+
+    def write(self, path, text):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (self.root / "staged").write_text(str(text))
+        (self.root / "staged").rename(path)
+
+
+def serve_in(serve, cgroup, **settings):
+    def use_cgroup(pulse):
+        pulse._get_runtime().hardware.host = HostMemory(cgroup.root)
+
+    node = serve(prepare=use_cgroup, **settings)
+    wait_until(
+        lambda: node.state()["host"] == {"memory_used_bytes": 500, "memory_total_bytes": 1000}
+    )
+    return node
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_cgroup_pressure_leaves_out_page_cache_and_only_new_kills_count(serve, tmp_path, version):
+    cgroup = Cgroup(tmp_path, version)
+    node = serve_in(serve, cgroup, gpu_interval="5ms")
+    cgroup.set(used=990, cache=400, kills=3)
+    wait_until(lambda: node.metric("inferpulse_host_memory_used_bytes") == 590)
+    assert not {"memory_pressure_crossed", "out_of_memory_condition"} & set(node.events.kinds())
+    cgroup.set(used=990, cache=0, kills=3)
+    node.events.wait_for("memory_pressure_crossed", pool="host", used_bytes=990)
+    cgroup.set(used=300, cache=0, kills=4)
+    assert node.events.wait_for("out_of_memory_condition", pool="host").source == "host"
+    node.events.wait_for("memory_pressure_cleared", pool="host")
+
+
+@pytest.mark.parametrize(("kills", "cause"), [(4, "out_of_memory"), (3, "unknown")])
+def test_an_engine_that_vanishes_is_an_oom_only_if_the_kernel_says_so(
+    serve, tmp_path, kills, cause
+):
+    cgroup = Cgroup(tmp_path, 2)
+    node = serve_in(serve, cgroup, gpu_interval="1h")
+    cgroup.set(used=100, cache=0, kills=kills)
+    node.pulse.engine.died()
+    assert node.events.of("fatal_native_failure", cause=cause)
+    assert len(node.events.of("out_of_memory_condition")) == kills - 3
+
+
+def test_this_machines_own_memory_can_be_read():
+    host = inferpulse.Pulse()._get_runtime().hardware.host
+    host.read_pressure()
+    assert 0 < host.last.used_bytes <= host.last.total_bytes

@@ -1,0 +1,25 @@
+import pytest
+from vllm.config import ParallelConfig
+
+from inferpulse.engines.vllm.assignment import assigned_devices
+
+
+@pytest.mark.parametrize(
+    ("visible", "parallel", "expected", "certain"),
+    [
+        ("", {}, ("0",), True),
+        ("3,1,2", {"tensor_parallel_size": 2}, ("3", "1"), True),
+        ("", {"data_parallel_size": 2, "data_parallel_size_local": 2}, ("0", "1"), True),
+        ("", {"assigned_physical_gpu_ids": [5]}, ("5",), True),
+        ("", {"data_parallel_size": 4, "data_parallel_size_local": 2}, None, False),
+    ],
+)
+def test_the_engine_uses_only_some_of_the_visible_gpus(
+    monkeypatch, visible, parallel, expected, certain
+):
+    class Config:
+        parallel_config = ParallelConfig(distributed_executor_backend="mp", **parallel)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    wanted = assigned_devices(Config, on_cpu=False)
+    assert (wanted.entries, wanted.certain) == (expected, certain)

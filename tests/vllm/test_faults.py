@@ -1,0 +1,200 @@
+"""Faults in vLLM. `server` has a vision model, a KV connector and a fake GPU, until its OOM."""
+
+import base64
+import io
+import json
+
+import openai
+import pytest
+from PIL import Image
+
+from inferpulse.export.incident_files import read_incident
+from tests.support.client import captured, data_of, ending, in_order, kinds
+from tests.support.fake_nvml import GIB, uuid
+from tests.support.servers import BIN
+from tests.support.vllm_server import MODEL, PORTABLE, SCRIPTED, Controls, VllmServer
+
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+COMPLETIONS = "/v1/completions"
+
+
+def with_connector(on_failure):
+    connector = {
+        "kv_connector": "ScriptedConnector",
+        "kv_connector_module_path": "tests.support.scripted_connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": on_failure,
+    }
+    return "--kv-transfer-config", json.dumps(connector)
+
+
+def incident_of(server):
+    (path,) = server.state_dir.glob("incidents/*.json")
+    return read_incident(path)
+
+
+def transfer(server, salt, **wishes):
+    prompt = [salt] + [100] * 99
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": 2, "kv_transfer_params": wishes}
+    return server.ended(server.post(COMPLETIONS, **body))
+
+
+def look_at(server, image_bytes):
+    url = f"data:image/png;base64,{base64.b64encode(image_bytes).decode()}"
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    return server.ended(server.post(model=MODEL, messages=messages, max_tokens=2))
+
+
+@pytest.fixture(scope="module")
+def gpu_env(fake_nvml_library):
+    return {**PORTABLE, "LD_LIBRARY_PATH": str(fake_nvml_library.parent), "FAKE_NVML_CARDS": "1"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, gpu_env):
+    folder = tmp_path_factory.mktemp("faults")
+    Controls(folder / "worker").write("ask_for_extensible_cache", 1)
+    command = [
+        BIN / "inferpulse",
+        "serve",
+        VISION_MODEL,
+        "--served-model-name",
+        MODEL,
+        *SCRIPTED,
+    ]
+    command += [*with_connector("recompute"), "--max-model-len", "4096"]
+    with VllmServer(command, folder, env=gpu_env, devices="0") as server:
+        yield server.start()
+
+
+def test_a_cache_backend_that_the_device_lacks_is_a_fallback(server):
+    server.events.wait_for("backend_fallback_activated", component="kv_cache", wanted="extensible")
+
+
+def test_an_image_is_encoded_inside_prefill_and_a_broken_one_fails_before(server):
+    image = io.BytesIO()
+    Image.new("RGB", (64, 64), "red").save(image, "PNG")
+    timeline = look_at(server, image.getvalue())
+    expected = [
+        "prefill_started",
+        "media_prefill_started",
+        "media_prefill_completed",
+        "prefill_completed",
+    ]
+    assert in_order(expected, kinds(timeline))
+    assert data_of(timeline, "tokenization_completed")["prompt_tokens"] == timeline["input_tokens"]
+    broken = look_at(server, b"not an image")
+    assert broken["outcome"] == "rejected"
+    assert data_of(broken, "media_prefill_failed")["error_type"]
+
+
+@pytest.mark.parametrize("later", [False, True], ids=["sync", "async"])
+def test_kv_state_from_a_connector_is_an_import_and_a_restore_but_no_local_hit(server, later):
+    timeline = transfer(server, 1 + later, load=96, later=later)
+    assert data_of(timeline, "runtime_state_import_completed")["tokens"] == 96
+    assert data_of(timeline, "prefix_restored")["external_tokens"] == 96
+    assert {"cache_lookup_miss", "prompt_cache_restore_hit"} <= set(kinds(timeline))
+
+
+@pytest.mark.parametrize("later", [False, True], ids=["sync", "async"])
+def test_a_failed_import_is_recomputed_and_survived(server, later):
+    timeline = transfer(server, 3 + later, load=96, later=later, fail=True)
+    assert timeline["outcome"] == "completed"
+    assert data_of(timeline, "prompt_cache_restore_error")["recomputed"]
+    assert {"runtime_state_import_failed", "recoverable_native_failure"} <= set(kinds(timeline))
+    assert "runtime_state_import_completed" not in kinds(timeline)
+
+
+def test_an_export_is_reported_though_the_request_has_ended(server):
+    server.events.wait_for("runtime_state_export_completed", transfer(server, 5, save=True)["id"])
+
+
+def test_nan_logits_and_an_unknown_record_are_reported(server):
+    with server.worker.told("nan_logits"), server.worker.told("send_fact", "from_the_future"):
+        timeline = transfer(server, 6)
+    assert data_of(timeline, "compute_failure")["trigger"] == "nan_logits"
+    server.events.wait_for("unknown_native_event_received", names=["fact:from_the_future"])
+    server.assert_clean()
+
+
+def test_an_oom_in_mid_stream_fails_each_request_once_and_leaves_an_incident(server):
+    streams = [server.chat(stream=True, max_tokens=3000) for _ in range(2)]
+    server.send_raw("whole", COMPLETIONS, model=MODEL, prompt="Hi", max_tokens=3000)
+    struck = {
+        server.reached(one, "first_token_produced")["id"]
+        for one in ("whole", *(s.response for s in streams))
+    }
+    server.worker.write("fail_step", 1)
+    for stream in streams:
+        with pytest.raises(openai.APIError):
+            list(stream)
+    assert server.process.wait(60) == 1
+    oom = server.events.wait_for("out_of_memory_condition").data
+    assert (oom["device"], oom["used_bytes"], oom["requested_bytes"]) == (
+        uuid(0),
+        79 * GIB,
+        2 * GIB,
+    )
+    assert set(oom["requests"]) == struck
+    server.events.wait_for(
+        "fatal_native_failure", cause="out_of_memory", error_type="OutOfMemoryError"
+    )
+    incident = incident_of(server)
+    assert incident["summary"] == (
+        "Ran out of GPU memory asking for 2.0 GiB with 79.0 GiB of 80.0 GiB in use, "
+        "and the engine died; 3 requests were in flight."
+    )
+    assert {r["id"]: ending(r) for r in incident["requests"]} == dict.fromkeys(
+        struck, ("failed", "out_of_memory")
+    )
+    assert all(
+        kinds(r)[-2:] == ["generation_failed", "request_failed"] for r in incident["requests"]
+    )
+
+
+def test_a_failed_load_fails_its_request_and_a_lookup_that_raises_kills_the_engine(tmp_path):
+    command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED, *with_connector("fail")]
+    with VllmServer(command, tmp_path) as server:
+        timeline = transfer(server.start(), 1, load=96, fail=True)
+        assert ending(timeline) == ("failed", "engine_error")
+        assert data_of(timeline, "prompt_cache_restore_error")["recomputed"] is False
+        assert "prefill_failed" in kinds(timeline)
+        server.send_raw(
+            "fatal", COMPLETIONS, model=MODEL, prompt="Hi", kv_transfer_params={"raise": True}
+        )
+        server.events.wait_for("cache_lookup_error", error_type="ConnectionError")
+        server.events.wait_for("compute_failure", trigger="step_raised")
+        assert server.process.wait(60) == 1
+        incident = incident_of(server)
+        assert (
+            incident["summary"] == "The engine died with ConnectionError; 1 request was in flight."
+        )
+        assert "cache server" not in repr(incident)
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "resource", "summary"),
+    [
+        ("fail_load", (), "weights", "Ran out of GPU memory asking for 2.0 GiB with 79.0 GiB"),
+        (
+            None,
+            ("--kv-cache-memory-bytes", "1000000"),
+            "kv_cache",
+            "Ran out of memory for the KV cache",
+        ),
+    ],
+    ids=["weights", "vLLM's own cache check"],
+)
+def test_an_oom_at_start_up_leaves_an_incident(tmp_path, gpu_env, fault, flags, resource, summary):
+    if fault:
+        Controls(tmp_path / "worker").write(fault, 1)
+    command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED, *flags]
+    with VllmServer(command, tmp_path, env=gpu_env, devices="0") as server:
+        assert server.process.wait(240) != 0
+        incident = incident_of(server)
+    assert incident["summary"].startswith(summary)
+    assert incident["summary"].endswith("and start-up failed.")
+    events = captured(incident["events"] + incident["triggers"])
+    assert events.of("resource_allocation_failed", resource=resource, cause="out_of_memory")
+    assert bool(events.of("kv_cache_initialization_failed")) == (resource == "kv_cache")
+    assert events.of("backend_initialization_failed")
