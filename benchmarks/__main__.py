@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-BENCHMARKS = ("stream_cost", "health_latency", "hang_report")
+BENCHMARKS = ("stream_cost", "health_latency", "hang_report", "hung_collector")
 
 
 def main(names: list[str]) -> None:

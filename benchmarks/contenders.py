@@ -81,16 +81,18 @@ def add_peer(app: FastAPI, collector: str, *, lean: bool) -> Flush:
     return provider.force_flush
 
 
-def add_inferpulse(app: FastAPI, collector: str) -> Flush:
+def add_inferpulse(app: FastAPI, endpoint: str | None) -> Flush:
     import inferpulse
 
-    inferpulse.instrument(app, inferpulse.Config(admin_token="benchmark"))
-    return lambda: None
+    export = inferpulse.ExportConfig(endpoint=endpoint)
+    pulse = inferpulse.instrument(app, inferpulse.Config(admin_token="benchmark", export=export))
+    return lambda: (otlp := pulse._get_runtime().exports.otlp) and otlp._flush_here()
 
 
 CONTENDERS: dict[str, Callable[[FastAPI, str], Flush]] = {
     "bare": lambda app, collector: lambda: None,
-    "inferpulse": add_inferpulse,
+    "inferpulse": lambda app, collector: add_inferpulse(app, None),
+    "inferpulse, traced": add_inferpulse,
     "lean peer": lambda app, collector: add_peer(app, collector, lean=True),
     "default peer": lambda app, collector: add_peer(app, collector, lean=False),
 }

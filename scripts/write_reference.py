@@ -17,6 +17,7 @@ from inferpulse.events.event import SCHEMA_VERSION
 from inferpulse.export import device_metrics, health, node_metrics, request_metrics
 from inferpulse.export.prometheus import family_name
 from inferpulse.export.series import Metric
+from inferpulse.training import telemetry
 
 DOCS = Path(__file__).parents[1] / "docs"
 CODE_LISTS = {
@@ -106,7 +107,7 @@ def metrics_reference() -> str:
             ticked(label.replace(".", "_") for label in metric.labels),
             metric.help,
         )
-        for module in (request_metrics, node_metrics, device_metrics, health)
+        for module in (request_metrics, node_metrics, device_metrics, health, telemetry)
         for metric in vars(module).values()
         if isinstance(metric, Metric)
     ]

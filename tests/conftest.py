@@ -8,6 +8,7 @@ import inferpulse
 from inferpulse.testing import ManualClock, capture_events
 from tests.support import fake_nvml
 from tests.support.client import TOKEN
+from tests.support.collector import Collector
 from tests.support.scripted_app import create_app
 from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
@@ -45,6 +46,14 @@ def fake_driver(fake_nvml_library, monkeypatch):
     yield driver
     driver.set(blocked=0)
     wait_until(lambda: driver.get("references") == 0, what="one NVML shutdown for each init")
+
+
+@pytest.fixture
+def collector(request):
+    """Over HTTP, unless parametrised. Ask for it before `serve`, so that it outlives that."""
+    collector = Collector(getattr(request, "param", "http")).listen()
+    yield collector
+    collector.close()
 
 
 @pytest.fixture

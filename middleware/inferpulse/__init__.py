@@ -1,5 +1,6 @@
 """Live request, engine, node and GPU events for LLM inference servers."""
 
+from inferpulse import testing, training
 from inferpulse.asgi.instrument import instrument
 from inferpulse.asgi.middleware import Middleware
 from inferpulse.config import Config
@@ -21,4 +22,6 @@ __all__ = [
     "__version__",
     "current_request",
     "instrument",
+    "testing",
+    "training",
 ]

@@ -34,10 +34,17 @@ class Failures:
                 return
             if record.outcome is None:
                 record.engine_failure, record.error_type = "out_of_memory", diagnosis.error_type
-            # A batching engine hands one error to many requests, and it may pass us twice.
-            if not getattr(error, _REPORTED, False):
-                self.out_of_memory(diagnosis, "wire")
-                vars(error)[_REPORTED] = True
+            self._report_once(error, diagnosis, "wire")
+
+    def job_raised(self, error: BaseException) -> None:
+        if (diagnosis := diagnose(error)).cause == "out_of_memory":
+            self._report_once(error, diagnosis, "training")
+
+    def _report_once(self, error: BaseException, diagnosis: Diagnosis, source: Source) -> None:
+        """A batching engine hands one error to many requests, and it may pass us twice."""
+        if not getattr(error, _REPORTED, False):
+            self.out_of_memory(diagnosis, source)
+            vars(error)[_REPORTED] = True
 
     def out_of_memory(self, diagnosis: Diagnosis, source: Source) -> None:
         with self._bus.lock:

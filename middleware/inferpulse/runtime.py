@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from inferpulse.config import Config, unknown_variables
 from inferpulse.events.bus import Bus
 from inferpulse.events.clock import Clock, Timer
@@ -15,13 +17,14 @@ from inferpulse.events.kinds.node import NodeStarting
 from inferpulse.events.notices import Notices
 from inferpulse.events.self_report import SelfReport
 from inferpulse.events.state import State
+from inferpulse.export.console import Fields, serving_fields
 from inferpulse.export.device_metrics import collect_devices
-from inferpulse.export.health import ExporterHealth
+from inferpulse.export.exports import Exports
 from inferpulse.export.incidents import Incidents
-from inferpulse.export.journal import Journal
 from inferpulse.export.node_metrics import collect_node
 from inferpulse.export.request_metrics import RequestMetrics
 from inferpulse.export.series import Series
+from inferpulse.export.sources import Sources
 from inferpulse.export.state_view import describe_cache, describe_hardware, describe_node
 from inferpulse.failures import Failures
 from inferpulse.hardware import Hardware
@@ -57,13 +60,8 @@ class Runtime:
         self.incidents = Incidents(
             bus, self.notices, self.requests, config.state_dir, self._describe
         )
-        self.exporter_health = ExporterHealth(bus)
-        self._journal: Journal | None = None
-        if config.journal_dir is not None:
-            self._journal = Journal(
-                bus, self.exporter_health, config.journal_dir, config.journal_max_bytes
-            )
-            self.requests.on_settled.append(self._journal.request_ended)
+        sources = Sources(self.requests, self.metrics, self.node.engine.windows, self.collect)
+        self.exports = Exports(config, bus, sources)
         # Called with the time, off the event loop. They must not block.
         self.on_tick: list[Callable[[float], None]] = [
             self.requests.tick,
@@ -74,22 +72,32 @@ class Runtime:
             self.node.report_capacity,
             self._note_energy,
             self.incidents.update,
-            self.exporter_health.report,
+            self.exports.report,
             self._report_pipeline,
         ]
+        self._collect_work: Callable[[], list[Series]] = self._collect_serving
+        self._serving = True
         self._ticker: Timer | None = None
         self._started_at = self._reported_at = clock.monotonic()
 
     def start(self) -> None:
-        if self._ticker is not None:
-            return
-        self._started_at = self.clock.monotonic()
-        self.bus.publish(NodeStarting(__version__), "node")
-        for name, message in unknown_variables().items():
-            self.notices.warn(f"unknown_setting:{name[:64]}", message, "node")
-        if self._journal is not None:
-            self._journal.start()
-        self._ticker = self.clock.repeat(TICK_S, self._tick)
+        if self._ticker is None:
+            self.bus.publish(NodeStarting(__version__), "node")
+            self._start_background()
+
+    def open_exports(self) -> None:
+        """Once the app has started. Blocks for a moment."""
+        self.exports.open(self._console_fields, serving=True)
+
+    def start_job(
+        self, collect: Callable[[], list[Series]], describe: Callable[[], tuple[Fields, Fields]]
+    ) -> None:
+        """In place of `start`, for a process that serves nothing."""
+        self._collect_work, self._serving = collect, False
+        self._start_background()
+        self.watch_hardware()
+        with self.faults.guard("start_up"):
+            self.exports.open(describe, serving=False)
 
     def watch_hardware(self) -> None:
         self.hardware.start(self.failures.process_killed)
@@ -97,14 +105,13 @@ class Runtime:
     def flush(self, timeout: float) -> None:
         """Blocks until what must outlive the process is written, for at most `timeout`."""
         deadline = time.monotonic() + timeout
-        if self._journal is not None:
-            self._journal.close()
-        self.incidents.flush(timeout)
-        if self._journal is not None:
-            self._journal.join(max(deadline - time.monotonic(), 0))
+        self.incidents.update()
+        self.exports.close(timeout)
+        self.incidents.flush(max(deadline - time.monotonic(), 0))
 
     def stop(self) -> None:
-        self.node.stop()
+        if self._serving:
+            self.node.stop()
         self.hardware.stop()
         if self._ticker is not None:
             self._ticker.cancel()
@@ -122,9 +129,8 @@ class Runtime:
         with self.bus.lock:
             hardware = self.hardware
             return [
-                *self.metrics.collect(),
-                *collect_node(self.node, self.state, self.pipeline),
-                self.exporter_health.collect(),
+                *self._collect_work(),
+                self.exports.health.collect(),
                 *collect_devices(hardware.gpus.devices, hardware.host.last, hardware.energy.joules),
             ]
 
@@ -141,9 +147,22 @@ class Runtime:
                 "cache": describe_cache(self.node, self.state, self.requests.context.engine_seen),
                 **describe_hardware(self.hardware),
                 "incidents": list(reversed(self.incidents.listed.values())),
-                "exporters": dict(self.exporter_health.working),
+                "exporters": dict(self.exports.health.working),
                 "events": self.pipeline.snapshot(),
             }
+
+    def _start_background(self) -> None:
+        self._started_at = self.clock.monotonic()
+        for name, message in unknown_variables().items():
+            self.notices.warn(f"unknown_setting:{name[:64]}", message, "node")
+        self.exports.start_journal()
+        self._ticker = self.clock.repeat(TICK_S, self._tick)
+
+    def _collect_serving(self) -> list[Series]:
+        return self.metrics.collect() + collect_node(self.node, self.state, self.pipeline)
+
+    def _console_fields(self) -> tuple[Fields, Fields]:
+        return serving_fields(msgspec.to_builtins(self.snapshot()), self.metrics.output_tokens)
 
     def _describe(self) -> dict[str, Any]:
         state = self.snapshot()

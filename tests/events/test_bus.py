@@ -53,7 +53,7 @@ def test_diagnostics_are_rate_limited_and_counted_but_clearing_is_not(bus, clock
     raised = [bus.publish(WarningRaised("k"), "node") for _ in range(50)]
     cleared = [bus.publish(WarningCleared("k"), "node") for _ in range(50)]
     assert (sum(map(bool, raised)), sum(map(bool, cleared))) == (20, 50)
-    assert bus.rate_limited == {"diagnostic": 30}
+    assert bus.losses == {"rate_limit": {"diagnostic": 30}}
     clock.advance(1)
     assert bus.publish(WarningRaised("k"), "node")
 

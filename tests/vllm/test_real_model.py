@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.support.client import data_of, ending, events_of, in_order, kinds
+from tests.support.collector import Collector
 from tests.support.vllm_server import HELLO, MODEL, VllmServer
 from tests.support.waiting import wait_until
 
@@ -14,9 +15,14 @@ from tests.support.waiting import wait_until
 @pytest.fixture(scope="module")
 def server(installed_from_wheel, tmp_path_factory):
     command = [installed_from_wheel, "serve", MODEL, "--enable-prompt-tokens-details"]
-    with VllmServer(command, tmp_path_factory.mktemp("real"), env={"PYTHONPATH": ""}) as server:
+    folder, collector = tmp_path_factory.mktemp("real"), Collector("grpc").listen()
+    export = {"endpoint": collector.endpoint, "protocol": "grpc", "export_interval": "200ms"}
+    settings = {**export, "steps_per_report": 10, "journal_dir": folder / "journal"}
+    with VllmServer(command, folder, env={"PYTHONPATH": ""}, **settings) as server:
+        server.collector = collector
         yield server.start()
         server.assert_clean()
+    collector.close()
 
 
 def engine_counts(timeline):
@@ -152,3 +158,27 @@ def test_metrics_keep_vllms_series_and_agree_with_them(server):
     assert server.metric(
         "gen_ai_server_request_duration_seconds_count", gen_ai_provider_name="vllm"
     )
+
+
+def test_a_request_is_traced_and_journalled_without_its_content(server):
+    messages = [{"role": "user", "content": "Repeat after me: xyzzy xyzzy xyzzy"}]
+    ask = {"messages": messages, "stop": ["plugh"], "extra_query": {"key": "xyzzy"}}
+    stream = server.chat(**ask, stream=True, max_tokens=12, extra_body={"ignore_eos": True})
+    list(stream)
+    assert server.collector.trace_of(stream.response).keys() == {
+        "request",
+        "queue",
+        "prefill",
+        "decode",
+    }
+    application = server.collector.spans("application")
+    events = dict(event for span in application for event in span.events)
+    assert "kv_cache_initialization_completed" in events
+    steps = events["engine_steps"]
+    assert steps["steps"] >= 10
+    assert 0 < steps["min_step_time_s"] <= steps["avg_step_time_s"] <= steps["max_step_time_s"]
+    (journal,) = (server.folder / "journal").iterdir()
+    wait_until(
+        lambda: f'"timeline":{{"id":"{server.ended(stream.response)["id"]}"' in journal.read_text()
+    )
+    assert not re.search("xyzzy|plugh", journal.read_text() + repr(server.collector.received))

@@ -49,6 +49,9 @@ class Exchange:
         self._inbox = Inbox(receive, self._on_body, self._on_disconnect)
         client_id = clean_text(self._headers.get(b"x-request-id", b"").decode(errors="replace"))
         self._record = runtime.requests.open(clean_text(path) or "/", route.operation, client_id)
+        if (find_parent := runtime.requests.find_trace_parent) is not None:
+            with runtime.faults.guard("tracing"):
+                self._record.trace_parent = find_parent(scope.get("headers", ()))
         self._outbox = Outbox(send, runtime, self._record, route.dialect, self._our_headers)
 
     async def run(self, app: ASGIApp) -> None:

@@ -1,12 +1,16 @@
 """One call that wraps a FastAPI or Starlette app in place."""
 
+from typing import Any
+
 from starlette.applications import Starlette
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp
 
 from inferpulse.asgi.middleware import Middleware
+from inferpulse.asgi.server_spans import needs_server_span, with_server_span
 from inferpulse.config import Config
 from inferpulse.events.clock import Clock
+from inferpulse.events.faults import Faults
 from inferpulse.pulse import Pulse
 
 _ATTRIBUTE = "_inferpulse_middleware"
@@ -46,6 +50,7 @@ class _StackBuilder:
         self._app = app
         self._middleware = middleware
         self._build = app.build_middleware_stack
+        self._traced: ASGIApp | None = None
 
     def __call__(self) -> ASGIApp:
         stack = self._build()
@@ -56,5 +61,23 @@ class _StackBuilder:
             # the error middleware on top, so we go just inside that.
             self._middleware.app, stack.app = stack.app, self._middleware
             return stack
-        self._middleware.app = stack
-        return self._middleware
+        middleware = self._middleware
+        if self._traced is not None:  # a rebuild: the instrumentation can be applied only once
+            middleware.app = stack
+            return self._traced
+        if (
+            isinstance(stack, ServerErrorMiddleware)
+            and type(stack.app).__name__ == "OpenTelemetryMiddleware"
+        ):
+            # It was applied before us. Inside its span, ours nest and our health polls make none.
+            traced: Any = stack.app
+            middleware.app, traced.app = traced.app, middleware
+            return stack
+        middleware.app = stack
+        try:
+            if needs_server_span(self._app, stack, middleware.pulse):
+                self._traced = with_server_span(self._app, middleware, middleware.pulse)
+                middleware._makes_server_span = True
+        except Exception as error:
+            Faults(strict=middleware.pulse.config.strict).record("tracing", error)
+        return self._traced or middleware

@@ -32,6 +32,7 @@ class Middleware:
         health = config.health_path
         self._probes = {health: False, f"{health}/ready": False, f"{health}/live": True}
         self._serving: Serving | None = None
+        self._makes_server_span = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "lifespan") or not _on_asyncio():
@@ -56,6 +57,7 @@ class Middleware:
     def _get_serving(self) -> Serving:
         if self._serving is None or self._serving.runtime.pid != os.getpid():
             self._serving = Serving(self.pulse, self.app)
+            self._serving.shares_provider = self._makes_server_span
         return self._serving
 
     async def _choose_handler(

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Scope
 from inferpulse.asgi.admin import Admin
 from inferpulse.asgi.app_health import AppHealth
 from inferpulse.asgi.responses import json_response
+from inferpulse.asgi.server_spans import share_provider
 from inferpulse.asgi.servers import Server, find_server
 from inferpulse.asgi.shutdown import Shutdown
 from inferpulse.node.agent import serve_agent
@@ -20,7 +21,6 @@ from inferpulse.pulse import Pulse
 
 APP_CHECK = "app:health"
 FIRST_ANSWER_WAIT_S = 0.5
-FLUSH_S = 5.0
 SUBSCRIBER_FLUSH_S = 0.5
 
 
@@ -29,6 +29,9 @@ class Serving:
         self.runtime = pulse._get_runtime()
         self.admin = Admin(self.runtime)
         self.is_open = False
+        # Set when we make the server span, which the app's own spans should then nest under.
+        self.shares_provider = False
+        self._opening: asyncio.Task[None] | None = None
         self._pulse = pulse
         self._app = app
         self._app_health: AppHealth | None = None
@@ -40,7 +43,12 @@ class Serving:
 
     async def open(self, scope: Scope) -> None:
         """The app is ready: its lifespan has started, or it has been sent a request."""
-        self.is_open = True
+        # A task, so that requests which arrive together all wait for the one start.
+        if self._opening is None or self._opening.cancelled():
+            self._opening = asyncio.create_task(self._open(scope), context=contextvars.Context())
+        await asyncio.shield(self._opening)
+
+    async def _open(self, scope: Scope) -> None:
         runtime, config = self.runtime, self.runtime.config
         runtime.start()
         state = getattr(scope.get("app", self._app), "state", None)
@@ -52,10 +60,17 @@ class Serving:
             self._tie_to_server(state)
         with runtime.faults.guard("start_up"):
             await self._attach_engine(state)
-        runtime.watch_hardware()
+        with runtime.faults.guard("start_up"):
+            runtime.watch_hardware()
+        with runtime.faults.guard("start_up"):
+            await asyncio.to_thread(runtime.open_exports)
+            traces = runtime.exports.otlp and runtime.exports.otlp.traces
+            if self.shares_provider and traces and traces.is_ours:
+                share_provider(traces.provider)
         self.adopt_loop()
         runtime.on_tick.append(self._tick)
         runtime.node.availability.set("starting", False)
+        self.is_open = True
 
     def adopt_loop(self) -> None:
         """Run our tasks on this loop. A test client may bring a new one with each request."""
@@ -105,7 +120,7 @@ class Serving:
         await asyncio.shield(self._finishing)
 
     async def close(self) -> None:
-        await self.finish(FLUSH_S)
+        await self.finish(self.runtime.config.export.export_timeout)
         if self._shutdown is not None:
             self._shutdown.stand_down()
         await asyncio.to_thread(self._pulse._retire, self.runtime, SUBSCRIBER_FLUSH_S)

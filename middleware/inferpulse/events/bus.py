@@ -3,7 +3,7 @@
 import heapq
 import secrets
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -35,7 +35,8 @@ class Bus:
         self.lock = threading.RLock()
         self.seq = 0
         self.subscriptions: tuple[Subscription, ...] = ()
-        self.rate_limited: Counter[Delivery] = Counter()
+        # Not yet reported, by consumer. Subscriptions count their own.
+        self.losses: defaultdict[str, Counter[Delivery]] = defaultdict(Counter)
         self.reducer_errors = 0
         self.last_reducer_error: tuple[str, str] | None = None
         self._unix_offset = clock.unix() - clock.monotonic()
@@ -126,6 +127,10 @@ class Bus:
         merged = heapq.merge(recent, progress, key=attrgetter("seq"))
         return [event for event in merged if event.seq > after_seq], forgotten
 
+    def count_loss(self, consumer: str, delivery: Delivery, count: int = 1) -> None:
+        with self.lock:
+            self.losses[consumer][delivery] += count
+
     def unix_time(self, monotonic: float) -> float:
         return self._unix_offset + monotonic
 
@@ -142,7 +147,7 @@ class Bus:
             opened_at, count = now, 0
         self._diagnostic_windows[kind.name] = (opened_at, count + 1)
         if count >= DIAGNOSTICS_PER_SECOND:
-            self.rate_limited["diagnostic"] += 1
+            self.count_loss("rate_limit", "diagnostic")
         return count >= DIAGNOSTICS_PER_SECOND
 
 

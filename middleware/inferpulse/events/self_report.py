@@ -50,7 +50,7 @@ class SelfReport:
         }
 
     def _report_losses(self, subscriptions: tuple[Subscription, ...]) -> None:
-        losses = {"rate_limit": self._bus.rate_limited}
+        losses = dict(self._bus.losses)
         losses.update((s.name, s.unreported) for s in subscriptions)
         dropped = {consumer: dict(counts) for consumer, counts in losses.items() if counts}
         for counts in losses.values():

@@ -48,6 +48,8 @@ class Subscription:
         self.closed = False
         self.disconnected = False
         self.lost = 0
+        # Of a further queue that its reader feeds.
+        self.downstream_fullness = 0.0
         self.unreported: Counter[Delivery] = Counter()
         self._wake = wake
         self._disconnect_when_full = disconnect_when_full
@@ -57,7 +59,7 @@ class Subscription:
 
     @property
     def fullness(self) -> float:
-        return len(self._queue) / self._limit
+        return max(len(self._queue) / self._limit, self.downstream_fullness)
 
     def offer(self, event: Event, kind: Kind) -> None:
         if self.closed or (self.accepts is not None and not self.accepts(event)):

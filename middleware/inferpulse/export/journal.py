@@ -86,7 +86,7 @@ class Journal:
         return msgspec.json.encode(line) + b"\n"
 
     def _write(self, lines: list[bytes]) -> bool:
-        """Tries until it works or the process ends. Meanwhile the queue fills, and counts losses."""
+        """Tries until it works or we close. Meanwhile the queue fills, and counts its losses."""
         while True:
             try:
                 self._files.append(lines)

@@ -1,6 +1,7 @@
 """Counters and histograms of requests, kept up to date from their events."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
@@ -81,6 +82,7 @@ class RequestMetrics:
     def __init__(self, bus: Bus) -> None:
         self.provider = "unknown"
         self.inter_token = Histogram(INTER_TOKEN.bounds)
+        self.on_sample: Callable[[Metric, Labels, float], None] | None = None
         self.output_tokens = 0
         # Ended requests that generated something, in a number of tokens that is not known.
         self.uncounted_requests = 0
@@ -154,3 +156,5 @@ class RequestMetrics:
         if (histogram := points.get(labels)) is None:
             histogram = points[labels] = Histogram(metric.bounds)
         histogram.observe(value)
+        if self.on_sample is not None:
+            self.on_sample(metric, labels, value)

@@ -26,7 +26,13 @@ class Node:
         self, config: Config, bus: Bus, state: State, engine_has_work: Callable[[], bool]
     ) -> None:
         self.availability = Availability(bus, config.unready_on, config.restart_on)
-        self.engine = EngineState(bus, self.availability, config.stall_timeout, engine_has_work)
+        self.engine = EngineState(
+            bus,
+            self.availability,
+            config.stall_timeout,
+            config.export.steps_per_report,
+            engine_has_work,
+        )
         self.admission = Admission(
             config.max_concurrent,
             config.max_queue,

@@ -10,6 +10,7 @@ from inferpulse.events.kinds.kv_cache import CachePressureCleared, CachePressure
 from inferpulse.events.kinds.node import AvailableModelSetChanged, AvailableStageSetChanged
 from inferpulse.node.availability import Availability
 from inferpulse.node.stall import StallTimer
+from inferpulse.node.step_windows import StepTimes, StepWindows
 
 KV_HIGH_MARK = 0.9
 KV_LOW_MARK = 0.75
@@ -40,8 +41,10 @@ class EngineState:
         bus: Bus,
         availability: Availability,
         stall_timeout: float,
+        steps_per_window: int,
         has_work: Callable[[], bool],
     ) -> None:
+        self.windows = StepWindows(steps_per_window)
         self.facts = EngineFacts()
         self.has_work = has_work
         # Whether every step is reported, so that silence means a stall.
@@ -58,11 +61,16 @@ class EngineState:
         self._availability = availability
         self._loads: dict[int, Load] = {}
         self._steps_at_tick = 0
+        self._busy_since: float | None = None
         self._timer = StallTimer(stall_timeout)
         bus.consume(["cache_trim"], self._on_preemption)
 
-    def step(self, load: Load, rank: int = 0, steps: int = 1) -> None:
+    def step(
+        self, load: Load, rank: int = 0, steps: int = 1, times: StepTimes | None = None
+    ) -> None:
         self._loads[rank] = load
+        if self.windows.wanted and steps:
+            self._add_to_window(load, steps, times)
         self.steps += steps
         if steps and self._availability.holds("engine_stalled"):
             self._availability.set("engine_stalled", False)
@@ -103,6 +111,8 @@ class EngineState:
         steps, before = self.steps, self._steps_at_tick
         self._steps_at_tick = steps
         owes_step = self.reports_steps and not resting and self.has_work()
+        if not owes_step:
+            self._busy_since = None
         if self._timer.stalled(now, has_work=owes_step, advanced=steps != before) and owes_step:
             self._availability.set("engine_stalled", True)
         elif steps != before:
@@ -113,6 +123,14 @@ class EngineState:
         if (stages := [] if resting else self.stages) != self.stages_now:
             self.stages_now = stages
             self._bus.publish(AvailableStageSetChanged(list(stages)), "engine")
+
+    def _add_to_window(self, load: Load, steps: int, times: StepTimes | None) -> None:
+        with self._bus.lock:
+            now = self._bus.clock.monotonic()
+            if times is None and steps == 1 and self._busy_since is not None:
+                times = StepTimes(1, took := now - self._busy_since, took, took)
+            self._busy_since = None if load.running == 0 else now
+            self.windows.add(now, steps, times, load.running)
 
     def _fullest_cache(self) -> float:
         if self.load().kv_usage is None:

@@ -49,6 +49,8 @@ class Record:
     # Whether the answer streams: what the request asked for, until the response shows it.
     stream: bool | None = None
     status_code: int | None = None
+    # OpenTelemetry's span context, which means nothing to the tracker.
+    trace_parent: object = None
 
     admission: Phase | None = None
     admission_ahead: int | None = None

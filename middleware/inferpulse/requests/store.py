@@ -3,7 +3,7 @@
 import itertools
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVarTuple
 
 from inferpulse.events.bus import Bus
@@ -24,6 +24,8 @@ class RequestStore:
         self.context = context
         self.in_flight: dict[str, Record] = {}
         self.on_settled: list[Callable[[Record], None]] = []
+        # Set while requests are traced. It takes the request's headers.
+        self.find_trace_parent: Callable[[Iterable[tuple[bytes, bytes]]], object] | None = None
         self._history = {name: deque[Record](maxlen=size) for name, size in HISTORY.items()}
         self._numbers = itertools.count(secrets.randbits(32))
 

@@ -13,6 +13,7 @@ from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
 from inferpulse.events.kinds.prefill import PromptCacheRestoreError
 from inferpulse.events.kinds.resource import ComputeFailure
 from inferpulse.node.engine import Load
+from inferpulse.node.step_windows import StepTimes
 from inferpulse.requests import engine_reports
 from inferpulse.runtime import Runtime
 
@@ -84,10 +85,13 @@ class CoreFacts:
             sequences.unknown.add(f"fact:{name}")
 
     def _sample(
-        self, rank: int, steps: int, running: int, waiting: int, usage: float, evicted: int
+        self, rank: int, times: Any, running: int, waiting: int, usage: float, evicted: int
     ) -> None:
         self.evicted_blocks += evicted
-        self._runtime.node.engine.step(Load(running, waiting, usage), rank, steps)
+        timed = StepTimes(*times) if times else None
+        self._runtime.node.engine.step(
+            Load(running, waiting, usage), rank, timed.steps if timed else 0, timed
+        )
 
     def _import_failed(self, binding: Binding, at: float, recomputed: bool) -> None:
         note = self._sequences.note

@@ -29,7 +29,10 @@ class SchedulerHooks:
         self._prefilling: dict[str, tuple[Any, int]] = {}
         self._preempted: dict[str, Any] = {}
         self._broken: set[str] = set()
-        self._steps = self._evicted = 0
+        self._evicted = 0
+        self._step_times: list[float] = []
+        # When the step in progress began; 0 while the engine is idle.
+        self._step_began = 0.0
         self._sample_due = 0.0
         self._counts = (0, 0)
 
@@ -58,6 +61,7 @@ class SchedulerHooks:
             patcher.wrap(scheduler.connector, lookup, ["request"], failed=self._on_lookup_error)
 
     def _on_schedule(self, output: Any, *_: Any, **__: Any) -> None:
+        self._step_began = self._step_began or monotonic()
         if not (output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs):
             return
         requests = self._scheduler.requests
@@ -84,13 +88,14 @@ class SchedulerHooks:
         self._prefilling[request.request_id] = request, computed
 
     def _on_step(self, result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
-        self._steps += 1
         if scheduler_output.scheduled_encoder_inputs:
             for request_id in scheduler_output.scheduled_encoder_inputs:
                 self._note_by_id(request_id, "media_completed")
         if self._prefilling:
             self._note_prefill_chunks()
         now, counts = monotonic(), self._scheduler.get_request_counts()
+        self._step_times.append(now - (self._step_began or now))
+        self._step_began = now if counts[0] else 0.0
         if self._pending or now >= self._sample_due or counts != self._counts:
             self._flush(now)
 
@@ -143,6 +148,7 @@ class SchedulerHooks:
             self._announce("reset")
 
     def _on_pause(self, result: None, pause_state: Any) -> None:
+        self._step_began = 0.0
         self._announce("paused", pause_state.name != "UNPAUSED")
 
     def _on_lookup_error(self, error: Exception, request: Any, *_: Any, **__: Any) -> None:
@@ -178,10 +184,12 @@ class SchedulerHooks:
         """Send the facts, each batch with a sample of the load that also counts the steps."""
         self._counts = self._scheduler.get_request_counts()
         usage = self._scheduler.get_kv_cache_usage()
-        sample = ("sample", None, now, self._steps, *self._counts, usage, self._evicted)
-        if self._steps:
+        steps, self._step_times = self._step_times, []
+        times = (len(steps), sum(steps), min(steps), max(steps)) if steps else None
+        sample = ("sample", None, now, times, *self._counts, usage, self._evicted)
+        if steps:
             self._sample_due = now + SAMPLE_INTERVAL_S
-        self._steps = self._evicted = 0
+        self._evicted = 0
         pending, self._pending = self._pending, defaultdict(list)
         for client in self.clients:
             self._send(client, [sample, *pending[client]])

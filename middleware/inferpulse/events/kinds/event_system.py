@@ -29,7 +29,8 @@ class EventsSampled(Payload):
 
 @kind("state", "bus")
 class EventsDroppedByClass(Payload):
-    """Events were lost since the last report, by consumer and delivery class."""
+    """Events were lost since the last report, by consumer and delivery class. An exporter's
+    lost spans and log records count as `state`."""
 
     dropped: dict[str, dict[Delivery, int]] = msgspec.field(default_factory=dict)
 

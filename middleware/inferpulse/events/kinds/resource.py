@@ -106,7 +106,7 @@ class MemoryPressureCleared(Memory):
     """The pool has room again."""
 
 
-@kind("terminal", "engine", "wire", "host")
+@kind("terminal", "engine", "wire", "host", "training")
 class OutOfMemoryCondition(Memory):
     """An allocation failed, or the kernel killed a process. `used_bytes` and `total_bytes` are
     the pool's last reading; `requests` are the ids in flight (the oldest 256)."""

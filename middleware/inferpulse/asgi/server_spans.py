@@ -1,0 +1,97 @@
+"""Puts our middleware under exactly one server span, making that span if nobody else does."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
+
+from inferpulse.export.destinations import find_destination
+from inferpulse.pulse import Pulse
+
+_OTEL_MIDDLEWARE = "OpenTelemetryMiddleware"
+
+
+def _find_otel_middleware(stack: Any) -> Any:
+    return next(
+        (layer for layer in _layers(stack) if type(layer).__name__ == _OTEL_MIDDLEWARE), None
+    )
+
+
+def needs_server_span(app: Starlette, stack: ASGIApp, pulse: Pulse) -> bool:
+    if find_destination(pulse.config.export, "traces") is None or _find_otel_middleware(stack):
+        return False
+    # Newer FastAPI traces by itself once the app has given it a provider, or asked it to make one.
+    native = getattr(app, "_native_telemetry", None)
+    settings = getattr(native, "config", None) or {}
+    is_ours = type(_global_provider()).__module__.startswith("inferpulse.")
+    enabled = native is not None and not is_ours and native.enabled()
+    return not (settings.get("tracing") and (enabled or settings.get("auto_configure")))
+
+
+def with_server_span(app: Any, inner: ASGIApp, pulse: Pulse) -> ASGIApp:
+    """The official instrumentation around `inner`, less its span for each chunk, its metrics,
+    and anything that a client wrote."""
+    from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
+    from opentelemetry.metrics import NoOpMeterProvider
+
+    from inferpulse.export.otlp.safe_tracing import LateProvider
+
+    def provider() -> Any:
+        otlp = pulse._get_runtime().exports.otlp
+        return otlp.traces.provider if otlp and otlp.traces else None
+
+    config = pulse.config
+    paths = (config.health_path, config.metrics_path, config.pulse_path)
+    excluded = [f"{re.escape(path)}(/|$)" for path in paths]
+    theirs = os.environ.get("OTEL_PYTHON_FASTAPI_EXCLUDED_URLS") or os.environ.get(
+        "OTEL_PYTHON_EXCLUDED_URLS"
+    )
+    builder, app.build_middleware_stack = (
+        app.build_middleware_stack,
+        lambda: ServerErrorMiddleware(inner),
+    )
+    try:
+        FastAPIInstrumentor.instrument_app(
+            app,
+            tracer_provider=LateProvider(provider, scrubs=lambda name: True),
+            meter_provider=NoOpMeterProvider(),
+            excluded_urls=",".join(filter(None, [*excluded, theirs])),
+            exclude_spans=["receive", "send"],
+        )
+        stack: ASGIApp = app.build_middleware_stack()
+    finally:
+        app.build_middleware_stack = builder
+    return stack
+
+
+def share_provider(provider: Any) -> None:
+    """Let the app's own spans use our provider. The global can be set only once, so what is set
+    follows whichever instance started last."""
+    from opentelemetry import trace
+
+    from inferpulse.export.otlp.safe_tracing import LateProvider
+
+    current = trace.get_tracer_provider()
+    if isinstance(current, LateProvider):
+        current.resolve = lambda: provider
+    elif isinstance(current, trace.ProxyTracerProvider):
+        # Having a provider wakes FastAPI's own telemetry, so its spans are ones that we cause.
+        trace.set_tracer_provider(LateProvider(lambda: provider, lambda name: name == "fastapi"))
+
+
+def _global_provider() -> Any:
+    from opentelemetry import trace
+
+    return trace.get_tracer_provider()
+
+
+def _layers(stack: Any) -> Iterator[Any]:
+    for _ in range(100):  # an `app` attribute may lead in a circle
+        if stack is None:
+            return
+        yield stack
+        stack = getattr(stack, "app", None)

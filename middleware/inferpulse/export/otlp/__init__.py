@@ -1,0 +1,1 @@
+"""OTLP traces, metrics and logs. Imported only when there is somewhere to send them."""

@@ -1,0 +1,81 @@
+"""A server's `application` span: its settings, its start-up, later changes and engine steps.
+
+A span is exported only when it ends, and a server runs for weeks. So a span is cut at each flush
+that has something to say, and the next one continues in the same trace.
+"""
+
+import time
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Tracer
+
+from inferpulse.config import Config
+from inferpulse.events.bus import Bus
+from inferpulse.events.event import Event
+from inferpulse.export.otlp.attributes import flatten, nanoseconds
+from inferpulse.node.step_windows import StepWindow, StepWindows
+
+KINDS = frozenset(
+    {
+        "node_starting",
+        "node_accepting_requests",
+        "node_draining",
+        "node_stopped",
+        "backend_initialization_started",
+        "backend_initialization_completed",
+        "backend_initialization_failed",
+        "backend_fallback_activated",
+        "cpu_fallback_activated",
+        "kv_cache_initialization_started",
+        "kv_cache_initialization_completed",
+        "resource_allocation_completed",
+        "device_selected",
+        "available_model_set_changed",
+        "available_stage_set_changed",
+    }
+)
+
+
+class ApplicationSpan:
+    def __init__(self, tracer: Tracer, config: Config, bus: Bus, steps: StepWindows) -> None:
+        self._tracer = tracer
+        self._bus = bus
+        self._steps = steps
+        steps.wanted = True
+        settings = config.model_dump(
+            mode="json", exclude={"admin_token": True, "export": {"endpoint"}}
+        )
+        self._settings = flatten(settings, "inferpulse.config.")
+        self._first: Context | None = None
+
+    def record(self, events: list[Event]) -> None:
+        entries = [
+            (e.kind, flatten(e.data), nanoseconds(e.time)) for e in events if e.kind in KINDS
+        ]
+        while self._steps.closed:
+            entries.append(self._describe(self._steps.closed.popleft()))
+        if not entries:
+            return
+        times = [at for _, _, at in entries]
+        span = self._tracer.start_span(
+            "application",
+            self._first or Context(),
+            attributes=self._settings if self._first is None else None,
+            start_time=min(times),
+        )
+        self._first = self._first or trace.set_span_in_context(span, Context())
+        for entry in entries:
+            span.add_event(*entry)
+        span.end(max(*times, time.time_ns()))
+
+    def _describe(self, window: StepWindow) -> tuple[str, dict[str, object], int]:
+        times = window.times
+        aggregate = {
+            "steps": window.steps,
+            "avg_step_time_s": times and times.total_s / times.steps,
+            "min_step_time_s": times and times.min_s,
+            "max_step_time_s": times and times.max_s,
+            "avg_running_sequences": window.mean_running,
+        }
+        return "engine_steps", flatten(aggregate), nanoseconds(self._bus.unix_time(window.ended_at))

@@ -1,0 +1,44 @@
+"""Our values in OpenTelemetry's terms."""
+
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+from inferpulse.export_config import ExportConfig
+
+SCOPE = "inferpulse"
+
+
+def nanoseconds(unix_time: float) -> int:
+    return int(unix_time * 1e9)
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """An attribute cannot be null or nested, so unknowns are left out and keys are joined."""
+    flat: dict[str, Any] = {}
+    for name, value in data.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        elif isinstance(value, list | tuple) and not all(isinstance(item, str) for item in value):
+            flat[prefix + name] = msgspec.json.encode(value).decode()
+        elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+            flat[prefix + name] = str(value)
+        elif value is not None:
+            flat[prefix + name] = value
+    return flat
+
+
+def build_resource(config: ExportConfig, instance: str) -> Resource:
+    defaults: dict[str, Any] = {
+        "service.name": SCOPE,
+        "service.instance.id": instance,
+        "host.name": socket.gethostname(),
+        "process.pid": os.getpid(),
+    }
+    named = {"service.name": config.service_name} if config.service_name else {}
+    from_variables = OTELResourceDetector().detect().attributes
+    return Resource.create({**defaults, **from_variables, **config.resource_attributes, **named})

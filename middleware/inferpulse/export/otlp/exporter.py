@@ -1,0 +1,187 @@
+"""When OTLP data is built and sent: on an interval, after enough samples, and at the end."""
+
+import asyncio
+import threading
+import time
+
+from inferpulse.config import Config
+from inferpulse.events.bus import Bus
+from inferpulse.events.event import Event
+from inferpulse.events.kinds.event_system import EventsSampled
+from inferpulse.events.subscription import Subscription
+from inferpulse.export.destinations import Destination, Signal
+from inferpulse.export.health import ExporterHealth
+from inferpulse.export.otlp.application_span import ApplicationSpan
+from inferpulse.export.otlp.attributes import build_resource
+from inferpulse.export.otlp.logs import Logs, is_logged
+from inferpulse.export.otlp.metrics import AppMeter, to_otlp
+from inferpulse.export.otlp.sender import Sender
+from inferpulse.export.otlp.traces import Traces, find_parent
+from inferpulse.export.sources import Sources
+from inferpulse.requests.record import Record
+
+FORCED_FLUSH_GAP_S = 1.0
+
+
+class OtlpExport:
+    def __init__(
+        self,
+        config: Config,
+        bus: Bus,
+        health: ExporterHealth,
+        sources: Sources,
+        destinations: dict[Signal, Destination],
+        serving: bool,
+    ) -> None:
+        self._config = export = config.export
+        self._bus = bus
+        self._sources = sources
+        self._destinations = destinations
+        self._resource = build_resource(export, bus.instance)
+        self._started_ns = time.time_ns()
+        self._senders = {
+            signal: Sender(where, export, health, self._count_loss)
+            for signal, where in destinations.items()
+            if where.protocol is not None
+        }
+        self.traces = self._logs = self._app_meter = self._application = None
+        if where := destinations.get("traces"):
+            self.traces = Traces(where, export, self._resource, bus, sources, self._count_loss)
+            if serving:  # a job has an application span of its own
+                self._application = ApplicationSpan(self.traces.tracer, config, bus, sources.steps)
+        if where := destinations.get("logs"):
+            self._logs = Logs(where, self._resource)
+        if (where := destinations.get("metrics")) and where.protocol is None:
+            self._app_meter = AppMeter(
+                where.app_provider, sources.request_metrics, self._count_loss
+            )
+        self._samples = self._reported_sampled_out = 0
+        self._flushed_at, self._forced_at = time.monotonic(), -FORCED_FLUSH_GAP_S
+        # Without a server and without async export, the caller's samples drive the interval too.
+        self._in_background = serving or export.async_export
+        self._building = threading.Lock()
+        self._wanted, self._closing = threading.Event(), threading.Event()
+        self._events = Subscription("otlp", lambda: None, is_logged, internal=True)
+        with bus.lock:
+            self._earlier = [event for event in bus.replay()[0] if is_logged(event)]
+            bus.attach(self._events)
+            sources.requests.on_settled.append(self._request_ended)
+            sources.requests.find_trace_parent = find_parent if self.traces else None
+        self._thread = threading.Thread(target=self._run, name="inferpulse-otlp", daemon=True)
+        self._thread.start()
+
+    def add_samples(self, count: int) -> None:
+        """From a caller that holds no lock, and that may be asked to do the flush."""
+        self._samples += count
+        if self._config.async_export or _on_event_loop():
+            if self._batch_is_full() or (not self._in_background and self._interval_is_over()):
+                self._wanted.set()
+        elif self._interval_is_over() or (self._batch_is_full() and self._forced_wait() <= 0):
+            self._forced_at = time.monotonic()
+            self._flush_here()
+
+    def report(self) -> None:
+        if self.traces and (count := self.traces.sampled_out - self._reported_sampled_out):
+            self._reported_sampled_out += count
+            self._bus.publish(EventsSampled(count), "export")
+        fullest = max((sender.fullness for sender in self._senders.values()), default=0)
+        self._events.downstream_fullness = fullest
+
+    def close(self, deadline: float) -> None:
+        self._closing.set()
+        self._wanted.set()
+        for join in (self._thread.join, *(sender.join for sender in self._senders.values())):
+            join(max(deadline - time.monotonic(), 0))
+
+    def _request_ended(self, record: Record) -> None:
+        if self.traces is not None:
+            self.traces.request_ended(record)
+        self._samples += 1
+        if self._batch_is_full():
+            self._wanted.set()
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            due_in = self._flushed_at + self._config.export_interval - time.monotonic()
+            if self._wanted.wait(max(due_in, 0) if self._in_background else None):
+                self._closing.wait(self._forced_wait())
+                self._forced_at = time.monotonic()
+            elif not self._interval_is_over():
+                continue
+            self._wanted.clear()
+            if not self._closing.is_set():
+                self._build()
+                for sender in self._senders.values():
+                    sender.send_soon()
+        self._build()
+        self._events.close()
+        for sender in self._senders.values():
+            sender.close()
+        self._flush_app_providers()
+
+    def _flush_here(self) -> None:
+        self._build()
+        for sender in self._senders.values():
+            sender.send_now()
+
+    def _build(self) -> None:
+        with self._building:
+            self._samples, self._flushed_at = 0, time.monotonic()
+            events, self._earlier = self._earlier, []
+            while more := self._events.take():
+                events += more
+            for build in (self._build_traces, self._build_logs, self._build_metrics):
+                try:
+                    build(events)
+                except Exception as error:
+                    self._bus.faults.note("otlp", error)
+
+    def _build_traces(self, events: list[Event]) -> None:
+        if self._application is not None:
+            self._application.record(events)
+        if self.traces is not None:
+            self.traces.record_requests()
+            if "traces" in self._senders:
+                self._senders["traces"].add(self.traces.take_spans())
+
+    def _build_logs(self, events: list[Event]) -> None:
+        if self._logs is not None and (records := self._logs.record(events)):
+            self._senders["logs"].add(records)
+
+    def _build_metrics(self, events: list[Event]) -> None:
+        if self._app_meter is not None:
+            self._app_meter.record(self._sources.collect())
+        elif "metrics" in self._senders:
+            snapshot = to_otlp(self._sources.collect(), self._resource, self._started_ns)
+            self._senders["metrics"].add([snapshot])
+
+    def _flush_app_providers(self) -> None:
+        """Uvicorn ends by raising SIGTERM again, so their own exit handlers never run."""
+        if self.traces is not None:
+            self.traces.close()
+        for where in self._destinations.values():
+            try:
+                if (flush := getattr(where.app_provider, "force_flush", None)) is not None:
+                    flush(int(self._config.export_timeout * 1000))
+            except Exception as error:
+                self._bus.faults.note("app_provider", error)
+
+    def _batch_is_full(self) -> bool:
+        return 0 < self._config.max_batch_size <= self._samples
+
+    def _interval_is_over(self) -> bool:
+        return time.monotonic() - self._flushed_at >= self._config.export_interval
+
+    def _forced_wait(self) -> float:
+        return max(self._forced_at + FORCED_FLUSH_GAP_S - time.monotonic(), 0)
+
+    def _count_loss(self, consumer: str, count: int) -> None:
+        self._bus.count_loss(consumer, "state", count)
+
+
+def _on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
