@@ -69,6 +69,18 @@ def test_sigterm_lets_a_stream_finish_refuses_new_work_and_exits_with_0(upstream
         assert "Traceback" not in proxy.log
 
 
+def test_an_untracked_request_that_never_ends_does_not_spoil_the_exit(upstream, tmp_path):
+    # The export's timeout only puts off the forced exit, for a loaded machine.
+    settings = {"drain_timeout": 0, "export_timeout": 30}
+    with ProcessServer([*PROXY, upstream.url], tmp_path, **settings) as proxy:
+        send(proxy.wait_until_ready(), "GET /download")
+        call = upstream.take()
+        proxy.terminate()
+        assert proxy.process.wait(30) == 0
+        assert call.hung_up()
+        assert "Traceback" not in proxy.log
+
+
 def test_secrets_reach_the_upstream_and_no_log_event_or_error(upstream, tmp_path):
     url = upstream.url.replace("//", "//user:secret%40word@")
     basic = base64.b64encode(b"user:secret@word").decode()

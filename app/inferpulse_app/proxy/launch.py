@@ -1,5 +1,6 @@
 """Runs the proxy in this process, under uvicorn."""
 
+import asyncio
 import logging
 import math
 import resource
@@ -112,4 +113,6 @@ def _greet(
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
+        return False  # cut at shutdown, which uvicorn has already said in one line
     return not str(record.msg).startswith(_EXPECTED_COMPLAINTS)
