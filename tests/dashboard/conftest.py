@@ -19,8 +19,10 @@ def dashboard(browser, serve):
     """Opens a node's dashboard. The test fails on a script error or a breach of the policy."""
     opened = []
 
-    def open_dashboard(node, *, path="/pulse/", fragment=None, **options):
+    def open_dashboard(node, *, path="/pulse/", fragment=None, own_clock=False, **options):
         context = browser.new_context(**{"viewport": {"width": 1400, "height": 1000}, **options})
+        if own_clock:
+            context.clock.install()
         opened.append(Dashboard(context.new_page(), node))
         opened[-1].visit(path, fragment)
         return opened[-1]

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 import inferpulse
 from inferpulse.asgi.event_stream import MAX_STREAMS
+from inferpulse.events.bus import REPLAY_EVENTS
 from tests.dashboard.driving import finish, hook
 from tests.support.client import TOKEN
 from tests.support.scripted_app import create_app
@@ -100,10 +101,10 @@ def test_it_says_when_the_node_is_gone_and_finds_the_cause_after_a_restart(dashb
         expect(board.details.get_by_role("button", name="culprit")).to_be_visible()
 
 
-def test_a_broken_stream_is_shown_and_resumed_without_listing_again(serve, dashboard):
+def test_a_broken_stream_is_shown_and_resumed_and_only_a_loss_lists_again(serve, dashboard):
     node = serve()
     finish(node, "before")
-    board = dashboard(node)
+    board = dashboard(node, own_clock=True)
     streams = node.app._inferpulse_middleware._serving.admin.streams
     streams.close_all()
     expect(board.page.locator("#trouble")).to_contain_text("event stream is interrupted")
@@ -114,6 +115,16 @@ def test_a_broken_stream_is_shown_and_resumed_without_listing_again(serve, dashb
     expect(board.page.locator("#trouble")).to_be_hidden()
     expect(board.rows).to_have_count(2)
     assert len(board.listings) == 1
+
+    streams.close_all()
+    expect(board.page.locator("#trouble")).to_be_visible()
+    finish(node, "forgotten")
+    for _ in range(REPLAY_EVENTS):
+        node.pulse.emit("custom.noise")
+    board.page.clock.fast_forward(10_000)  # the least time between two listings
+    streams.closing = False
+    expect(board.row("forgotten")).to_contain_text("completed")
+    assert len(board.listings) == 2
 
 
 def test_a_refused_stream_gives_the_nodes_own_reason(serve, dashboard):

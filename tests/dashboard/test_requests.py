@@ -45,9 +45,12 @@ def test_a_preempted_request_is_drawn_live_as_the_node_recorded_it(serve, dashbo
     assert len(set(colours[1:])) == len(shares)
 
 
-def test_a_request_that_was_in_flight_when_the_page_opened_goes_on(serve, dashboard, clock):
+def test_a_request_from_before_the_page_opened_goes_on_by_its_first_sequence(
+    serve, dashboard, clock
+):
     node = serve(clock=clock)
-    request = Stepped(node, clock, "early", *PREEMPTED)
+    second = [hook("queued", index=1), hook("prefill_started", index=1)]
+    request = Stepped(node, clock, "early", *PREEMPTED[:-1], [*second, *PREEMPTED[-1]])
     for _ in range(4):
         request.go_on(after=1)
     board = dashboard(node)
@@ -55,6 +58,8 @@ def test_a_request_that_was_in_flight_when_the_page_opened_goes_on(serve, dashbo
     request.go_on(after=1)
     expect(board.row("early")).to_contain_text("completed")
     board.expect_bars("early", "queue", "prefill", "decode", "preempted", "decode")
+    board.row("early").click()
+    expect(board.details.locator(".sequence")).to_contain_text(["Sequence 0", "Sequence 1"])
 
 
 def test_without_an_engine_it_claims_no_queue_prefill_or_tokens(serve, dashboard, clock):
@@ -92,6 +97,8 @@ def test_search_takes_any_id_and_says_when_there_is_none(serve, dashboard):
         board.search(f" {text} ")
         expect(board.details).to_contain_text(ours)
     expect(board.rows).to_have_attribute("aria-selected", "true")
+    board.search("..")
+    expect(board.details).to_contain_text("cannot put the id")
 
 
 def test_text_that_a_client_chose_stays_text(serve, dashboard):

@@ -52,7 +52,10 @@ async function send(method, path, watchdog, headers = {}) {
     if (response.ok) return response;
     const body = await response.json().catch(() => null);
     if (response.status !== 401) {
-      throw new ApiError(body?.error?.message ?? `The answer was HTTP ${response.status}.`, response.status);
+      throw new ApiError(
+        body?.error?.message ?? `The answer was HTTP ${response.status}.`,
+        response.status,
+      );
     }
     watchdog.stop();
     refuseToken(token);
@@ -71,7 +74,12 @@ export async function call(method, path) {
 }
 
 export const get = (path) => call("GET", path);
-export const getTimeline = (id) => get(`requests/${encodeURIComponent(id)}`);
+
+export async function getTimeline(id) {
+  if (id === "." || id === "..")
+    throw new ApiError(`A browser cannot put the id "${id}" in a URL.`);
+  return get(`requests/${encodeURIComponent(id)}`);
+}
 
 // Yields the frames of each read as `{id, data}`. A read may hold none, as the first one can.
 export async function* readEvents(lastId) {

@@ -23,7 +23,8 @@ export function swatch(name) {
   return node;
 }
 
-export const legend = () => Object.entries(LEGEND).map(([name, label]) => el("span", "", swatch(name), label));
+export const legend = () =>
+  Object.entries(LEGEND).map(([name, label]) => el("span", "", swatch(name), label));
 
 // The track covers `span` seconds from `origin`. The request runs from `start` to `end`.
 export function drawBars(track, { phases, start, end }, origin, span) {

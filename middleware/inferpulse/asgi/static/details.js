@@ -74,7 +74,8 @@ export class Details {
     } catch (error) {
       if (error.status !== 404 || id.length < SHORTEST_PREFIX) throw error;
       const matches = this.requests.all.filter((request) => request.id.startsWith(id));
-      if (matches.length > 1) throw new Error(`${matches.length} ids start with ${id}. Type more of it.`);
+      if (matches.length > 1)
+        throw new Error(`${matches.length} ids start with ${id}. Type more of it.`);
       if (!matches.length) throw error;
       return getTimeline(matches[0].id);
     }

@@ -24,7 +24,8 @@ export class Feed {
 
   constructor(onOpen) {
     this.onOpen = onOpen;
-    for (const id of ["feed-filter", "feed-scope"]) byId(id).addEventListener("input", () => this.#drawLines());
+    for (const id of ["feed-filter", "feed-scope"])
+      byId(id).addEventListener("input", () => this.#drawLines());
     byId("feed-pause").addEventListener("click", ({ currentTarget }) => {
       this.#paused = !this.#paused;
       currentTarget.ariaPressed = String(this.#paused);
@@ -53,7 +54,10 @@ export class Feed {
       .filter(({ kind, request_id }) => kind.includes(text) || request_id?.includes(text))
       .slice(-SHOWN)
       .reverse();
-    setChildren(byId("feed"), events.map((event) => this.#line(event)));
+    setChildren(
+      byId("feed"),
+      events.map((event) => this.#line(event)),
+    );
     setMessage(byId("no-events"), events.length ? null : "No event matches.");
   }
 

@@ -3,7 +3,10 @@
 export const UNKNOWN = "unknown";
 const MAX_ITEMS = 8;
 
-const known = (format) => (value, otherwise = UNKNOWN) => (value == null ? otherwise : format(value));
+const known =
+  (format) =>
+  (value, otherwise = UNKNOWN) =>
+    value == null ? otherwise : format(value);
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const two = (number) => String(number).padStart(2, "0");
 
@@ -24,7 +27,11 @@ export const duration = known((seconds) => {
 });
 
 export function roughDuration(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([one]) => seconds >= 2 * one) ?? [1, "s"];
+  const [size, unit] = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+  ].find(([one]) => seconds >= 2 * one) ?? [1, "s"];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 

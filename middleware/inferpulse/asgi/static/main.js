@@ -47,7 +47,8 @@ const connection = new Connection({
     heardAt = event.time;
     requests.apply(event);
     feed.add(event);
-    if (event.kind === "first_token_produced") plots.addFirstToken(event.request_id, event.time, event.data.ttft_s);
+    if (event.kind === "first_token_produced")
+      plots.addFirstToken(event.request_id, event.time, event.data.ttft_s);
   },
   onGap(gap) {
     missingSince ??= heardAt;

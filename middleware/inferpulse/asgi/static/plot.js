@@ -28,7 +28,14 @@ export class Plot {
     this.#svg.setAttribute("aria-hidden", "true");
     const area = el("div", "area", this.#svg, this.#top, this.#blank, this.#cursor);
     const ends = el("div", "ends", this.#span, el("span", "", "now"));
-    this.node = el("article", "card plot", el("header", "", this.#title, this.#value), this.#note, area, ends);
+    this.node = el(
+      "article",
+      "card plot",
+      el("header", "", this.#title, this.#value),
+      this.#note,
+      area,
+      ends,
+    );
     area.addEventListener("pointermove", (event) => {
       const box = area.getBoundingClientRect();
       this.#pointer = (event.clientX - box.left) / box.width;
@@ -44,11 +51,17 @@ export class Plot {
   draw(view) {
     this.#view = view;
     const { title, value, note, blank, series, now, span } = view;
-    const shown = series.map((one) => ({ ...one, points: one.points.filter(({ time }) => time >= now - span) }));
-    const values = shown.flatMap(({ points }) => points.map((point) => point.value)).filter((v) => v != null);
+    const shown = series.map((one) => ({
+      ...one,
+      points: one.points.filter(({ time }) => time >= now - span),
+    }));
+    const values = shown
+      .flatMap(({ points }) => points.map((point) => point.value))
+      .filter((v) => v != null);
     const max = this.max ?? roundUp(Math.max(...values, 0) || 1);
     const x = (time) => Math.min(1 - (now - time) / span, 1);
-    const place = (point) => `${(x(point.time) * SIZE).toFixed(1)} ${((1 - point.value / max) * SIZE).toFixed(1)}`;
+    const place = (point) =>
+      `${(x(point.time) * SIZE).toFixed(1)} ${((1 - point.value / max) * SIZE).toFixed(1)}`;
     this.#svg.replaceChildren(...shown.map((one) => path(one, place)));
     setText(this.#title, title);
     setText(this.#value, value);
@@ -56,7 +69,8 @@ export class Plot {
     setText(this.#top, values.length ? this.format(max) : "");
     setText(this.#blank, values.length ? "" : blank);
     setText(this.#span, `${span / 60} min ago`);
-    const pointed = this.#pointer === null ? null : this.#readAt(shown, now - (1 - this.#pointer) * span);
+    const pointed =
+      this.#pointer === null ? null : this.#readAt(shown, now - (1 - this.#pointer) * span);
     setText(this.#note, pointed?.text ?? note);
     this.#cursor.hidden = !pointed;
     if (pointed) this.#cursor.style.left = percentWidth(x(pointed.time));
@@ -67,7 +81,9 @@ export class Plot {
       points.filter((point) => point.value != null).map((point) => ({ ...point, label })),
     );
     if (!known.length) return null;
-    const nearest = known.reduce((a, b) => (Math.abs(a.time - time) <= Math.abs(b.time - time) ? a : b));
+    const nearest = known.reduce((a, b) =>
+      Math.abs(a.time - time) <= Math.abs(b.time - time) ? a : b,
+    );
     const readings = known
       .filter((point) => point.time === nearest.time)
       .map(({ label = "", value }) => `${label} ${this.format(value)}`.trim());

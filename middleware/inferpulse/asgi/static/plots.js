@@ -20,7 +20,9 @@ export class Plots {
   }
 
   addState({ time, cache, devices }) {
-    const gpus = new Map(devices.map((gpu) => [gpu.id, { busy: gpu.utilization_ratio, memory: memoryShare(gpu) }]));
+    const gpus = new Map(
+      devices.map((gpu) => [gpu.id, { busy: gpu.utilization_ratio, memory: memoryShare(gpu) }]),
+    );
     this.#states = this.#states.filter((one) => one.time >= time - WINDOW_S && one.time < time);
     this.#states.push({ time, kv: cache.usage_ratio, gpus });
     this.rate.forgetBefore(time - WINDOW_S - 1);
@@ -28,23 +30,31 @@ export class Plots {
 
   addFirstToken(id, time, value) {
     this.#firstTokens.set(id, { time, value });
-    if (this.#firstTokens.size > MAX_FIRST_TOKENS) this.#firstTokens.delete(this.#firstTokens.keys().next().value);
+    if (this.#firstTokens.size > MAX_FIRST_TOKENS)
+      this.#firstTokens.delete(this.#firstTokens.keys().next().value);
   }
 
   draw(state, now) {
-    const firstTokens = [...this.#firstTokens.values()].filter(({ time }) => time >= now - WINDOW_S);
+    const firstTokens = [...this.#firstTokens.values()].filter(
+      ({ time }) => time >= now - WINDOW_S,
+    );
     const age = now - Math.min(this.#states[0].time, ...firstTokens.map(({ time }) => time));
     const axis = { now, span: Math.min(Math.max(Math.ceil(age / 60), 1) * 60, WINDOW_S) };
     this.#ttft.draw({ ...axis, ...ttftView(firstTokens) });
     this.#rate.draw({ ...axis, ...rateView(this.rate.points(now, this.requests.inFlight)) });
     this.#kv.draw({ ...axis, ...this.#kvView(state) });
-    this.#gpus = new Map(state.devices.map(({ id }) => [id, this.#gpus.get(id) ?? new Plot(percent, 1)]));
+    this.#gpus = new Map(
+      state.devices.map(({ id }) => [id, this.#gpus.get(id) ?? new Plot(percent, 1)]),
+    );
     for (const gpu of state.devices) {
       const plot = this.#gpus.get(gpu.id);
       plot.node.dataset.gpu = gpu.status;
       plot.draw({ ...axis, ...this.#gpuView(gpu) });
     }
-    setChildren(byId("plots"), [this.#ttft, this.#rate, this.#kv, ...this.#gpus.values()].map(({ node }) => node));
+    setChildren(
+      byId("plots"),
+      [this.#ttft, this.#rate, this.#kv, ...this.#gpus.values()].map(({ node }) => node),
+    );
   }
 
   #points(read) {
@@ -53,11 +63,15 @@ export class Plots {
 
   #kvView({ cache, capacity, engine }) {
     const size = engine.kv_capacity_tokens;
-    const free = capacity.free_kv_tokens == null ? "" : `${count(capacity.free_kv_tokens)} free of `;
+    const free =
+      capacity.free_kv_tokens == null ? "" : `${count(capacity.free_kv_tokens)} free of `;
     return {
       title: "KV cache use",
       value: percent(cache.usage_ratio),
-      note: joined(cache.under_pressure && "under pressure", size != null && `${free}${count(size)} tokens`),
+      note: joined(
+        cache.under_pressure && "under pressure",
+        size != null && `${free}${count(size)} tokens`,
+      ),
       blank: "No reading from the engine",
       series: [{ style: "line", points: this.#points((state) => state.kv) }],
     };
@@ -99,7 +113,9 @@ function ttftView(points) {
   return {
     title: "Time to first token",
     value: percentile(0.5),
-    note: sorted.length ? `median of ${plural(sorted.length, "request")} · p95 ${percentile(0.95)}` : "",
+    note: sorted.length
+      ? `median of ${plural(sorted.length, "request")} · p95 ${percentile(0.95)}`
+      : "",
     blank: "No first token in the last 5 min",
     series: [{ style: "dots", points }],
   };
@@ -107,16 +123,23 @@ function ttftView(points) {
 
 function rateView(points) {
   const last = points.at(-1);
-  const only = (keep) => points.map((point, at) => ({ ...point, value: keep(point, at) ? point.value : null }));
+  const only = (keep) =>
+    points.map((point, at) => ({ ...point, value: keep(point, at) ? point.value : null }));
   const bounded = (point) => point?.exact === false;
   return {
     title: "Output token rate",
     value: last?.value == null ? UNKNOWN : `${last.exact ? "" : "≥ "}${count(last.value)} tok/s`,
-    note: points.some(bounded) ? "dashed or blank where some output has no count" : "all requests together",
+    note: points.some(bounded)
+      ? "dashed or blank where some output has no count"
+      : "all requests together",
     blank: points.length ? "No token counts from the server" : "Measuring",
     series: [
       { style: "line", points: only((point) => point.exact) },
-      { style: "dashed", label: "at least", points: only((point, at) => bounded(point) || bounded(points[at + 1])) },
+      {
+        style: "dashed",
+        label: "at least",
+        points: only((point, at) => bounded(point) || bounded(points[at + 1])),
+      },
     ],
   };
 }

@@ -36,7 +36,8 @@ export class Request {
     request.outcome = timeline.outcome;
     if (timeline.outcome) request.endedAt = listedAt;
     else if (timeline.ttft_s != null || !request.#hasEngine) {
-      request.countedAt = timeline.output_tokens == null ? request.phase?.start ?? null : listedAt;
+      request.countedAt =
+        timeline.output_tokens == null ? (request.phase?.start ?? null) : listedAt;
     }
     return request;
   }
@@ -47,7 +48,9 @@ export class Request {
   }
 
   get cachedShare() {
-    return this.cachedTokens != null && this.inputTokens ? this.cachedTokens / this.inputTokens : null;
+    return this.cachedTokens != null && this.inputTokens
+      ? this.cachedTokens / this.inputTokens
+      : null;
   }
 
   duration(now) {
@@ -56,7 +59,8 @@ export class Request {
 
   takePhases(timeline) {
     this.sequence = timeline.phases.find((phase) => phase.index != null)?.index ?? null;
-    this.#hasEngine = this.sequence !== null || timeline.phases.some(({ name }) => name === "tokenize");
+    this.#hasEngine =
+      this.sequence !== null || timeline.phases.some(({ name }) => name === "tokenize");
     this.phases = phasesOf(timeline, this.sequence);
     this.preemptions = timeline.preemptions ?? 0;
     if (this.preemptions) this.#preemptedAt = timeline.received_at + timeline.duration_s;
@@ -74,7 +78,8 @@ export class Request {
     else if (kind === "cache_trim" && time > this.#preemptedAt) this.preemptions += 1;
     if (kind.endsWith("_progress") && this.phase?.name === "preempted") this.needsTimeline = true;
     this.sequence ??= data.index ?? null;
-    if (data.index == null || data.index === this.sequence) this.#advance(kind, time, data, seesScheduling);
+    if (data.index == null || data.index === this.sequence)
+      this.#advance(kind, time, data, seesScheduling);
   }
 
   #advance(kind, time, data, seesScheduling) {
@@ -149,7 +154,8 @@ export class Request {
   }
 
   #end(outcome, time, data, rate) {
-    if (outcome === "rejected" && !this.#hasEngine && this.phase?.name === "wait") this.phases.pop();
+    if (outcome === "rejected" && !this.#hasEngine && this.phase?.name === "wait")
+      this.phases.pop();
     this.#enter(null, Math.max(time, this.phase?.start ?? time));
     if (data.output_tokens != null) this.#count(time, data.output_tokens, rate);
     else if (this.countedAt !== null && outcome !== "rejected" && data.operation !== "embeddings") {

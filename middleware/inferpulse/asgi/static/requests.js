@@ -46,7 +46,8 @@ export class Requests {
       this.#keep(new Request(id, event.data.client_id, event.time));
     }
     // There are more in flight than the page keeps, and this one's output is in no count.
-    if (event.family === "generation" && !this.find(id)) this.rate.markUncounted(event.time - 1, event.time);
+    if (event.family === "generation" && !this.find(id))
+      this.rate.markUncounted(event.time - 1, event.time);
     const request = this.#inFlight.get(id);
     request?.apply(event, this);
     if (request?.outcome) this.#keep(request);

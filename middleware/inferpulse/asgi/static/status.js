@@ -3,7 +3,13 @@
 import { byId, el, setList, setMessage, setText } from "./dom.js";
 import { joined, plural, roughDuration, timeOfDay } from "./format.js";
 
-const TONES = { accepting: "good", degraded: "warn", draining: "warn", unavailable: "bad", stopped: "bad" };
+const TONES = {
+  accepting: "good",
+  degraded: "warn",
+  draining: "warn",
+  unavailable: "bad",
+  stopped: "bad",
+};
 const REASONS = {
   starting: "A readiness check has not answered yet.",
   engine_dead: "The engine died. New requests are refused until the server is restarted.",
@@ -32,7 +38,10 @@ export function drawStatus({ state, stateError, streamError }) {
   if (!state) return;
   const { engine, node } = state;
   const engineName = engine.name && `${engine.name} ${engine.version ?? ""}`.trim();
-  setText(byId("identity"), joined(engine.models.join(", "), engineName, `up ${roughDuration(node.uptime_s)}`));
+  setText(
+    byId("identity"),
+    joined(engine.models.join(", "), engineName, `up ${roughDuration(node.uptime_s)}`),
+  );
   setList(
     byId("reasons"),
     node.reasons.map((code) => [code, explain(code, state), TONES[node.status] ?? ""]),
@@ -42,10 +51,15 @@ export function drawStatus({ state, stateError, streamError }) {
 
 function describeTrouble(state, stateError, streamError) {
   if (stateError) {
-    const last = state ? ` This is the node as of ${timeOfDay(state.time)}, when it was ${state.node.status}.` : "";
+    const last = state
+      ? ` This is the node as of ${timeOfDay(state.time)}, when it was ${state.node.status}.`
+      : "";
     return `${stateError}${last} Retrying.`;
   }
-  return streamError && `The event stream is interrupted, so requests and events are not current. ${streamError} Retrying.`;
+  return (
+    streamError &&
+    `The event stream is interrupted, so requests and events are not current. ${streamError} Retrying.`
+  );
 }
 
 function explain(code, { node, in_flight }) {

@@ -7,10 +7,18 @@ const RESOURCES = { requests: "request slots", batch_slots: "batch slots", kv_ca
 const UNSUCCESSFUL = ["failed", "timed_out", "rejected", "cancelled"];
 
 export function drawTiles(state) {
-  const tiles = [headroom, inFlight, freeRoom, completed, unsuccessful, preemptions].map((tile) => tile(state));
+  const tiles = [headroom, inFlight, freeRoom, completed, unsuccessful, preemptions].map((tile) =>
+    tile(state),
+  );
   setList(byId("tiles"), tiles, ({ title, value, note, meter, tone = "" }) => {
     const figure = el("strong", `value ${value === UNKNOWN ? "muted" : tone}`, value);
-    const tile = el("article", "card tile", el("h2", "", title), figure, el("p", "muted note", note));
+    const tile = el(
+      "article",
+      "card tile",
+      el("h2", "", title),
+      figure,
+      el("p", "muted note", note),
+    );
     if (meter != null) {
       const fill = el("span", tone);
       fill.style.width = percentWidth(meter);
@@ -23,13 +31,17 @@ export function drawTiles(state) {
 function headroom({ capacity: { headroom, limited_by }, node: { status } }) {
   const title = "Headroom";
   // With no limit to measure against, the node advertises 1, which is not a measurement.
-  if (status === "accepting" && !limited_by) return { title, value: UNKNOWN, note: "no limit or load reading" };
+  if (status === "accepting" && !limited_by)
+    return { title, value: UNKNOWN, note: "no limit or load reading" };
   return {
     title,
     value: percent(headroom),
     meter: headroom,
     tone: headroom < 0.05 ? "bad" : headroom <= 0.25 ? "warn" : "good",
-    note: status === "accepting" ? `limited by ${RESOURCES[limited_by] ?? limited_by}` : `lowered while ${status}`,
+    note:
+      status === "accepting"
+        ? `limited by ${RESOURCES[limited_by] ?? limited_by}`
+        : `lowered while ${status}`,
   };
 }
 
@@ -44,17 +56,27 @@ function inFlight({ in_flight, engine, capacity }) {
 
 function freeRoom({ capacity, engine }) {
   const batch = capacity.free_batch_slots;
-  const sessions = capacity.free_sessions != null && `KV room for ${plural(capacity.free_sessions, "full context")}`;
+  const sessions =
+    capacity.free_sessions != null &&
+    `KV room for ${plural(capacity.free_sessions, "full context")}`;
   if (capacity.max_concurrent != null) {
     const value = `${count(capacity.free_requests)} of ${count(capacity.max_concurrent)}`;
-    return { title: "Free request slots", value, note: joined(batch != null && `${count(batch)} batch slots`, sessions) };
+    return {
+      title: "Free request slots",
+      value,
+      note: joined(batch != null && `${count(batch)} batch slots`, sessions),
+    };
   }
   const value = batch == null ? UNKNOWN : `${count(batch)} of ${count(engine.batch_slots)}`;
   return { title: "Free batch slots", value, note: sessions || "no limit on requests" };
 }
 
 function completed({ totals }) {
-  return { title: "Completed", value: count(totals.completed), note: `of ${count(totals.received)} received` };
+  return {
+    title: "Completed",
+    value: count(totals.completed),
+    note: `of ${count(totals.received)} received`,
+  };
 }
 
 function unsuccessful({ totals }) {
@@ -63,7 +85,9 @@ function unsuccessful({ totals }) {
     title: "Unsuccessful",
     value: count(seen.reduce((sum, outcome) => sum + totals[outcome], 0)),
     tone: totals.failed || totals.timed_out ? "bad" : "",
-    note: joined(...seen.map((outcome) => `${count(totals[outcome])} ${words(outcome)}`)) || "since the start",
+    note:
+      joined(...seen.map((outcome) => `${count(totals[outcome])} ${words(outcome)}`)) ||
+      "since the start",
   };
 }
 

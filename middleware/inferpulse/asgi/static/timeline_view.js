@@ -13,13 +13,19 @@ export function outcomePill({ outcome, reason }) {
 
 export function factList(facts) {
   const entries = Object.entries(facts).filter(([, value]) => value != null);
-  return el("dl", "facts", ...entries.flatMap(([name, value]) => [el("dt", "", name), el("dd", "", value)]));
+  return el(
+    "dl",
+    "facts",
+    ...entries.flatMap(([name, value]) => [el("dt", "", name), el("dd", "", value)]),
+  );
 }
 
 export function timelineView(timeline) {
   const { input_tokens: input, cached_tokens: cached, received_at: start } = timeline;
   const cachedShare = cached != null && input ? cached / input : null;
-  const events = timeline.events.map((event) => eventLine(event, duration(Math.max(event.time - start, 0))));
+  const events = timeline.events.map((event) =>
+    eventLine(event, duration(Math.max(event.time - start, 0))),
+  );
   return [
     el("p", "subject", el("span", "mono", timeline.id), outcomePill(timeline)),
     el("p", "explanation", timeline.explanation),
@@ -40,13 +46,22 @@ export function timelineView(timeline) {
       "Response’s id": timeline.response_id,
       "Not parsed": timeline.unparsed && words(timeline.unparsed),
     }),
-    el("h3", "", joined("Events, by time from arrival", timeline.omitted_events && `${plural(timeline.omitted_events, "other")} not kept`)),
+    el(
+      "h3",
+      "",
+      joined(
+        "Events, by time from arrival",
+        timeline.omitted_events && `${plural(timeline.omitted_events, "other")} not kept`,
+      ),
+    ),
     el("ol", "stacked", ...events),
   ];
 }
 
 function sequences(timeline) {
-  const indexes = [...new Set(timeline.phases.map(({ index }) => index))].filter((index) => index != null);
+  const indexes = [...new Set(timeline.phases.map(({ index }) => index))].filter(
+    (index) => index != null,
+  );
   const start = timeline.received_at;
   const end = start + timeline.duration_s;
   return (indexes.length ? indexes : [null]).map((index) => {
@@ -54,8 +69,11 @@ function sequences(timeline) {
     const track = el("div", "track large");
     drawBars(track, { phases, start, end }, start, timeline.duration_s || 1);
     const spent = new Map();
-    for (const phase of phases) spent.set(phase.name, (spent.get(phase.name) ?? 0) + (phase.end ?? end) - phase.start);
-    const totals = [...spent].map(([name, time]) => el("span", "", swatch(name), `${phaseLabel(name)} ${duration(time)}`));
+    for (const phase of phases)
+      spent.set(phase.name, (spent.get(phase.name) ?? 0) + (phase.end ?? end) - phase.start);
+    const totals = [...spent].map(([name, time]) =>
+      el("span", "", swatch(name), `${phaseLabel(name)} ${duration(time)}`),
+    );
     const title = indexes.length > 1 ? el("h3", "", `Sequence ${index}`) : null;
     return el("div", "sequence", title, track, el("p", "spent", ...totals));
   });

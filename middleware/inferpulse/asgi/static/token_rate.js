@@ -21,7 +21,8 @@ export class TokenRate {
   // Spreads the tokens evenly over the time in which they were made.
   add(from, to, tokens) {
     for (const second of seconds(from, to)) {
-      const share = to > from ? (Math.min(to, second + 1) - Math.max(from, second)) / (to - from) : 1;
+      const share =
+        to > from ? (Math.min(to, second + 1) - Math.max(from, second)) / (to - from) : 1;
       this.#tokens.set(second, (this.#tokens.get(second) ?? 0) + tokens * share);
     }
   }
@@ -39,8 +40,13 @@ export class TokenRate {
   // Each is {time, value, exact}. A lower bound of 0 says nothing, so its value is null.
   points(now, inFlight) {
     if (this.#since === null) return [];
-    const producing = inFlight.filter((one) => one.countedAt !== null && one.phase?.name !== "preempted");
-    const countedAt = Math.min(this.followedUntil, ...producing.map((request) => request.countedAt));
+    const producing = inFlight.filter(
+      (one) => one.countedAt !== null && one.phase?.name !== "preempted",
+    );
+    const countedAt = Math.min(
+      this.followedUntil,
+      ...producing.map((request) => request.countedAt),
+    );
     const points = [];
     for (const second of seconds(Math.max(this.#since, now - WINDOW_S), now - LAG_S - 1)) {
       const exact = second + 1 <= countedAt && !this.#uncounted.has(second);

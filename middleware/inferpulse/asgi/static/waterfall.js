@@ -65,14 +65,20 @@ export class Waterfall {
       const shown = new Set(this.#order);
       newer = matching.filter((request) => !shown.has(request)).length;
     } else {
-      const key = byId("order").value === "slowest" ? (one) => one.duration(now) : (one) => one.receivedAt;
+      const key =
+        byId("order").value === "slowest" ? (one) => one.duration(now) : (one) => one.receivedAt;
       this.#order = matching.sort((a, b) => key(a) - key(b)).reverse();
     }
     setMessage(byId("newer"), newer ? `Show ${count(newer)} newer` : null);
     if (this.requests.listed) {
       const shown = this.#order.length;
-      setText(byId("request-count"), shown < all.length ? `${count(shown)} of ${count(all.length)}` : count(shown));
-      const why = all.length ? "No request matches this filter." : "No requests yet. Each one shows here as it arrives.";
+      setText(
+        byId("request-count"),
+        shown < all.length ? `${count(shown)} of ${count(all.length)}` : count(shown),
+      );
+      const why = all.length
+        ? "No request matches this filter."
+        : "No requests yet. Each one shows here as it arrives.";
       setMessage(byId("no-requests"), shown ? null : why);
     }
     this.#drawRows();
@@ -82,7 +88,9 @@ export class Waterfall {
     const first = Math.floor(this.#list.scrollTop / ROW_PX);
     const visible = this.#order.slice(first, first + Math.ceil(this.#size.height / ROW_PX) + 1);
     const { origin, span } = this.#drawAxis(visible);
-    this.#rows = new Map(visible.map((request) => [request, this.#rows.get(request) ?? new Row(request)]));
+    this.#rows = new Map(
+      visible.map((request) => [request, this.#rows.get(request) ?? new Row(request)]),
+    );
     visible.forEach((request, offset) => {
       const row = this.#rows.get(request);
       row.node.style.top = `${(first + offset) * ROW_PX}px`;
@@ -92,7 +100,10 @@ export class Waterfall {
       row.draw(request, this.#now, origin, span);
     });
     byId("row-space").style.height = `${this.#order.length * ROW_PX}px`;
-    setChildren(byId("row-space"), [...this.#rows.values()].map(({ node }) => node));
+    setChildren(
+      byId("row-space"),
+      [...this.#rows.values()].map(({ node }) => node),
+    );
     const active = visible.some(({ id }) => id === this.#selected);
     this.#list.setAttribute("aria-activedescendant", active ? `row-${this.#selected}` : "");
     this.requests.lookUpOneOf(visible);
@@ -102,12 +113,22 @@ export class Waterfall {
   #drawAxis(visible) {
     const byClock = byId("axis-mode").value === "clock";
     const origin = byClock ? Math.min(...visible.map((request) => request.receivedAt)) : null;
-    const ends = visible.map((request) => request.duration(this.#now) + (byClock ? request.receivedAt - origin : 0));
+    const ends = visible.map(
+      (request) => request.duration(this.#now) + (byClock ? request.receivedAt - origin : 0),
+    );
     const span = Math.max(...ends, 0.001);
     const step = roundUp(span / Math.max(this.#size.axis / TICK_PX, 1));
     const ticks = [];
-    for (let at = 0; visible.length && (!at || (1 - at / span) * this.#size.axis > TICK_PX * 0.7); at += step) {
-      const label = at ? `+${duration(at).replace(/\.0+ /, " ")}` : byClock ? timeOfDay(origin) : "arrival";
+    for (
+      let at = 0;
+      visible.length && (!at || (1 - at / span) * this.#size.axis > TICK_PX * 0.7);
+      at += step
+    ) {
+      const label = at
+        ? `+${duration(at).replace(/\.0+ /, " ")}`
+        : byClock
+          ? timeOfDay(origin)
+          : "arrival";
       ticks.push([percentWidth(at / span), label]);
     }
     setList(byId("axis"), ticks, ([left, label]) => {
@@ -120,7 +141,14 @@ export class Waterfall {
 
   #step(key) {
     const page = Math.floor(this.#size.height / ROW_PX);
-    const move = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, Home: -Infinity, End: Infinity }[key];
+    const move = {
+      ArrowDown: 1,
+      ArrowUp: -1,
+      PageDown: page,
+      PageUp: -page,
+      Home: -Infinity,
+      End: Infinity,
+    }[key];
     if (!move || !this.#order.length) return false;
     const from = this.#order.findIndex(({ id }) => id === this.#selected);
     const to = Math.min(Math.max(from + move, 0), this.#order.length - 1);

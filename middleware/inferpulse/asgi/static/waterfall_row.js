@@ -11,7 +11,9 @@ export class Row {
   #swatch = swatch("whole");
   #state = el("span");
   #track = el("span", "track");
-  #numbers = ["number wide", "number", "number wide", "number wide cached"].map((style) => el("span", style));
+  #numbers = ["number wide", "number", "number wide", "number wide cached"].map((style) =>
+    el("span", style),
+  );
 
   constructor(request) {
     const state = el("span", "clip", this.#swatch, this.#state);
@@ -32,7 +34,9 @@ export class Row {
     this.#state.title = request.reason ? words(request.reason) : "";
     setText(this.#state, outcome ? words(outcome) : phase ? phaseLabel(phase.name) : "in flight");
     // Without the property there is no meter, so unknown does not look like 0.
-    this.#numbers.at(-1).style.setProperty("--share", cachedShare === null ? "" : percentWidth(cachedShare));
+    this.#numbers
+      .at(-1)
+      .style.setProperty("--share", cachedShare === null ? "" : percentWidth(cachedShare));
     drawBars(this.#track, { phases, start, end }, origin ?? start, span);
     [
       duration(request.ttft, NOT_KNOWN),
