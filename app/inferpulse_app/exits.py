@@ -1,5 +1,6 @@
 """The exit codes, and the one-line error that carries one."""
 
+import unicodedata
 from enum import IntEnum
 
 import click
@@ -35,4 +36,8 @@ def printable(text: str) -> str:
     """Without what a terminal would act on: escapes, line ends and direction marks."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+    return "".join(char if char.isprintable() else _stand_in(char) for char in text)
+
+
+def _stand_in(char: str) -> str:
+    return " " if unicodedata.category(char) == "Zs" else "\ufffd"

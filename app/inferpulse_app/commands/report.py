@@ -21,17 +21,20 @@ def report(file: Path | None, limit: int, as_json: bool) -> Exit:
     from inferpulse_app.records.files import incident_at, load_incident, newest_local_incident
     from inferpulse_app.records.saved import summarize_journal
     from inferpulse_app.views.lines import Screen, print_json
-    from inferpulse_app.views.reports import incident_lines, summary_lines
+    from inferpulse_app.views.reports import ending_with_cause, incident_lines, summary_lines
 
-    path = newest_local_incident() if file is None else file
-    if (incident_path := incident_at(path) if file else path) is None:
-        summary = summarize_journal(path, limit)
-        content, lines = {"journal": summary.to_json()}, summary_lines(summary)
-    else:
-        path, incident = incident_path, load_incident(incident_path)
-        content, lines = {"incident": incident.raw}, incident_lines(path, incident, limit)
-    if as_json:
-        print_json({"path": str(path), **content})
-    else:
-        Screen().print(lines)
+    screen = Screen()
+    incident_path = newest_local_incident() if file is None else incident_at(file)
+    if incident_path is not None:
+        incident = load_incident(incident_path)
+        if as_json:
+            print_json({"path": str(incident_path), "incident": incident.raw})
+        else:
+            screen.print(ending_with_cause(screen, incident_lines(incident_path, incident, limit)))
+    elif file is not None:
+        summary = summarize_journal(file, limit)
+        if as_json:
+            print_json({"path": str(file), "journal": summary.to_json()})
+        else:
+            screen.print(summary_lines(summary))
     return Exit.OK

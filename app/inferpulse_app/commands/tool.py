@@ -55,7 +55,8 @@ class Tool(click.Command):
             _discard_output()
             _end(Exit.PIPE_CLOSED)
         except Exception as error:
-            _discard_output()
+            if isinstance(error, OSError):  # such as a full disk under stdout
+                _discard_output()
             _end(Exit.UNEXPECTED, f"unexpected {type(error).__name__}: {error}")
         _end(code)
 

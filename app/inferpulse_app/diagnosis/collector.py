@@ -11,11 +11,15 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 
 from inferpulse import ConfigError, ExportConfig
-from inferpulse.export_config import guess_protocol
+from inferpulse.export.destinations import SIGNALS, Signal, find_destination
 from inferpulse_app.client.node import describe_network_error
 from inferpulse_app.diagnosis.finding import Finding
 
-_SERVICES = {"traces": "trace.v1.TraceService", "metrics": "metrics.v1.MetricsService"}
+_SERVICES = {
+    "traces": "trace.v1.TraceService",
+    "metrics": "metrics.v1.MetricsService",
+    "logs": "logs.v1.LogsService",
+}
 
 
 class _Target(NamedTuple):
@@ -29,9 +33,9 @@ async def check_collector() -> list[Finding]:
         config = ExportConfig()
     except ConfigError:
         return [Finding("collector", "info", "not tried, since an export setting is bad")]
-    targets = [target for signal in _SERVICES if (target := _target(config, signal))]
+    targets = [target for signal in SIGNALS if (target := _target(config, signal))]
     if not targets:
-        return [Finding("collector", "info", "no OTLP endpoint is set")]
+        return [Finding("collector", "info", "no OTLP export is configured")]
     return await asyncio.gather(*(_try(target, config.export_timeout) for target in targets))
 
 
@@ -40,15 +44,18 @@ def _variable(signal: str, name: str) -> str:
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
 
 
-def _target(config: ExportConfig, signal: str) -> _Target | None:
-    if not (url := config.endpoint or _variable(signal, "ENDPOINT")):
+def _target(config: ExportConfig, signal: Signal) -> _Target | None:
+    destination = find_destination(config, signal)
+    if destination is None or destination.protocol is None:
         return None
-    protocol = config.protocol or _variable(signal, "PROTOCOL").lower()[:4] or guess_protocol(url)
-    # A signal's own variable holds its whole URL.
+    url = destination.endpoint or _variable(signal, "ENDPOINT")
+    # As the official exporters read them: a signal's own variable holds its whole URL.
     own = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT", "").strip()
-    if protocol != "grpc" and (config.endpoint or not own):
+    if destination.protocol == "http" and not (destination.endpoint or own):
         url = f"{url.rstrip('/')}/v1/{signal}"
-    return _Target(signal, url if "://" in url else f"http://{url}", protocol)
+    if destination.protocol == "grpc" and "://" not in url:
+        url = f"{'http' if _variable(signal, 'INSECURE').lower() == 'true' else 'https'}://{url}"
+    return _Target(signal, url, destination.protocol)
 
 
 async def _try(target: _Target, timeout: float) -> Finding:
@@ -66,7 +73,7 @@ async def _try(target: _Target, timeout: float) -> Finding:
         problem = f"an OTEL_* certificate or key cannot be read ({error.strerror})"
     except ValueError:
         problem = "its address or OTEL_EXPORTER_OTLP_HEADERS is not valid"
-    shown = re.sub(r"(?<=://).*@|\?.*", "", target.url)
+    shown = re.sub(r"(?<=://).*@|^[^/]*@|\?.*", "", target.url)
     where = f"{target.signal} to {shown} over {'gRPC' if over_grpc else 'HTTP'}"
     return Finding("collector", "fail" if problem else "ok", f"{where}: {problem or 'accepted'}")
 

@@ -24,6 +24,10 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FormatError as error:
         raise Failure(Exit.BAD_FILE, str(error)) from None
+    except (EOFError, zlib.error):
+        raise Failure(
+            Exit.BAD_FILE, f"{path} has gzip data that is cut short or damaged."
+        ) from None
     except OSError as error:
         message = f"Cannot read {error.filename or path}: {error.strerror or error}."
         raise Failure(Exit.BAD_FILE, message) from None

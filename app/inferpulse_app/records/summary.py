@@ -20,7 +20,7 @@ MAX_NODE_EVENTS = 10
 _NODE_KINDS = {
     *CAUSES,
     *("node_starting", "node_draining", "node_stopped", "device_degraded", "compute_failure"),
-    *("memory_pressure_crossed", "events_dropped_by_class"),
+    *("node_accepting_requests", "memory_pressure_crossed", "events_dropped_by_class"),
 }
 
 
@@ -114,7 +114,7 @@ class Summary:
         self.events += 1
         self.first_time = min(self.first_time, event.time)
         self.last_time = max(self.last_time, event.time)
-        if event.kind in _NODE_KINDS:
+        if event.kind in _NODE_KINDS and not self._repeats_status(event.kind):
             self.node_events.append(line)
         if (request_id := event.request_id) is None:
             return
@@ -129,6 +129,11 @@ class Summary:
             self._open[request_id] = [line]
         elif request_id in self._open:
             self._open[request_id][1:] = [line]
+
+    def _repeats_status(self, kind: str) -> bool:
+        """A status is announced again with each further reason, which would crowd out its cause."""
+        last = self.node_events[-1].event.kind if self.node_events else None
+        return kind == last and kind in ("node_unavailable", "node_degraded")
 
     def _add_outcome(self, outcome: str, line: Line) -> None:
         reasons, reason = self.outcomes[outcome], line.data.reason or "unknown"

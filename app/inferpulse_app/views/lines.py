@@ -1,6 +1,7 @@
 """Building and printing lines. All text goes through `line`, so none is markup or an escape."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from rich.text import Text
 from inferpulse_app.exits import printable
 
 MAX_PART_CHARS = 2000
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(ms|s|min|h|d|[KMG]iB|W|C)\b)")
+# Rich breaks at a no-break space too. This character is not printable, so no line holds it.
+_GLUE = "\ue000"
 # Text, or text with its style.
 Part = str | tuple[str, str] | Text
 
@@ -24,6 +28,12 @@ def line(*parts: Part, crop: bool = False) -> Text:
         else:
             content, style = (part, None) if isinstance(part, str) else part
             text.append(printable(_shorten(content, MAX_PART_CHARS)), style)
+    return text
+
+
+def copyable(text: Text) -> Text:
+    """Left to the terminal to wrap, so that a path or a command can be copied in one piece."""
+    text.overflow = "ignore"
     return text
 
 
@@ -86,15 +96,18 @@ class Screen:
         sys.stdout.flush()
 
     def _wrap(self, text: Text, width: int) -> list[Text]:
-        if text.cell_len <= width:
+        if text.cell_len <= width or text.overflow == "ignore":
             return [text]
         if text.no_wrap:
             cropped = text.copy()
             cropped.truncate(width, overflow="ellipsis")
             return [cropped]
         indent = min(text.tab_size or len(text) - len(text.plain.lstrip()), width // 2)
-        pieces = list(text[indent:].wrap(self.console, width - indent, overflow="fold"))
+        body = text[indent:]
+        body.plain = _SPACE_BEFORE_UNIT.sub(_GLUE, body.plain)
+        pieces = list(body.wrap(self.console, width - indent, overflow="fold"))
         for piece in pieces:
+            piece.plain = piece.plain.replace(_GLUE, " ")
             piece.rstrip()
         return [line(" " * indent if n else text[:indent], p) for n, p in enumerate(pieces)]
 

@@ -10,7 +10,8 @@ import tty
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from rich.console import Group
+from rich.console import Group, ScreenContext
+from rich.control import Control
 
 from inferpulse_app.client.node import NodeClient
 from inferpulse_app.client.survey import Survey, survey
@@ -35,7 +36,7 @@ async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, li
             changed.set()
             await asyncio.sleep(interval)
 
-    async def draw(update: Callable[[Group], None]) -> None:
+    async def draw(full_screen: ScreenContext) -> None:
         while True:
             await asyncio.sleep(GATHER_S)
             changed.clear()
@@ -43,7 +44,10 @@ async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, li
             lines = fitted_page(screen, latest, before, limit, height)
             keys = "q quits. `inferpulse explain ID` shows a request; ? is not known."
             footer = line((f"{values.time_of_day(time.time())}  {keys}", "dim"), crop=True)
-            update(Group(*lines, *[line()] * (height - len(lines)), *screen.fit([footer])))
+            lines += [line()] * (height - len(lines)) + screen.fit([footer])
+            with screen.console:  # one write, over the last page, so that nothing flickers
+                screen.console.control(Control.home())
+                full_screen.update(Group(*lines))
             await changed.wait()
 
     loop = asyncio.get_running_loop()
@@ -51,7 +55,7 @@ async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, li
     # Dying of the signal would leave the terminal without its cursor and its echo.
     loop.add_signal_handler(signal.SIGTERM, done.set)
     with _on_quit_key(done.set), screen.console.screen() as full_screen:
-        work = [*map(poll, range(len(nodes))), draw(full_screen.update), done.wait()]
+        work = [*map(poll, range(len(nodes))), draw(full_screen), done.wait()]
         tasks = [asyncio.create_task(coroutine) for coroutine in work]
         try:
             finished, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

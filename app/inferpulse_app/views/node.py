@@ -25,7 +25,7 @@ def state_lines(state: State) -> Iterator[Text]:
         yield labelled("Engine", ", ".join(filter(None, facts)))
     limit = f" (limit {capacity.max_concurrent})" if capacity.max_concurrent else ""
     queued = f", {capacity.queued} queued for admission" if capacity.queued else ""
-    scarcest = f" ({capacity.limited_by})" if capacity.limited_by else ""
+    scarcest = f" ({capacity.limited_by})" if capacity.limited_by and capacity.headroom != 1 else ""
     yield labelled(
         "Load",
         f"{values.count(state.in_flight)} in flight{limit}{queued}, ",

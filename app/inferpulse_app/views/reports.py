@@ -1,8 +1,9 @@
 """An incident, or a journal's summary, as a page."""
 
+import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.text import Text
@@ -12,11 +13,12 @@ from inferpulse_app.records.shapes import Event, Incident, Parsed
 from inferpulse_app.records.summary import MAX_OPEN, PERCENTILES, Summary
 from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line
-from inferpulse_app.views.lines import Part, heading, labelled, line, table
+from inferpulse_app.views.lines import Part, Screen, copyable, heading, labelled, line, table
 from inferpulse_app.views.node import reading_text, state_lines, status_parts
 from inferpulse_app.views.requests import list_lines
 
 LAST_EVENTS = 5
+_ROUTINE = re.compile(r"capacity_changed|events_coalesced|events_sampled|cache_eviction")
 _MEASURES = {
     "duration_s": "Total time",
     "ttft_s": "To the first token",
@@ -39,7 +41,7 @@ def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator
         for fact in (incident.host, incident.pid, incident.version)
     )
     yield labelled("Process", f"{host}, pid {pid}, inferpulse {version}")
-    yield labelled("File", str(path))
+    yield copyable(labelled("File", str(path)))
     yield from _events("Triggers", incident.triggers)
     if (state := incident.state) is not None:
         yield from heading("The node at the first trigger")
@@ -53,18 +55,25 @@ def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator
                 yield labelled(f"GPU {values.count(device.index)}", f"at {read_at}: {reading}")
     first_seq = min((trigger.seq for trigger in incident.triggers), default=None)
     earlier = [e for e in incident.events if first_seq is None or e.seq < first_seq]
-    telling = [e for e in earlier if not e.kind.endswith(("_progress", "_changed", "_coalesced"))]
-    yield from _events("Just before", telling[-LAST_EVENTS:])
+    telling = [e for e in earlier if e.request_id is None and not _ROUTINE.search(e.kind)]
+    yield from _events("The node's events before it", telling[-LAST_EVENTS:])
     yield from list_lines({"affected": timelines_of(parsed)[:limit]})
     if (more := len(incident.requests) - limit) > 0:
         yield line((f"The file has {more} more; --limit shows them.", "dim"))
     if incident.requests:
-        yield from explain_hint(path)
+        yield from _explain_hint(path)
+
+
+def ending_with_cause(screen: Screen, lines: Iterable[Text]) -> list[Text]:
+    """An incident's first line again, where it would have scrolled off the screen."""
+    page = list(lines)
+    scrolls = screen.is_terminal and len(screen.fit(page)) >= screen.console.height - 2
+    return [*page, line(), page[0]] if scrolls else page
 
 
 def summary_lines(summary: Summary) -> Iterator[Text]:
     journal = summary.journal
-    yield labelled("Journal", str(journal.path))
+    yield copyable(labelled("Journal", str(journal.path)))
     span = map(values.date_and_time, (summary.first_time, summary.last_time))
     yield labelled("From", " to ".join(span))
     losses = f", {journal.missing:,} missing between them" if journal.missing else ""
@@ -88,12 +97,13 @@ def summary_lines(summary: Summary) -> Iterator[Text]:
     lists = summary.requests()
     yield from list_lines(lists)
     if any(lists.values()):
-        yield from explain_hint(journal.path)
+        yield from _explain_hint(journal.path)
 
 
-def explain_hint(path: Path) -> Iterator[Text]:
+def _explain_hint(path: Path) -> Iterator[Text]:
     yield line()
-    yield line((f"For a waterfall: inferpulse explain ID --file {shlex.quote(str(path))}", "dim"))
+    command = f"inferpulse explain ID --file {shlex.quote(str(path))}"
+    yield copyable(line((f"For a waterfall: {command}", "dim")))
 
 
 def _percentiles(summary: Summary) -> list[Text]:

@@ -59,7 +59,10 @@ def date_and_time(unix: float | None) -> str:
 
 
 def time_of_day(unix: float | None, *, precise: bool = False) -> str:
+    """With the day, unless it is today."""
     if unix is None:
         return UNKNOWN
     fraction = f".{int(unix % 1 * 1000):03}" if precise else ""
-    return time.strftime("%H:%M:%S", time.localtime(unix)) + fraction
+    then = time.localtime(unix)
+    day = "" if then[:3] == time.localtime()[:3] else "%m-%d "
+    return time.strftime(f"{day}%H:%M:%S", then) + fraction
