@@ -156,6 +156,8 @@ def test_a_server_that_is_not_inferpulse(stranger):
         for kind, sign in {**signs, "other": "HTTP 404"}.items():
             assert sign in run_here(name, "--url", f"{stranger.url}/{kind}").failed(3)
     assert "speaks format 2" in run_here("tail", "--url", f"{stranger.url}/later").failed(3)
+    (node,) = run_here("top", "--url", f"{stranger.url}/moved", "--json").json["nodes"]
+    assert (node["status"], "redirect" in node["error"]) == ("unknown", True)
     assert not any(path.startswith("/elsewhere") for path in stranger.seen)
 
 

@@ -1,4 +1,11 @@
+import asyncio
+import contextlib
+
+from fastapi import FastAPI, Response
+
+from inferpulse_app.client import draining
 from tests.cli.running import Running, hold_request, run_here
+from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
 
 
@@ -51,6 +58,15 @@ def test_ctrl_c_ends_the_wait_and_not_the_drain(serve):
     assert result.code == 130
     assert result.err.splitlines()[-1].startswith("inferpulse: Stopped waiting.")
     assert server.health()[1] == "draining"
+
+
+def test_waiting_ends_when_the_node_hangs_behind_a_gateway(monkeypatch):
+    monkeypatch.setattr(draining, "POLL_S", 0)
+    app, hung = FastAPI(), asyncio.Event()
+    app.post("/pulse/drain")(hung.wait)
+    app.get("/pulse/state")(lambda: Response(status_code=504))
+    with contextlib.closing(ThreadServer(app)) as gateway:
+        assert "HTTP 504" in run_here("drain", "--wait", "--url", gateway.url).failed(3)
 
 
 def test_resume_says_when_the_node_is_still_not_ready(serve):

@@ -1,12 +1,15 @@
 import gzip
 import json
 import os
+import re
 import tracemalloc
 
 import pytest
 
 from inferpulse_app.records.saved import summarize_journal
 from tests.cli.running import Running, run, run_here, without_styles
+from tests.support.fake_nvml import LOST, uuid
+from tests.support.waiting import wait_until
 
 
 def write_lines(path, lines):
@@ -44,6 +47,17 @@ def test_on_a_short_terminal_the_cause_is_not_scrolled_away(crashed):
         rows = without_styles(report.wait().out).splitlines()
     assert rows[-1] == rows[0] == "The engine died with RuntimeError; 1 request was in flight."
     assert f"For a waterfall: inferpulse explain ID --file {crashed.incident}" in rows
+
+
+def test_a_lost_gpu_is_shown_with_its_last_reading(fake_driver, serve, tmp_path):
+    server = serve(state_dir=tmp_path, gpu_interval="20ms")
+    wait_until(lambda: [d["status"] for d in server.state()["devices"]] == ["ok", "ok"])
+    fake_driver.gpus[1].error = LOST
+    wait_until(lambda: server.state()["incidents"])
+    shown = run_here("report", INFERPULSE_STATE_DIR=tmp_path).out
+    assert shown.startswith(f"{uuid(1)} fell off the bus")
+    assert "GPU 1     lost, ? of ?, ? busy, ? W, ? C" in shown
+    assert re.search(r"GPU 1 +at [\d :-]+: 60.0 GiB of 80.0 GiB, 85% busy, 350 W, 61 C", shown)
 
 
 def test_with_no_incident_it_says_where_it_looked_and_creates_nothing(tmp_path):

@@ -36,10 +36,17 @@ T = TypeVar("T")
 
 
 class NodeFailure(Failure):
-    def __init__(self, code: Exit, address: Address, why: str, *, absent: bool = False) -> None:
+    # Nothing listens there, as opposed to something that is sick or is not ours.
+    absent = False
+
+    def __init__(self, code: Exit, address: Address, why: str) -> None:
         super().__init__(code, f"{address.label} {why}")
         self.why = why
-        # Nothing listens there, as opposed to something that is sick or is not ours.
+
+
+class NoAnswer(NodeFailure):
+    def __init__(self, address: Address, why: str, *, absent: bool = False) -> None:
+        super().__init__(Exit.NO_NODE, address, why)
         self.absent = absent
 
 
@@ -117,11 +124,11 @@ class NodeClient:
                 yield response
         except TimeoutError:
             why = f"did not answer in {timeout.total or timeout.sock_read or TIMEOUT_S:.0f} s."
-            raise NodeFailure(Exit.NO_NODE, self.address, why) from None
+            raise NoAnswer(self.address, why) from None
         except aiohttp.ClientError as error:
             why = f"cannot be reached: {describe_network_error(error)}."
             absent = getattr(error, "errno", None) == errno.ECONNREFUSED
-            raise NodeFailure(Exit.NO_NODE, self.address, why, absent=absent) from None
+            raise NoAnswer(self.address, why, absent=absent) from None
 
     def parse(self, raw: Any, shape: type[T]) -> Parsed[T]:
         try:

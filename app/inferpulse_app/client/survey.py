@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from inferpulse_app.client.address import Address
-from inferpulse_app.client.node import NodeClient, NodeFailure
+from inferpulse_app.client.node import NoAnswer, NodeClient, NodeFailure
 from inferpulse_app.exits import Exit
 from inferpulse_app.records.shapes import READY, Parsed, RequestLists, State, lists_json
 
@@ -26,7 +26,7 @@ class Survey(NamedTuple):
     def status(self) -> str:
         if self.state is not None:
             return self.state.value.node.status
-        return "down" if self.code is Exit.NO_NODE else "unknown"
+        return "down" if isinstance(self.failure, NoAnswer) else "unknown"
 
     @property
     def code(self) -> Exit:

@@ -42,6 +42,8 @@ class Tool(click.Command):
             _end(Exit.USAGE, f"{error.format_message()} See `{ctx.command_path} --help`.")
 
     def invoke(self, ctx: click.Context) -> NoReturn:
+        # Closed by the caller. A drain must still happen.
+        sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         try:

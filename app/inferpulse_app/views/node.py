@@ -65,7 +65,9 @@ def reading_text(reading: Reading) -> str:
 
 def problems(state: State) -> Iterator[str]:
     yield from (f"the check {name} fails" for name in state.node.failed_checks)
-    yield from (message or key for key, message in state.node.warnings.items())
+    for key, message in state.node.warnings.items():
+        if key != "previous_incident" or not state.incidents:  # which have a line of their own
+            yield message or key
     yield from (f"the {name} exporter is failing" for name, up in state.exporters.items() if not up)
     if errors := state.events.internal_errors:
         yield f"inferpulse had errors of its own in {', '.join(errors)}; see the server's log"

@@ -12,6 +12,8 @@ from inferpulse_app.views.node import incident_line, problems, state_lines, stat
 from inferpulse_app.views.requests import Placed, placed_lines
 
 _HEADER = ("NODE", "STATUS", "IN FLIGHT", "WAITING", "KV", "HEADROOM", "FAILED", "REQ/S", "UP")
+# Among many nodes, old incidents would bury the news.
+RECENT_S = 24 * 3600
 
 
 def page(surveys: Sequence[Survey], before: Sequence[Survey], limit: int) -> list[Text]:
@@ -98,7 +100,8 @@ def _notes(survey: Survey) -> Iterator[Part]:
             yield line(f"GPU {values.count(device.index)}: ", *status)
     yield from ((problem, "yellow") for problem in problems(state))
     for latest in state.incidents[:1]:
-        yield f"had an incident {values.age(state.time - latest.time)} ago: {latest.summary}"
+        if (age := state.time - latest.time) < RECENT_S:
+            yield f"had an incident {values.age(age)} ago: {latest.summary}"
 
 
 def _rate(state: State, earlier: State | None) -> float | None:
