@@ -47,7 +47,7 @@ $(UV):
 	@.tools/bin/pip install --quiet uv==$(UV_VERSION)
 
 .venv/ready: pyproject.toml constraints.txt | $(UV)
-	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB the first time)"
+	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB; compiling it takes a minute or two)"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	@$(INSTALL) --python .venv -c constraints.txt -e '.[vllm,training]' --group dev
 	@touch $@

@@ -5,6 +5,7 @@ line "REQUESTS CHUNKS" on stdin it prints the CPU seconds that the whole process
 """
 
 import asyncio
+import itertools
 import json
 import sys
 import time
@@ -32,7 +33,9 @@ def choice(finish: str | None = None, **delta: str) -> list[dict[str, Any]]:
 
 
 OPENING = frame(choice(role="assistant", content=""))
-TOKEN = frame(choice(content=" word"))
+# One in ten has an escape in it, as a line break or a quotation mark does.
+WORDS = (" The", " river", " runs", ",", " and", " it", " is", " everlasting", ".", "\n")
+TOKENS = [frame(choice(content=word)) for word in WORDS]
 CLOSING = (
     frame(choice("stop", content="")),
     frame([], usage={"prompt_tokens": 500, "completion_tokens": 256}),
@@ -45,8 +48,8 @@ def create_app() -> FastAPI:
 
     async def generate(chunks: int, pause: float) -> AsyncIterator[bytes]:
         yield OPENING
-        for _ in range(chunks):
-            yield TOKEN
+        for token in itertools.islice(itertools.cycle(TOKENS), chunks):
+            yield token
             if pause:
                 await asyncio.sleep(pause)
         for closing in CLOSING:

@@ -3,6 +3,9 @@
 import asyncio
 import json
 import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -30,25 +33,42 @@ def _note_death(event: Event) -> None:
 async def _greet(serving: Serving, server: Any, args: Any) -> None:
     while not server.started:  # noqa: ASYNC110 - uvicorn has no event for this
         await asyncio.sleep(0.02)
-    config, token_file = serving.runtime.config, serving.admin.token_file
+    click.echo(_greeting(serving, args), err=True)
+
+
+def _greeting(serving: Serving, args: Any) -> str:
+    pulse_path, token_file = serving.runtime.config.pulse_path, serving.admin.token_file
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
     scheme = "https" if args.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{args.port}"
-    curl = "curl -sN"
-    if args.uds:
-        url, curl = f"{scheme}://localhost", f"{curl} --unix-socket {shlex.quote(args.uds)}"
-    token = f"$(cat {shlex.quote(str(token_file))})" if token_file else "$INFERPULSE_ADMIN_TOKEN"
-    admin = f'{curl} -H "Authorization: Bearer {token}" {url}{config.pulse_path}'
+    curl, tool = "curl -s", _own_command()
+    where = "" if url == "http://127.0.0.1:8000" else f" --url {url}"
+    watch = f"{tool} tail{where}\n  {url}{pulse_path}/ in a browser, with the token in "
+    watch += str(token_file or "INFERPULSE_ADMIN_TOKEN")
+    explain = f"{tool} explain{where} hello"
+    if args.uds:  # which neither our commands nor a browser can reach
+        url, curl = f"{scheme}://localhost", f"curl -sN --unix-socket {shlex.quote(args.uds)}"
+        token = (
+            f"$(cat {shlex.quote(str(token_file))})" if token_file else "$INFERPULSE_ADMIN_TOKEN"
+        )
+        admin = f'{curl} -H "Authorization: Bearer {token}" {url}{pulse_path}'
+        watch, explain = f"{admin}/events", f"{admin}/requests/hello"
     model = (args.served_model_name or [args.model])[0]
     message = {"role": "user", "content": "Name three rivers."}
     body = json.dumps({"model": model, "messages": [message], "max_tokens": 40})
     on_cpu = " on the CPU worker (no GPU was found)" if serving.runtime.state.cpu_fallback else ""
     key = " -H 'Authorization: Bearer YOUR_API_KEY'" if args.api_key else ""
-    click.echo(
+    return (
         f"\ninferpulse is serving {model} at {url}{on_cpu}.\n\n"
-        f"Watch events live:\n  {admin}/events\n\n"
+        f"Watch it live:\n  {watch}\n\n"
         f"Send a request:\n  {curl} {url}/v1/chat/completions -H 'X-Request-Id: hello'{key} \\\n"
         f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n\n"
-        f"See where its time went:\n  {admin}/requests/hello\n",
-        err=True,
+        f"See where its time went:\n  {explain}\n"
     )
+
+
+def _own_command() -> str:
+    """As another terminal must type it: after `make run`, it is not on the PATH."""
+    script = Path(sys.executable).with_name("inferpulse")
+    on_path = shutil.which("inferpulse") == str(script)
+    return shlex.quote(str(script)) if script.exists() and not on_path else "inferpulse"

@@ -127,6 +127,15 @@ def test_a_slow_reader_and_a_call_that_does_not_stream_are_no_stalls(serve, cloc
     assert "the client read slowly" in node.timeline("slow")["explanation"]
 
 
+def test_an_engine_that_waits_for_a_slow_reader_is_not_stalled(serve, clock):
+    node = serve(clock=clock)
+    node.pulse.engine.step()
+    node.send_raw("slow", stream=True, script=[*DECODING, {"repeat": TOKEN * 500, "times": 5000}])
+    node.reached("slow", "first_token_produced")
+    clock.advance(600)
+    assert node.health() == HEALTHY
+
+
 def test_a_run_of_500s_degrades_and_lowers_capacity_but_client_errors_do_not(serve, clock):
     node = serve(clock=clock)
     for _ in range(10):

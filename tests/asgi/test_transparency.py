@@ -177,7 +177,7 @@ def test_the_app_runs_in_the_callers_task_and_its_context_and_exception_pass_out
 
 
 def test_back_pressure_holds_in_both_directions():
-    sent = []
+    sent, blocked = [], asyncio.Event()
 
     async def app(scope, receive, send):
         await send(dict(START))
@@ -187,11 +187,13 @@ def test_back_pressure_holds_in_both_directions():
 
     async def clogged(message):
         if message["type"] == "http.response.body":
+            blocked.set()
             await asyncio.Event().wait()
 
     async def call():
         receive = uploading(*[b"x"] * 9)
         task = asyncio.create_task(wrapped(app)(dict(SCOPE), receive, clogged))
+        await blocked.wait()
         await let_tasks_run()
         assert (sent, len(receive.unread)) == ([], 8)
         task.cancel()

@@ -126,3 +126,13 @@ def test_a_cut_gzip_gives_what_it_has_and_a_file_with_no_events_is_an_error(tmp_
     (tmp_path / "other.csv").write_text("a,b\n1,2\n")
     with pytest.raises(FormatError, match=r"other\.csv, line 1: not JSON"):
         list(JournalReader(tmp_path / "other.csv"))
+
+
+def test_one_damaged_file_does_not_cost_the_rest_of_its_folder(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(JOURNAL.read_bytes())[:20])
+    (tmp_path / "b.jsonl").write_bytes(JOURNAL.read_bytes())
+    reader = JournalReader(tmp_path)
+    assert (list(reader), [problem.path.name for problem in reader.problems]) == (
+        EVENTS,
+        ["a.jsonl.gz"],
+    )

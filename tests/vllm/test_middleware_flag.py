@@ -20,7 +20,9 @@ def server(tmp_path_factory):
     command += ["--api-key", "serving-key", "--max-num-queued-reqs", "4"]
     command += ["--num-gpu-blocks-override", "65"]
     folder = tmp_path_factory.mktemp("flag")
-    with VllmServer(command, folder, env=PORTABLE, stall_timeout=3, drain_timeout=1) as server:
+    with VllmServer(
+        command, folder, env=PORTABLE, stall_timeout=3, drain_timeout=1, max_qeue=1
+    ) as server:
         yield server.start()
 
 
@@ -46,6 +48,10 @@ def test_scheduling_is_dated_back_from_the_first_token(server):
     ]
     assert data_of(timeline, "prefill_completed")["duration_s"] > 0.005
     assert data_of(timeline, "generation_completed")["output_tokens"] == 5
+
+
+def test_our_warnings_reach_vllms_log(server):
+    assert "Did you mean INFERPULSE_MAX_QUEUE?" in server.log
 
 
 def test_preemption_is_still_seen(server):

@@ -38,10 +38,10 @@ def test_it_says_that_it_fell_back_and_its_printed_commands_work(server):
     wait_until(lambda: "See where its time went" in server.log)
     assert f"at http://127.0.0.1:{server.port} on the CPU worker" in server.log
     commands = re.search(r"Send a request:(.*)See where its time went:(.*?hello)", server.log, re.S)
-    script = f"INFERPULSE_ADMIN_TOKEN=test-admin-token\n{commands[1]}{commands[2]}"
+    script = f"export INFERPULSE_ADMIN_TOKEN=test-admin-token\n{commands[1]}{commands[2]}"
     printed = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True)
     assert '"id":"chatcmpl-hello"' in printed.stdout
-    assert '"explanation":"Completed in' in printed.stdout
+    assert "Completed in" in printed.stdout
 
 
 def test_start_up_is_on_record(server):

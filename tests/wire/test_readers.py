@@ -66,6 +66,21 @@ def test_a_jumble_of_frames_and_noise_is_read_the_same_however_it_is_split(route
     assert read(*route, split(b"".join(pieces), cuts)) == read(*route, pieces)
 
 
+@settings(max_examples=300)
+@given(
+    texts=st.lists(
+        st.sampled_from(
+            [b"a", b"", b"error", b"\\", b'"', b"\n\ndata: [DONE]\n\n", b'","error":"x', b"\r"]
+        ),
+        max_size=6,
+    )
+)
+def test_frames_that_differ_only_in_their_text_are_read_as_if_each_were_split(texts):
+    frames = [TOKEN.encode().replace(b"word", text) for text in (b"a", b"b", *texts)]
+    halves = [part for frame in frames for part in (frame[:9], frame[9:])]
+    assert read(CHAT, SSE, frames) == read(CHAT, SSE, halves)
+
+
 KEYS = st.sampled_from(
     [
         *("choices", "delta", "usage", "error", "type", "response", "message", "details", "token"),

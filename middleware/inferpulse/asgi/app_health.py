@@ -32,7 +32,8 @@ class AppHealth:
         headers = [(b"host", self._host), (b"user-agent", b"inferpulse")]
         status = (await fetch(self._app, scope_for(self._base, self._path, headers))).status
         # A route that has answered before is still there, though it says 429 now.
-        if 400 <= status < 500 and (self._status is None or 400 <= self._status < 500):
+        answered_before = self._status is not None and not 400 <= self._status < 500
+        if status in (404, 405) or (400 <= status < 500 and not answered_before):
             self._status, self._skip_until = status, time.monotonic() + ABSENT_RECHECK_S
         elif not 400 <= status < 500:
             self._status = status

@@ -44,7 +44,6 @@ class Exchange:
         self._answering: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
         self._activity = 0
-        self._was_blocked = False
         self._ticket = Ticket(self.reconsider)
         self._inbox = Inbox(receive, self._on_body, self._on_disconnect)
         client_id = clean_text(self._headers.get(b"x-request-id", b"").decode(errors="replace"))
@@ -80,12 +79,12 @@ class Exchange:
         record, answer = self._record, self._record.answer
         before = self._activity
         self._activity = answer.chunks + answer.other_pieces + record.progress_updates
-        was_blocked, self._was_blocked = self._was_blocked, self._outbox.sending > 0
+        was_blocked, record.client_blocked = record.client_blocked, self._outbox.sending > 0
         if record.outcome is not None or record.handed_at is None:
             return Flow.UNKNOWN
         if self._activity != before:
             return Flow.ADVANCED
-        if self._was_blocked:
+        if record.client_blocked:
             record.client_blocked_s += elapsed if was_blocked else 0
             return Flow.UNKNOWN
         return Flow.WAITING if record.stream else Flow.UNKNOWN

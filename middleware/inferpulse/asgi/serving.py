@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from inferpulse.asgi.responses import json_response
 from inferpulse.asgi.server_spans import share_provider
 from inferpulse.asgi.servers import Server, find_server
 from inferpulse.asgi.shutdown import Shutdown
+from inferpulse.events.faults import logger
 from inferpulse.node.agent import serve_agent
 from inferpulse.node.checks import Check, CheckRunner
 from inferpulse.node.load_reports import haproxy_reply
@@ -26,6 +28,9 @@ SUBSCRIBER_FLUSH_S = 0.5
 
 class Serving:
     def __init__(self, pulse: Pulse, app: ASGIApp) -> None:
+        # A library that vLLM loads sets the root logger to ERROR, which would hide our warnings.
+        if "vllm" in sys.modules and logger.level == logging.NOTSET:
+            logger.setLevel(logging.WARNING)
         self.runtime = pulse._get_runtime()
         self.admin = Admin(self.runtime)
         self.is_open = False

@@ -4,13 +4,13 @@ import asyncio
 import contextvars
 import os
 import queue
+import select
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from inferpulse.asgi.servers import Server
-from inferpulse.events.faults import logger
 from inferpulse.runtime import Runtime
 
 # Kept back from the flush, for the server's own shutdown.
@@ -64,5 +64,9 @@ class Shutdown:
             return
         time.sleep(max(self._exit_by - time.monotonic(), 0))
         budget = self._runtime.config.exit_budget
-        logger.error("inferpulse: still running %g s after SIGTERM; exiting now", budget)
+        message = f"inferpulse: still running {budget:g} s after SIGTERM; exiting now\n"
+        # Not through logging, whose lock the stuck thread may hold, and never waiting for a pipe.
+        with suppress(OSError):
+            if select.select([], [2], [], 0)[1]:
+                os.write(2, message.encode())
         os._exit(1)

@@ -89,11 +89,12 @@ class GpuMonitor:
 
     def tick(self, now: float) -> None:
         """From another thread, which is the only place that can notice a hung driver."""
+        heard_at = self._heard_at
+        if heard_at is None or time.monotonic() - heard_at < SILENT_AFTER_S:
+            return
+        self._notices.warn("driver_silent", "the NVIDIA driver is not answering", "nvml")
         with self._bus.lock:
-            if self._heard_at is None or time.monotonic() - self._heard_at < SILENT_AFTER_S:
-                return
-            self._notices.warn("driver_silent", "the NVIDIA driver is not answering", "nvml")
-            for device in self.devices:
+            for device in self.devices if self._heard_at == heard_at else ():
                 device.reading = Reading()
                 self._publish(device.health.on_silence(now))
 
@@ -166,18 +167,18 @@ class GpuMonitor:
 
     def _take_reading(self, device: Device, reading: Reading) -> None:
         with self._bus.lock:
-            now, key = self._bus.clock.monotonic(), f"readings:{device.identity.id}"
-            self._heard_at = time.monotonic()
-            self._notices.clear("driver_silent", "nvml")
+            now, self._heard_at = self._bus.clock.monotonic(), time.monotonic()
             device.reading = reading
-            if reading.empty and device.history:
-                # A container can lose access to a card that is fine, so this is not a fault.
-                self._notices.warn(key, f"{device.identity.id} no longer gives readings", "nvml")
-            elif not reading.empty:
-                self._notices.clear(key, "nvml")
-                if not reading.lost:
-                    device.history.append((self._bus.unix_time(now), reading))
+            if not (reading.empty or reading.lost):
+                device.history.append((self._bus.unix_time(now), reading))
             self._publish(device.health.on_reading(reading, now))
+        self._notices.clear("driver_silent", "nvml")
+        key = f"readings:{device.identity.id}"
+        if not reading.empty:
+            self._notices.clear(key, "nvml")
+        elif device.history:
+            # A container can lose access to a card that is fine, so this is not a fault.
+            self._notices.warn(key, f"{device.identity.id} no longer gives readings", "nvml")
 
     def _wait_for_xids(self, nvml: "Nvml", until: float) -> None:
         from inferpulse.devices.nvml import DriverError

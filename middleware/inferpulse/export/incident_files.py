@@ -26,7 +26,9 @@ def read_incident(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} is not a whole incident file: {error}") from None
     if not isinstance(incident, dict) or incident.get("format") != FORMAT:
         raise FormatError(f"{path} is not an incident file: it has no format {FORMAT!r}.")
-    if incident.get("v") != VERSION:
+    if type(incident.get("v")) is not int:
+        raise FormatError(f"{path} is not an incident file: its `v` is not a whole number.")
+    if incident["v"] != VERSION:
         raise FormatError(f"{path} has format {incident.get('v')!r}; this release reads {VERSION}.")
     return incident
 

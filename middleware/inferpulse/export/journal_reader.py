@@ -44,28 +44,25 @@ class JournalReader:
             raise FormatError(f"{self.path} holds no .jsonl files.")
         found = False
         for path in paths:
-            with open_text(path) as file:
-                for event in self._read(path, file):
-                    found = True
-                    yield event
+            for event in self._read(path):
+                found = True
+                yield event
         if self.problems and not found:
             raise FormatError(f"No events could be read. {self.problems[0]}.")
 
-    def _read(self, path: Path, file: IO[str]) -> Iterator[dict[str, Any]]:
+    def _read(self, path: Path) -> Iterator[dict[str, Any]]:
         number = 0
         try:
-            while line := file.readline(MAX_LINE_CHARS):
-                number += 1
-                if len(line) == MAX_LINE_CHARS and not line.endswith("\n"):
-                    while (rest := file.readline(MAX_LINE_CHARS)) and not rest.endswith("\n"):
-                        pass
-                    self._skip(path, number, f"longer than {MAX_LINE_CHARS} characters")
-                elif text := line.strip(_PADDING):
-                    parsed = _parse(text, is_last=not line.endswith("\n"))
-                    if isinstance(parsed, str):
-                        self._skip(path, number, parsed)
-                    else:
-                        yield parsed
+            with open_text(path) as file:
+                for number, line in enumerate(_lines(file), 1):
+                    if line is None:
+                        self._skip(path, number, f"longer than {MAX_LINE_CHARS} characters")
+                    elif text := line.strip(_PADDING):
+                        parsed = _parse(text, is_last=not line.endswith("\n"))
+                        if isinstance(parsed, str):
+                            self._skip(path, number, parsed)
+                        else:
+                            yield parsed
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
             self._skip(path, number + 1, "the file is cut short or damaged from here on")
 
@@ -73,6 +70,17 @@ class JournalReader:
         self.skipped += 1
         if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(Problem(path, line, why))
+
+
+def _lines(file: IO[str]) -> Iterator[str | None]:
+    """`None` stands for a line that is too long to hold."""
+    while line := file.readline(MAX_LINE_CHARS):
+        if len(line) < MAX_LINE_CHARS or line.endswith("\n"):
+            yield line
+            continue
+        while line and not line.endswith("\n"):
+            line = file.readline(MAX_LINE_CHARS)
+        yield None
 
 
 def _parse(text: str, *, is_last: bool) -> dict[str, Any] | str:
@@ -83,7 +91,7 @@ def _parse(text: str, *, is_last: bool) -> dict[str, Any] | str:
         return "the last line is torn" if is_last else "not JSON"
     if not isinstance(event, dict) or "v" not in event:
         return "not an event"
-    if event["v"] != SCHEMA_VERSION:
+    if isinstance(event["v"], int) and event["v"] != SCHEMA_VERSION:
         return f"format {event['v']!r:.20}, and this release reads {SCHEMA_VERSION}"
     try:
         # A later release may add sources, so that field is not checked.

@@ -63,6 +63,7 @@ class Record:
     engine_tokens: int = 0
     first_token_at: float | None = None
     wire_generating: bool = False
+    client_blocked: bool = False
     client_blocked_s: float = 0.0
 
     # What the engine said went wrong. It decides the reason once the wire shows the end.

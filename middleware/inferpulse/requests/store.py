@@ -70,8 +70,9 @@ class RequestStore:
                 self.apply(record, wire_reports.time_passed)
 
     def engine_has_work(self) -> bool:
+        """An engine that is driven by its stream rests while the client is not reading."""
         with self.bus.lock:
-            records = self.in_flight.values()
+            records = (record for record in self.in_flight.values() if not record.client_blocked)
             if not self.context.engine_seen:
                 return any(record.handed_at is not None for record in records)
             return any(s.active for record in records for s in record.sequences.values())

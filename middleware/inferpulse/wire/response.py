@@ -18,6 +18,10 @@ _NDJSON_TYPES = (b"application/x-ndjson", b"application/ndjson", b"application/j
 _BULK_FIELDS = ("data", "embeddings", "embedding", "context")
 _KEEP_ALIVES = ("ping", "keepalive")
 _EVERYTHING = re.compile(b"")
+_MAX_TEMPLATE_BYTES = 1024
+_TEXT_VALUE = re.compile(rb'"(?:content|text|delta|reasoning|thinking)": ?"([^"\\]*)"')
+# Short, and not able to end the string or the line that it stands in.
+_is_plain_text = re.compile(rb'[^"\\\r\n]{1,256}').fullmatch
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -85,15 +89,16 @@ class BodyReader:
 
 class StreamReader(BodyReader):
     """SSE or NDJSON. After the first output, only frames that the dialect finds notable are
-    parsed; the fast path in `feed` and the slow one in `_take` must agree on which those are."""
+    parsed; the fast paths in `feed` and the slow one in `_take` must agree on which those are."""
 
-    __slots__ = ("_framer", "_notable")
+    __slots__ = ("_framer", "_head", "_notable", "_tail")
     streams = True
 
     def __init__(self, dialect: Dialect, answer: Answer, framer: Framer) -> None:
         super().__init__(dialect, answer)
         self._framer = framer
         self._notable = dialect.notable.search
+        self._head = self._tail = b""
 
     def error_frame(self, problem: Problem) -> bytes | None:
         if not self._framer.between_frames:
@@ -103,18 +108,22 @@ class StreamReader(BodyReader):
         return msgspec.json.encode(self.dialect.error_body(problem)) + b"\n"
 
     def feed(self, chunk: bytes, now: float) -> bool:
-        answer, framer = self.answer, self._framer
-        if (
-            answer.chunks
-            and framer.between_frames
-            and len(chunk) < MAX_FRAME_BYTES
-            and framer.only_frame(chunk)
-            and self._notable(chunk) is None
-        ):
-            self._count(now)
-            return False
-        self._take_all(framer.feed(chunk), now)
-        return True
+        head, tail = self._head, self._tail
+        if not (
+            head
+            and chunk.startswith(head)
+            and chunk.endswith(tail)
+            and _is_plain_text(chunk, len(head), len(chunk) - len(tail))
+        ) and not self._is_ordinary(chunk):
+            self._head = b""
+            self._take_all(self._framer.feed(chunk), now)
+            return True
+        answer = self.answer  # `_count`, written out: this runs for every token
+        if now - answer.last_chunk_at > answer.longest_gap_s:
+            answer.longest_gap_s = now - answer.last_chunk_at
+        answer.last_chunk_at = now
+        answer.chunks += 1
+        return False
 
     def close(self, now: float) -> None:
         self._take_all(self._framer.close(), now)
@@ -127,6 +136,23 @@ class StreamReader(BodyReader):
             # A server may leave out the end marker, but not the finish reason as well. A frame
             # that was too large to read may have been either.
             answer.error = "stream_incomplete"
+
+    def _is_ordinary(self, chunk: bytes) -> bool:
+        """Whether it is one whole frame with nothing notable. Most of a stream's frames differ
+        only in their text, so what surrounds that is kept, and then a comparison is enough."""
+        framer = self._framer
+        if not (
+            self.answer.chunks
+            and framer.between_frames
+            and len(chunk) < MAX_FRAME_BYTES
+            and framer.only_frame(chunk)
+            and self._notable(chunk) is None
+        ):
+            return False
+        wanted = not self._head and len(chunk) <= _MAX_TEMPLATE_BYTES
+        if wanted and (text := _TEXT_VALUE.search(chunk)):
+            self._head, self._tail = chunk[: text.start(1)], chunk[text.end(1) :]
+        return True
 
     def _take_all(self, frames: Iterable[Frame], now: float) -> None:
         answer = self.answer
