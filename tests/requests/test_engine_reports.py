@@ -250,3 +250,17 @@ def test_any_order_of_inputs_gives_one_outcome_last_and_ends_each_phase_once(ste
     assert all(phase["duration_s"] >= 0 and not phase["open"] for phase in timeline["phases"])
     assert tracked.runtime.state.in_flight == 0
     assert not tracked.runtime.faults.counts
+
+
+def test_many_choices_keep_their_endings_and_fewer_such_requests_are_kept(tracked):
+    store = tracked.store
+    for _ in range(200):
+        record = store.open("/v1/completions", "text_completion", None)
+        request = inferpulse.Request(record, store)
+        for index in range(100):
+            request.tokens(index=index)
+        record.status_code = 200
+        store.settle(record)
+    assert [event.kind for event in record.events].count("generation_completed") == 100
+    kept = [found for found in store.all() if found.outcome]
+    assert (kept[-1], 100 < len(kept) < 200) == (record, True)

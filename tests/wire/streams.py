@@ -257,6 +257,12 @@ STREAMS = {
         {"error": "error_frame"},
     ),
     "openai on another's route": ("/generate", SSE, [TOKEN, STOP, DONE], {"finish_reason": "stop"}),
+    "events that resemble a dialect by chance": (
+        "/api/chat",
+        SSE,
+        [sse({"type": "message", "text": "a", "error": 0.25})],
+        {"unparsed": "unknown_format"},
+    ),
     "events of no known dialect": (
         "/generate",
         SSE,

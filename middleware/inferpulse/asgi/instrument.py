@@ -54,14 +54,13 @@ class _StackBuilder:
 
     def __call__(self) -> ASGIApp:
         stack = self._build()
-        if self._app.build_middleware_stack is not self and isinstance(
-            stack, ServerErrorMiddleware
-        ):
+        middleware = self._middleware
+        patched_later = self._app.build_middleware_stack is not self
+        if patched_later and isinstance(stack, ServerErrorMiddleware):
             # OpenTelemetry's instrumentation was applied after us. It gives up unless it finds
             # the error middleware on top, so we go just inside that.
-            self._middleware.app, stack.app = stack.app, self._middleware
+            middleware.app, stack.app = stack.app, middleware
             return stack
-        middleware = self._middleware
         if self._traced is not None:  # a rebuild: the instrumentation can be applied only once
             middleware.app = stack
             return self._traced

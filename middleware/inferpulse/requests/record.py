@@ -12,6 +12,8 @@ from inferpulse.requests.answer import Answer
 from inferpulse.requests.sequence import Phase, Sequence, Stage
 
 MAX_EVENTS = 128
+# The ends of phases are kept for longer, since many choices give many of them.
+MAX_EVENTS_WITH_ENDINGS = 512
 MAX_PROGRESS_EVENTS = 8
 MAX_PHASES = 64
 MAX_SEQUENCES = 256
@@ -98,7 +100,7 @@ class Record:
                 self.progress_kept += 1
             else:
                 self._forget_latest(event.kind)
-        elif len(self.events) >= MAX_EVENTS and not _always_kept(kind):
+        elif len(self.events) >= MAX_EVENTS and not _still_kept(kind, len(self.events)):
             self.omitted_events += 1
             return
         self.events.append(event)
@@ -195,7 +197,7 @@ class Record:
             self.omitted_events += 1
 
 
-def _always_kept(kind: Kind) -> bool:
-    return kind.name == "first_token_produced" or (
-        kind.family == "request" and kind.delivery == "terminal"
-    )
+def _still_kept(kind: Kind, count: int) -> bool:
+    if kind.delivery == "terminal":
+        return kind.family == "request" or count < MAX_EVENTS_WITH_ENDINGS
+    return kind.name == "first_token_produced"

@@ -15,7 +15,27 @@ from inferpulse.requests.record import Context, Record
 # Each outcome has its own history, so a flood of refusals cannot push out the failures.
 HISTORY: dict[Outcome, int] = {**dict.fromkeys(OUTCOMES, 250), "completed": 1000}
 
+# A batch of hundreds of prompts is a large record, so fewer of those are kept.
+MEAN_WEIGHT = 64
+
 Args = TypeVarTuple("Args")
+
+
+class _History(deque[Record]):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+        self._weight = 0
+
+    def keep(self, record: Record) -> None:
+        self.append(record)
+        self._weight += _weight(record)
+        while len(self) > self._size or (self._weight > self._size * MEAN_WEIGHT and len(self) > 1):
+            self._weight -= _weight(self.popleft())
+
+
+def _weight(record: Record) -> int:
+    return len(record.events) + len(record.sequences)
 
 
 class RequestStore:
@@ -26,7 +46,7 @@ class RequestStore:
         self.on_settled: list[Callable[[Record], None]] = []
         # Set while requests are traced. It takes the request's headers.
         self.find_trace_parent: Callable[[Iterable[tuple[bytes, bytes]]], object] | None = None
-        self._history = {name: deque[Record](maxlen=size) for name, size in HISTORY.items()}
+        self._history = {name: _History(size) for name, size in HISTORY.items()}
         self._numbers = itertools.count(secrets.randbits(32))
 
     def open(self, path: str, operation: Operation, client_id: str | None) -> Record:
@@ -92,7 +112,9 @@ class RequestStore:
     def _settle(self, record: Record, at: float, verdict: outcome.Verdict | None) -> None:
         verdict = verdict or outcome.judge_answer(record)
         del self.in_flight[record.id]
-        self._history[verdict.outcome].append(record)
-        outcome.settle(record, at, verdict)
+        try:
+            outcome.settle(record, at, verdict)
+        finally:
+            self._history[verdict.outcome].keep(record)
         for notify in self.on_settled:
             notify(record)

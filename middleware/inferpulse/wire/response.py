@@ -80,7 +80,7 @@ class BodyReader:
             found = next((d for d in (self.dialect, *DIALECTS) if d.recognises(message)), None)
             if found is not None:
                 self.dialect, self.recognised = found, True
-        if error := message.get("error"):
+        if (error := message.get("error")) and isinstance(error, str | dict):
             read_error(error, self.answer)
         elif not self.recognised and "error" in (message.get("type"), message.get("object")):
             read_error(message, self.answer)
@@ -91,11 +91,12 @@ class StreamReader(BodyReader):
     """SSE or NDJSON. After the first output, only frames that the dialect finds notable are
     parsed; the fast paths in `feed` and the slow one in `_take` must agree on which those are."""
 
-    __slots__ = ("_framer", "_head", "_notable", "_tail")
+    __slots__ = ("_expected", "_framer", "_head", "_notable", "_tail")
     streams = True
 
     def __init__(self, dialect: Dialect, answer: Answer, framer: Framer) -> None:
         super().__init__(dialect, answer)
+        self._expected = dialect
         self._framer = framer
         self._notable = dialect.notable.search
         self._head = self._tail = b""
@@ -130,7 +131,8 @@ class StreamReader(BodyReader):
         answer = self.answer
         if answer.ended or answer.error is not None:
             return
-        if not self.recognised:
+        # An app's own format can resemble a dialect by chance, but hardly down to its output.
+        if not self.recognised or (self.dialect is not self._expected and not answer.chunks):
             self.mark_unparsed("unknown_format")
         elif answer.finish_reason is None and answer.unparsed != "too_large":
             # A server may leave out the end marker, but not the finish reason as well. A frame

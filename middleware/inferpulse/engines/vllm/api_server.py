@@ -63,7 +63,7 @@ class Adapter:
             self._fall_back_to_wire()
             return
         hook_prompts(engine, patcher, lambda: sequences.working)
-        self._state.has_work = lambda: bool(engine.output_processor.get_num_unfinished_requests())
+        self._state.has_work = sequences.any_waiting_on_engine
         runtime.requests.context.engine_seen = True
         stats = ["scheduler_stats"]
         hooked = patcher.wrap(

@@ -60,6 +60,13 @@ class Sequences:
             ending = ["req_state", "finish_reason"]
             patcher.wrap(processor, "_update_stats_from_finished", ending, before=self._on_ending)
 
+    def any_waiting_on_engine(self) -> bool:
+        """Tracked or not. A realtime session that waits for its client's next input does not."""
+        if not self._processor.get_num_unfinished_requests():
+            return False
+        states = list(getattr(self._processor, "request_states", {}).values())
+        return not states or not all(getattr(state, "streaming_input", False) for state in states)
+
     def _on_add(
         self,
         result: None,
