@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 for name in [name for name in os.environ if name.upper().startswith(("INFERPULSE_", "OTEL_"))]:
     del os.environ[name]
+# A node with no lifespan is never stopped, and would print into a later test's captured output.
+os.environ["INFERPULSE_CONSOLE"] = "off"
 
 
 @pytest.fixture(autouse=True)

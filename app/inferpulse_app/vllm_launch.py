@@ -46,6 +46,8 @@ def launch(arguments: list[str]) -> None:
     def run_adjusted(args: Namespace) -> None:
         # On the parsed arguments, so that a value from a --config file is seen and respected.
         _adjust(args, config, on_cpu=on_cpu)
+        # The arguments are pickled for further API servers, and this function cannot be.
+        vars(args).pop("dispatch_function", None)
         run_server(args)
 
     serve.ServeSubcommand.cmd = staticmethod(run_adjusted)

@@ -194,6 +194,13 @@ def test_once_an_engine_reports_the_wire_is_silent_on_the_same_kinds(serve):
         assert [event["source"] for event in events_of(timeline, kind)] == ["engine"]
 
 
+def test_an_engine_that_reports_tokens_after_its_finish_is_flagged_and_harms_nothing(serve):
+    node = serve()
+    hooks = [{"hook": "tokens"}, {"hook": "finished"}, {"hook": "tokens"}]
+    assert node.ended(node.post(script=hooks + ANSWER))["outcome"] == "completed"
+    assert node.events.of("invariant_protocol_violation", violation="after_finish", report="tokens")
+
+
 def test_a_request_shows_as_executing_while_its_handler_is_still_at_work(serve):
     node = serve()
     node.send_raw("slow", before=[HOLD])

@@ -51,7 +51,8 @@ def test_a_well_node_with_gpus_and_a_collector(serve, driver):
     )
     assert (result.code, result.err) == (0, "")
     assert f"fastapi {version('fastapi')}" in result.out
-    assert "ADMIN_TOKEN=(hidden) INFERPULSE_ENDPOINT=(hidden) INFERPULSE_MAX_QUEUE=3" in result.out
+    assert "INFERPULSE_ADMIN_TOKEN=(hidden)" in result.out
+    assert "INFERPULSE_ENDPOINT=(hidden) INFERPULSE_MAX_QUEUE=3" in result.out
     assert "ok    gpus       driver 0.0-fake, 2 GPUs" in result.out
     assert f"ok    collector  traces to {collector.url}/v1/traces over HTTP: accepted" in result.out
     assert f"ok    node       127.0.0.1:{server.port} is accepting" in result.out

@@ -242,6 +242,7 @@ def test_the_standard_variables_are_honoured(collector, serve, monkeypatch, caps
     monkeypatch.setenv("OTEL_SERVICE_NAME", "from-variables")
     monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "50")
     monkeypatch.setenv("OTEL_LOGS_EXPORTER", "none")
+    monkeypatch.delenv("INFERPULSE_CONSOLE")
     node = serve()
     assert collector.trace_of(node.post())["request"].resource["service.name"] == "from-variables"
     node.close()
@@ -298,7 +299,10 @@ def test_what_waits_for_a_dead_collector_is_bounded_and_its_losses_counted(
     assert 0 < arrived < 3 * len(responses) - 39
 
 
-def test_with_no_endpoint_stdout_gets_a_line_for_each_interval_with_a_change(serve, capsys):
+def test_with_no_endpoint_stdout_gets_a_line_for_each_interval_with_a_change(
+    serve, capsys, monkeypatch
+):
+    monkeypatch.delenv("INFERPULSE_CONSOLE")
     node, printed = serve(export=ExportConfig(export_interval="10ms")), []
 
     def line_with(text):
