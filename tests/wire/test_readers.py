@@ -120,6 +120,10 @@ def test_an_ordinary_chunk_after_the_first_token_is_not_parsed(name, monkeypatch
     assert len(parsed) <= first + 1
 
 
+def test_a_chunk_that_hides_a_second_frame_behind_other_line_endings_is_two_frames():
+    assert read(CHAT, SSE, [TOKEN, TOKEN.replace("\n", "\r") + TOKEN]).chunks == 3
+
+
 def test_an_oversize_frame_is_skipped_and_reading_goes_on():
     data = (TOKEN + chunk(content="x" * MAX_FRAME_BYTES) + TOKEN + STOP + DONE).encode()
     whole = read(CHAT, SSE, [data])
