@@ -1,7 +1,5 @@
 """What the commands take from this machine's settings and state folder. Nothing is created."""
 
-import os
-import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from inferpulse import Config
 from inferpulse.settings import PREFIX, read_environment
-from inferpulse.state_dir import state_dir_candidates
+from inferpulse.state_dir import is_open_to_others, state_dir_candidates
 from inferpulse_app.exits import Exit, Failure
 
 
@@ -36,6 +34,5 @@ def state_folders() -> list[Path]:
 def _is_planted(folder: Path) -> bool:
     """Anyone can create a folder of our name in a shared place. A server would not use it."""
     with suppress(OSError):
-        found = folder.stat()
-        return found.st_uid != os.getuid() or bool(found.st_mode & stat.S_IWOTH)
+        return is_open_to_others(folder)
     return False

@@ -32,10 +32,14 @@ def open_state_dir(configured: Path | None) -> Path:
     raise problem
 
 
-def _check_private(folder: Path) -> None:
+def is_open_to_others(folder: Path) -> bool:
     """Anyone can create a folder of our name in a shared place, and plant a token in it."""
     found = folder.stat()
-    if found.st_uid != os.getuid() or found.st_mode & stat.S_IWOTH:
+    return found.st_uid != os.getuid() or bool(found.st_mode & stat.S_IWOTH)
+
+
+def _check_private(folder: Path) -> None:
+    if is_open_to_others(folder):
         raise PermissionError(f"{folder} belongs to another user, or anyone can write to it")
     if not os.access(folder, os.W_OK):
         raise PermissionError(f"{folder} is read-only")

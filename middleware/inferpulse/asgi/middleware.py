@@ -1,6 +1,5 @@
 """The ASGI middleware: decides which requests are ours, which are tracked, and which just pass."""
 
-import asyncio
 import os
 import sys
 from typing import Any
@@ -12,7 +11,7 @@ from inferpulse.asgi.exchange import Exchange
 from inferpulse.asgi.metrics_route import serve_metrics
 from inferpulse.asgi.serving import Serving
 from inferpulse.config import Config
-from inferpulse.events.clock import Clock
+from inferpulse.events.clock import Clock, on_event_loop
 from inferpulse.pulse import Pulse
 from inferpulse.wire.routes import RouteTable
 
@@ -35,7 +34,7 @@ class Middleware:
         self._makes_server_span = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] not in ("http", "lifespan") or not _on_asyncio():
+        if scope["type"] not in ("http", "lifespan") or not on_event_loop():
             await self.app(scope, receive, send)
         elif scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
@@ -113,14 +112,6 @@ class Middleware:
 
     def _on_ready(self, serving: Serving, scope: Scope) -> None:
         """For our own commands, which have something to print at this point."""
-
-
-def _on_asyncio() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _route_path(scope: Scope) -> str:

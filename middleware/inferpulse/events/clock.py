@@ -8,6 +8,15 @@ from collections.abc import Callable
 from typing import Protocol
 
 
+def on_event_loop() -> bool:
+    """Whether this thread is running an asyncio loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 class Timer(Protocol):
     def cancel(self) -> None: ...
 

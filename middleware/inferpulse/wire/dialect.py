@@ -14,7 +14,7 @@ Json = dict[str, Any]
 Ending = tuple[FinishReason, StopCondition | None]
 
 _CONTEXT_ERRORS = ("context_length_exceeded", "exceed_context_size_error")
-_LENGTH_PARAMETERS = ("input_tokens", "input_text")
+LENGTH_PARAMETERS = ("input_tokens", "input_text")
 
 
 class Problem(NamedTuple):
@@ -57,7 +57,7 @@ def read_error(error: object, answer: Answer) -> None:
     answer.context_exhausted = (
         details.get("code") in _CONTEXT_ERRORS
         or details.get("type") in _CONTEXT_ERRORS
-        or details.get("param") in _LENGTH_PARAMETERS
+        or details.get("param") in LENGTH_PARAMETERS
     )
 
 

@@ -8,8 +8,8 @@ from inferpulse.engines.vllm.patching import Patcher
 from inferpulse.events.kinds.prefill import MediaPrefillFailed
 from inferpulse.requests import engine_reports
 from inferpulse.requests.handle import current_request, served_record
+from inferpulse.wire.dialect import LENGTH_PARAMETERS
 
-_LENGTH_PARAMETERS = ("input_tokens", "input_text")
 _OVERLOADS = ("QueueOverflowError", "MaxQueuedTokensError")
 
 
@@ -42,7 +42,7 @@ def _report_rendered(prompts: list[Any], context_tokens: int) -> None:
 
 
 def _report_render_error(error: Exception) -> None:
-    if getattr(error, "parameter", None) in _LENGTH_PARAMETERS:
+    if getattr(error, "parameter", None) in LENGTH_PARAMETERS:
         # The error's own count is only a lower bound: vLLM stops tokenizing at the limit.
         current_request().prompt_too_long()
         return

@@ -1,11 +1,11 @@
 """When OTLP data is built and sent: on an interval, after enough samples, and at the end."""
 
-import asyncio
 import threading
 import time
 
 from inferpulse.config import Config
 from inferpulse.events.bus import Bus
+from inferpulse.events.clock import on_event_loop
 from inferpulse.events.event import Event
 from inferpulse.events.kinds.event_system import EventsSampled
 from inferpulse.events.subscription import Subscription
@@ -73,7 +73,7 @@ class OtlpExport:
     def add_samples(self, count: int) -> None:
         """From a caller that holds no lock, and that may be asked to do the flush."""
         self._samples += count
-        if self._config.async_export or _on_event_loop():
+        if self._config.async_export or on_event_loop():
             if self._batch_is_full() or (not self._in_background and self._interval_is_over()):
                 self._wanted.set()
         elif self._interval_is_over() or (self._batch_is_full() and self._forced_wait() <= 0):
@@ -177,11 +177,3 @@ class OtlpExport:
 
     def _count_loss(self, consumer: str, count: int) -> None:
         self._bus.count_loss(consumer, "state", count)
-
-
-def _on_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
