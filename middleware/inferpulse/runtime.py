@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,11 +21,16 @@ from inferpulse.export.console import Fields, serving_fields
 from inferpulse.export.device_metrics import collect_devices
 from inferpulse.export.exports import Exports
 from inferpulse.export.incidents import Incidents
-from inferpulse.export.node_metrics import collect_node
+from inferpulse.export.node_metrics import collect_node, count_requests
 from inferpulse.export.request_metrics import RequestMetrics
 from inferpulse.export.series import Series
 from inferpulse.export.sources import Sources
-from inferpulse.export.state_view import describe_cache, describe_hardware, describe_node
+from inferpulse.export.state_view import (
+    describe_cache,
+    describe_hardware,
+    describe_node,
+    known_cache_counts,
+)
 from inferpulse.failures import Failures
 from inferpulse.hardware import Hardware
 from inferpulse.node.controller import Node
@@ -34,6 +39,13 @@ from inferpulse.requests.store import RequestStore
 from inferpulse.version import __version__
 
 TICK_S = 0.25
+
+
+class Output(NamedTuple):
+    ended_tokens: int = 0
+    running_tokens: int = 0
+    # Ended requests that generated something, in a number of tokens that is not known.
+    uncounted_requests: int = 0
 
 
 class Runtime:
@@ -48,7 +60,7 @@ class Runtime:
         self.bus = bus = Bus(clock, self.faults)
         self.notices = Notices(bus)
         self.state = State()
-        bus.consume(self.state.kinds, self.state.apply)
+        self.state.listen(bus)
         self.metrics = RequestMetrics(bus)
         context = Context(bus.publish, config.progress_interval, self.metrics.inter_token.observe)
         self.requests = RequestStore(bus, context)
@@ -58,14 +70,23 @@ class Runtime:
         self.node.fault_watch.devices_certain = lambda: self.hardware.gpus.certain
         self.pipeline = SelfReport(bus)
         self.incidents = Incidents(
-            bus, self.notices, self.requests, config.state_dir, self._describe
+            bus,
+            self.notices,
+            self.requests,
+            config.state_dir,
+            self._describe,
+            self.node.availability.holds,
         )
-        sources = Sources(self.requests, self.metrics, self.node.engine.windows, self.collect)
+        # With several workers these two are replaced: one by this worker's share, one by the sum.
+        self.collect_for_export: Callable[[], list[Series]] = self.collect
+        self.output: Callable[[], Output] = self.own_output
+        windows = self.node.engine.windows
+        sources = Sources(self.requests, self.metrics, windows, lambda: self.collect_for_export())
         self.exports = Exports(config, bus, sources)
         # Called with the time, off the event loop. They must not block.
         self.on_tick: list[Callable[[float], None]] = [
             self.requests.tick,
-            self.hardware.gpus.tick,
+            self.hardware.tick,
             self.node.tick,
         ]
         self.on_second: list[Callable[[], None]] = [
@@ -102,6 +123,13 @@ class Runtime:
     def watch_hardware(self) -> None:
         self.hardware.start(self.failures.process_killed)
 
+    def set_reporting(self, reporting: bool) -> None:
+        """Whether this worker is the one that reads the devices. The caller holds the lock."""
+        if reporting != self.hardware.reporting:
+            for device in () if reporting else self.hardware.gpus.devices:
+                self.node.fault_watch.forget_device(device.identity.id)
+            self.hardware.set_reporting(reporting)
+
     def flush(self, timeout: float) -> None:
         """Blocks until what must outlive the process is written, for at most `timeout`."""
         deadline = time.monotonic() + timeout
@@ -125,13 +153,23 @@ class Runtime:
         context = self.requests.context
         context.context_tokens, context.block_size = known.context_tokens, known.block_size
 
+    def cache_counts(self) -> dict[str, int | None]:
+        return known_cache_counts(self.node, self.state, self.requests.context.engine_seen)
+
+    def own_output(self) -> Output:
+        with self.bus.lock:
+            running = sum(record.engine_tokens for record in self.requests.in_flight.values())
+            return Output(self.metrics.output_tokens, running, self.metrics.uncounted_requests)
+
     def collect(self) -> list[Series]:
         with self.bus.lock:
             hardware = self.hardware
             return [
                 *self._collect_work(),
                 self.exports.health.collect(),
-                *collect_devices(hardware.gpus.devices, hardware.host.last, hardware.energy.joules),
+                *collect_devices(
+                    hardware.gpus.devices, hardware.host.last, hardware.energy_per_token
+                ),
             ]
 
     def snapshot(self) -> dict[str, Any]:
@@ -144,7 +182,7 @@ class Runtime:
                 "instance": self.bus.instance,
                 "time": self.bus.unix_time(now),
                 **describe_node(self.node, self.state, now - self._started_at),
-                "cache": describe_cache(self.node, self.state, self.requests.context.engine_seen),
+                "cache": describe_cache(self.node, self.cache_counts()),
                 **describe_hardware(self.hardware),
                 "incidents": list(reversed(self.incidents.listed.values())),
                 "exporters": dict(self.exports.health.working),
@@ -159,10 +197,16 @@ class Runtime:
         self._ticker = self.clock.repeat(TICK_S, self._tick)
 
     def _collect_serving(self) -> list[Series]:
-        return self.metrics.collect() + collect_node(self.node, self.state, self.pipeline)
+        return [
+            *count_requests(self.state.books()),
+            *self.metrics.collect(),
+            *collect_node(self.node, self.cache_counts(), self.pipeline),
+        ]
 
     def _console_fields(self) -> tuple[Fields, Fields]:
-        return serving_fields(msgspec.to_builtins(self.snapshot()), self.metrics.output_tokens)
+        if not self.hardware.reporting:
+            return {}, {}
+        return serving_fields(msgspec.to_builtins(self.snapshot()), self.output().ended_tokens)
 
     def _describe(self) -> dict[str, Any]:
         state = self.snapshot()
@@ -170,11 +214,10 @@ class Runtime:
         return {"state": state, "device_history": self.hardware.history()}
 
     def _note_energy(self) -> None:
-        if self.hardware.gpus.devices:
+        if self.hardware.reporting and self.hardware.gpus.devices:
             with self.bus.lock:
-                running = sum(record.engine_tokens for record in self.requests.in_flight.values())
-                tokens = self.metrics.output_tokens + running
-                self.hardware.note_output(tokens, self.metrics.uncounted_requests)
+                ended, running, uncounted = self.output()
+                self.hardware.note_output(ended + running, uncounted)
 
     def _tick(self) -> None:
         now = self.clock.monotonic()

@@ -248,7 +248,7 @@ def test_any_order_of_inputs_gives_one_outcome_last_and_ends_each_phase_once(ste
     times = [event["time"] for event in timeline["events"]]
     assert times == sorted(times)
     assert all(phase["duration_s"] >= 0 and not phase["open"] for phase in timeline["phases"])
-    assert tracked.runtime.state.in_flight == 0
+    assert tracked.runtime.node.books().in_flight == 0
     assert not tracked.runtime.faults.counts
 
 

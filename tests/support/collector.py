@@ -101,6 +101,19 @@ class Collector:
             m.name: m for group in groups for scope in group.scope_metrics for m in scope.metrics
         }
 
+    def newest_by_instance(self, name):
+        """The sum of a counter's or a gauge's points, in each process's last export."""
+        groups = [g for request in list(self.received["metrics"]) for g in request.resource_metrics]
+        return {
+            plain(group.resource.attributes)["service.instance.id"]: sum(
+                point.as_int + point.as_double
+                for metric in group.scope_metrics[0].metrics
+                if metric.name == name
+                for point in (*metric.sum.data_points, *metric.gauge.data_points)
+            )
+            for group in groups
+        }
+
     def _accept(self, signal, body, headers):
         self.attempts.append(mode := self.mode)
         if mode == "hang":

@@ -1,19 +1,22 @@
 """A FastAPI app whose answers follow a script in the request, so that tests set the pace.
 
 `before` runs ahead of the headers and `script` is the stream. A step is text to send, or one of
-{"gate": name} (wait for POST /gates/name), {"hook": name, ...} (report to the request's handle),
-{"raise": text}, {"repeat": text, "times": n, "pause": s} and {"block": true} (freeze the loop).
+{"gate": name} (wait for POST /gates/name), {"file": path} (wait for it to exist), {"raise": text},
+{"hook": name, ...} (report to the request's handle), {"repeat": text, "times": n, "pause": s} and
+{"block": true} (freeze the loop).
 """
 
 import asyncio
 import threading
 from collections import defaultdict
+from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
 import inferpulse
 from tests.support.frames import ANSWER
+from tests.support.waiting import wait_until
 
 PATHS = (
     "/v1/chat/completions",
@@ -42,6 +45,8 @@ def create_app(**options):
                 elif "gate" in step:
                     app.state.waiting.append(step["gate"])
                     await gates[step["gate"]].wait()
+                elif "file" in step:
+                    await asyncio.to_thread(wait_until, Path(step["file"]).exists, 120)
                 elif "hook" in step:
                     getattr(handle, step.pop("hook"))(**step)
                 elif "repeat" in step:

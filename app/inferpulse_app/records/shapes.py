@@ -159,6 +159,10 @@ class Pipeline(Struct):
     internal_errors: dict[str, Count] = {}
 
 
+class Worker(Struct):
+    hung: bool = False
+
+
 class State(Struct):
     instance: str
     time: UnixTime
@@ -166,6 +170,7 @@ class State(Struct):
     version: str | None = None
     in_flight: Count | None = None
     totals: dict[str, Count] = {}
+    workers: list[Worker] = []
     capacity: Capacity = field(default_factory=Capacity)
     engine: Engine = field(default_factory=Engine)
     cache: Cache = field(default_factory=Cache)

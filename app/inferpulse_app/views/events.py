@@ -15,6 +15,7 @@ _DOUBTFUL = re.compile(r"cancel|reject|degraded|warning_raised|drain|trim|pressu
 _GAPS = {
     "expired": "some events are older than what the node keeps",
     "restarted": "the node restarted, so its last events may be missing",
+    "worker_gone": "one of the node's workers is gone, so its last events may be missing",
     "slow_reader": "this reader was too slow",
 }
 

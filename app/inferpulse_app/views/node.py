@@ -23,6 +23,11 @@ def state_lines(state: State) -> Iterator[Text]:
         facts = [" ".join(filter(None, (engine.name, engine.version))), *engine.models[:3]]
         facts += [_HOOKS.get(engine.hooks or "", ""), "on the CPU" if engine.cpu_fallback else ""]
         yield labelled("Engine", ", ".join(filter(None, facts)))
+    if len(state.workers) > 1:
+        hung = sum(worker.hung for worker in state.workers)
+        yield labelled(
+            "Workers", str(len(state.workers)), (f", {hung} hung" if hung else "", "red")
+        )
     limit = f" (limit {capacity.max_concurrent})" if capacity.max_concurrent else ""
     queued = f", {capacity.queued} queued for admission" if capacity.queued else ""
     scarcest = f" ({capacity.limited_by})" if capacity.limited_by and capacity.headroom != 1 else ""

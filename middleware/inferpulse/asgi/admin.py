@@ -1,7 +1,6 @@
 """The routes under `/pulse`, and the token that guards them."""
 
 import asyncio
-import heapq
 import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -16,7 +15,8 @@ from inferpulse.asgi.dashboard import Dashboard
 from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
 from inferpulse.asgi.responses import HttpError, Query, json_response
 from inferpulse.events.codes import OUTCOMES
-from inferpulse.requests.timeline import duration_of, timeline_of
+from inferpulse.overview import Overview
+from inferpulse.requests.search import Search
 from inferpulse.runtime import Runtime
 from inferpulse.setting_types import one_of, parse_duration, parse_switch, whole_number
 
@@ -30,7 +30,8 @@ Handler = Callable[[Request, str], Awaitable[ASGIApp]]
 
 class Admin:
     def __init__(self, runtime: Runtime) -> None:
-        self.streams = EventStreams(runtime)
+        self.overview = Overview(runtime)
+        self.streams = EventStreams()
         self.token_file: Path | None = None
         self._runtime = runtime
         self._dashboard = Dashboard(runtime.config.pulse_path)
@@ -93,50 +94,37 @@ class Admin:
 
     async def _state(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
-        return json_response(self._runtime.snapshot())
+        return json_response(await self.overview.state())
 
     async def _events(self, request: Request, _: str) -> ASGIApp:
-        return self.streams.respond_to(request)
+        return await self.streams.respond_to(request, self.overview)
 
     async def _list_requests(self, request: Request, _: str) -> Response:
         filters = ("outcome", "model", "client_id", "min_duration")
         query = Query(request.query_params, (*filters, "sort", "limit"))
-        outcomes = query.many("outcome", one_of("in_flight", *OUTCOMES))
-        model, client_id = query.one("model", str), query.one("client_id", str)
-        shortest = query.one("min_duration", parse_duration) or 0
-        slowest_first = query.one("sort", one_of("newest", "slowest")) == "slowest"
-        limit = query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED
-        bus, now = self._runtime.bus, self._runtime.clock.monotonic()
-        matching = [
-            record
-            for record in self._runtime.requests.all()
-            if (not outcomes or (record.outcome or "in_flight") in outcomes)
-            and model in (None, record.model)
-            and client_id in (None, record.client_id)
-            and duration_of(record, now) >= shortest
-        ]
-        chosen = heapq.nlargest(
-            limit,
-            matching,
-            lambda r: (duration_of(r, now) if slowest_first else 0, r.events[0].seq),
+        search = Search(
+            outcomes=query.many("outcome", one_of("in_flight", *OUTCOMES)),
+            model=query.one("model", str),
+            client_id=query.one("client_id", str),
+            min_duration=query.one("min_duration", parse_duration) or 0,
+            slowest_first=query.one("sort", one_of("newest", "slowest")) == "slowest",
+            limit=query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED,
         )
-        timelines = []
-        for record in chosen:
-            timelines.append(timeline_of(record, bus, with_events=False))
-            if len(timelines) % 50 == 0:
-                await asyncio.sleep(0)  # a long list must not hold up tokens
-        return json_response({"requests": timelines, "matched": len(matching)})
+        return json_response(await self.overview.search(search))
 
     async def _one_request(self, request: Request, request_id: str) -> Response:
         Query(request.query_params, ())
-        if (record := self._runtime.requests.find(request_id)) is None:
-            message = f"No request in flight or in recent history has the id {request_id[:128]!r}."
-            raise HttpError(404, "not_found", message)
-        return json_response(timeline_of(record, self._runtime.bus))
+        timeline, silent_workers = await self.overview.find(request_id)
+        if timeline is not None:
+            return json_response(timeline)
+        message = f"No request in flight or in recent history has the id {request_id[:128]!r}."
+        if silent_workers:
+            message += f" But {silent_workers} of the node's workers did not answer."
+        raise HttpError(404, "not_found", message)
 
     async def _one_incident(self, request: Request, incident_id: str) -> Response:
         Query(request.query_params, ())
-        if (entry := self._runtime.incidents.listed.get(incident_id)) is None:
+        if (entry := await self.overview.incident(incident_id)) is None:
             message = f"No incident that is kept has the id {incident_id[:128]!r}."
             raise HttpError(404, "not_found", message)
         try:
@@ -150,10 +138,9 @@ class Admin:
     async def _drain(self, request: Request, _: str) -> Response:
         query = Query(request.query_params, ("wait", "timeout"))
         wait, timeout = query.one("wait", parse_switch), query.one("timeout", parse_duration)
-        drain = self._runtime.node.drain
-        drain.begin(timeout)
+        await self.overview.drain(timeout)
         if wait:
-            waits = [asyncio.create_task(drain.wait())]
+            waits = [asyncio.create_task(self._runtime.node.drain.wait())]
             waits.append(asyncio.create_task(wait_for_disconnect(request.receive)))
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -164,18 +151,19 @@ class Admin:
 
     async def _resume(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
-        if not self._runtime.node.drain.resume():
+        if not await self.overview.resume():
             raise HttpError(409, "stopping", "The server was told to stop, and cannot resume.")
         return self._drain_report()
 
     def _drain_report(self) -> Response:
         node = self._runtime.node
+        finished, cut = node.drain.counts
         return json_response(
             {
                 "status": node.health.status,
                 "reasons": node.health.reasons,
-                "in_flight": self._runtime.state.in_flight,
-                "finished": node.drain.finished,
-                "cut": node.drain.cut,
+                "in_flight": node.books().in_flight,
+                "finished": finished,
+                "cut": cut,
             }
         )

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from starlette.requests import Request
@@ -12,8 +14,9 @@ from starlette.types import Receive, Scope, Send
 from inferpulse.asgi.responses import HttpError, Query
 from inferpulse.events.catalogue import FAMILIES, find_kind
 from inferpulse.events.event import Event
-from inferpulse.events.subscription import Filter, Subscription
-from inferpulse.runtime import Runtime
+from inferpulse.events.feed import Feed, Wish
+from inferpulse.events.subscription import Filter
+from inferpulse.overview import Overview
 from inferpulse.setting_types import one_of, parse_switch
 
 MAX_STREAMS = 32
@@ -29,95 +32,89 @@ _HEADERS = [
 class EventStreams:
     """All open streams, so that they can be ended: a server waits for them before it exits."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.open: set[Subscription] = set()
+    def __init__(self) -> None:
+        self.open: set[Feed] = set()
         self.closing = False
-        self.numbers = itertools.count(1)
+        self._numbers = itertools.count(1)
+
+    async def finish(self) -> None:
+        """Close them, once they have what has been published."""
+        await asyncio.gather(*(feed.catch_up() for feed in self.open))
+        self.close_all()
 
     def close_all(self) -> None:
         self.closing = True
-        for subscription in list(self.open):
-            subscription.close()
+        for feed in list(self.open):
+            feed.subscription.close()
 
-    def respond_to(self, request: Request) -> "_Stream":
+    async def respond_to(self, request: Request, overview: Overview) -> "_Stream":
         query = Query(request.query_params, ("kind", "family", "request_id", "replay"))
-        only = Filter(
-            query.many("kind", lambda name: find_kind(name).name),
-            query.many("family", one_of(*FAMILIES)),
-            query.many("request_id", self._our_id),
-        )
-        after, gap = self._resume_point(request.headers.get("last-event-id", "").strip())
-        if after is None and query.one("replay", parse_switch):
-            after = 0
+        kinds = query.many("kind", lambda name: find_kind(name).name)
+        families = query.many("family", one_of(*FAMILIES))
+        position = _parse_position(request.headers.get("last-event-id", "").strip())
+        replay = position is None and bool(query.one("replay", parse_switch))
+        ids = [await _our_id(overview, any_id) for any_id in query.many("request_id", str)]
         if self.closing:
             raise HttpError(503, "stopping", "The server is stopping.")
         if len(self.open) >= MAX_STREAMS:
             raise HttpError(
                 429, "too_many_streams", f"{MAX_STREAMS} event streams are open already."
             )
-        return _Stream(self, only, after, gap)
+        wish = Wish(Filter(kinds, families, frozenset(ids)), position, replay)
+        return _Stream(self, partial(overview.feed, f"stream#{next(self._numbers)}", wish))
 
-    def _our_id(self, any_id: str) -> str:
-        record = self.runtime.requests.find(any_id)
-        return any_id if record is None else record.id
 
-    def _resume_point(self, last_id: str) -> tuple[int | None, str | None]:
-        if not last_id:
-            return None, None
-        if not (match := re.fullmatch(r"(\w{1,32})-([0-9]{1,18})", last_id)):
-            message = "Last-Event-ID must be the `id` of an event from this stream."
-            raise HttpError(400, "bad_parameter", message)
-        bus = self.runtime.bus
-        if match[1] != bus.instance or int(match[2]) > bus.seq:
-            return 0, "restarted"
-        return int(match[2]), None
+async def _our_id(overview: Overview, any_id: str) -> str:
+    timeline, _ = await overview.find(any_id)
+    return any_id if timeline is None else str(timeline["id"])
+
+
+def _parse_position(last_id: str) -> dict[str, int] | None:
+    if not last_id:
+        return None
+    parts = [re.fullmatch(r"(\w{1,32})-([0-9]{1,18})", part) for part in last_id.split(".")]
+    if not all(parts):
+        message = "Last-Event-ID must be the `id` of an event from this stream."
+        raise HttpError(400, "bad_parameter", message)
+    return {part[1]: int(part[2]) for part in parts if part}
 
 
 class _Stream:
     def __init__(
-        self, streams: EventStreams, only: Filter, after: int | None, gap: str | None
+        self, streams: EventStreams, make_feed: Callable[[Callable[[], None]], Feed]
     ) -> None:
         self._streams = streams
-        self._only = only
-        self._after = after
-        self._gap = gap
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._closed = asyncio.Event()
-        name = f"stream#{next(streams.numbers)}"
-        self._subscription = Subscription(name, self._wake, only.accepts, disconnect_when_full=True)
+        self._feed = make_feed(self._wake)
+        self._subscription = self._feed.subscription
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        bus = self._streams.runtime.bus
-        with bus.lock:
-            past, forgotten = ([], False) if self._after is None else bus.replay(self._after)
-            bus.attach(self._subscription)
-        self._streams.open.add(self._subscription)
-        self._gap = self._gap or ("expired" if forgotten else None)
-        writer = asyncio.create_task(self._write(send, list(filter(self._only.accepts, past))))
-        del past
+        self._streams.open.add(self._feed)
+        writer = asyncio.create_task(self._write(send))
         tasks = [writer, asyncio.create_task(wait_for_disconnect(receive))]
         tasks.append(asyncio.create_task(self._outlast_close()))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._streams.open.discard(self._subscription)
-            self._subscription.close()
+            self._streams.open.discard(self._feed)
+            self._feed.close()
             for task in tasks:
                 task.cancel()
         if writer.done() and not writer.cancelled():
             with suppress(OSError):
                 writer.result()
 
-    async def _write(self, send: Send, past: list[Event]) -> None:
+    async def _write(self, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
+        past = await self._feed.open()
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        await write(b": connected\n\n" + (_gap_frame(self._gap, None) if self._gap else b""))
+        await write(b": connected\n\n" + self._gap_frames())
         while past:
-            await write(_frames(past[:256]))
+            await write(self._frames(past[:256]))
             del past[:256]
         subscription, told = self._subscription, 0
         while True:
@@ -125,7 +122,10 @@ class _Stream:
             closed = subscription.closed
             while events := subscription.take():
                 lost, told = subscription.lost - told, subscription.lost
-                await write((_gap_frame("slow_reader", lost) if lost else b"") + _frames(events))
+                gap = _gap_frame("slow_reader", lost) if lost else b""
+                await write(gap + self._frames(events))
+            if gaps := self._gap_frames():
+                await write(gaps)
             if closed:
                 return await write(b"", more=False)
             try:
@@ -133,6 +133,13 @@ class _Stream:
                     await self._ready.wait()
             except TimeoutError:
                 await write(b": keep-alive\n\n")
+
+    def _frames(self, events: list[Event]) -> bytes:
+        encode, id_after = msgspec.json.encode, self._feed.id_after
+        return b"".join(b"id: %b\ndata: %b\n\n" % (id_after(e), encode(e)) for e in events)
+
+    def _gap_frames(self) -> bytes:
+        return b"".join(_gap_frame(reason, None) for reason in self._feed.take_gaps())
 
     async def _outlast_close(self) -> None:
         """A reader that has stopped reading blocks the writer, so the end cannot wait for it."""
@@ -149,14 +156,6 @@ class _Stream:
 async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _frames(events: list[Event]) -> bytes:
-    encode = msgspec.json.encode
-    return b"".join(
-        b"id: %b-%d\ndata: %b\n\n" % (event.instance.encode(), event.seq, encode(event))
-        for event in events
-    )
 
 
 def _gap_frame(reason: str, lost: int | None) -> bytes:

@@ -114,9 +114,7 @@ class Exchange:
             self._inbox.start()
         if record.outcome is not None:
             return False
-        with self._runtime.bus.lock:
-            now = self._runtime.clock.monotonic()
-            turned_away = refusal or node.admission.enter(self._ticket, now)
+        turned_away = refusal or node.admit(self._ticket)
         if not turned_away and self._ticket.admitted_at is None:
             await self._wait_in_queue()
             turned_away = "unavailable" if node.health.refuses_work else None
@@ -263,8 +261,6 @@ class Exchange:
         if wanted in (b"text", b"json") or self._runtime.config.load_header:
             node = self._runtime.node
             rates = node.requests_per_s, node.errors_per_s
-            load = orca_header(
-                node.capacity(), node.engine.load(), *rates, as_json=wanted == b"json"
-            )
+            load = orca_header(node.capacity(), node.load(), *rates, as_json=wanted == b"json")
             headers.append((b"endpoint-load-metrics", load))
         return headers

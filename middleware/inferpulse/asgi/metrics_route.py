@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from inferpulse.asgi.subrequest import Reply, fetch
 from inferpulse.export import prometheus
 from inferpulse.export.series import Series
+from inferpulse.overview import Overview
 from inferpulse.runtime import Runtime
 
 APP_TIMEOUT_S = 5.0
@@ -18,7 +19,9 @@ _WARNING = "app_metrics"
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 
 
-async def serve_metrics(runtime: Runtime, app: ASGIApp, request: Request) -> Response:
+async def serve_metrics(
+    runtime: Runtime, overview: Overview, app: ASGIApp, request: Request
+) -> Response:
     accept = request.headers.get("accept", "").lower()
     as_openmetrics = "application/openmetrics-text" in accept
     reply = await _ask_app(runtime, app, request, as_openmetrics)
@@ -33,7 +36,8 @@ async def serve_metrics(runtime: Runtime, app: ASGIApp, request: Request) -> Res
         elif "json" in content_type and not as_openmetrics and "text/plain" not in accept:
             return _relay(reply)  # not a scraper: it came for the app's own format
     compress = _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")) is not None
-    body = await asyncio.to_thread(_encode, runtime.collect(), theirs, as_openmetrics, compress)
+    ours = await overview.series()
+    body = await asyncio.to_thread(_encode, ours, theirs, as_openmetrics, compress)
     headers = {
         "content-type": prometheus.OPENMETRICS_TYPE if as_openmetrics else prometheus.TEXT_TYPE,
         "vary": "accept, accept-encoding",

@@ -1,5 +1,6 @@
 """The ASGI middleware: decides which requests are ours, which are tracked, and which just pass."""
 
+import itertools
 import os
 import sys
 from typing import Any
@@ -16,6 +17,8 @@ from inferpulse.pulse import Pulse
 from inferpulse.wire.routes import RouteTable
 
 _TRACKED = "inferpulse.tracked"
+# Each worker builds its apps in the same order, which is how one finds its like in the others.
+_ordinals = itertools.count()
 
 
 class Middleware:
@@ -30,6 +33,7 @@ class Middleware:
         self._routes = RouteTable(config.inference_paths)
         health = config.health_path
         self._probes = {health: False, f"{health}/ready": False, f"{health}/live": True}
+        self._ordinal = next(_ordinals)
         self._serving: Serving | None = None
         self._makes_server_span = False
 
@@ -55,7 +59,7 @@ class Middleware:
 
     def _get_serving(self) -> Serving:
         if self._serving is None or self._serving.runtime.pid != os.getpid():
-            self._serving = Serving(self.pulse, self.app)
+            self._serving = Serving(self.pulse, self.app, self._ordinal)
             self._serving.shares_provider = self._makes_server_span
         return self._serving
 
@@ -75,7 +79,8 @@ class Middleware:
             if (liveness := self._probes.get(path.rstrip("/"))) is not None:
                 return await serving.health(scope, liveness=liveness)
             if path.rstrip("/") == config.metrics_path:
-                return await serve_metrics(serving.runtime, self.app, Request(scope))
+                overview = serving.admin.overview
+                return await serve_metrics(serving.runtime, overview, self.app, Request(scope))
         if path.startswith(config.pulse_path):
             rest = path.removeprefix(config.pulse_path)
             return await serving.admin.respond_to(Request(scope, receive), rest) or self.app

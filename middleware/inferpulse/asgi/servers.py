@@ -27,7 +27,10 @@ class Uvicorn:
 
     @property
     def exiting(self) -> bool:
-        return bool(self._handle_exit.__self__.should_exit)
+        server = self._handle_exit.__self__
+        # Reaching its limit of requests sets no flag, and only closes the listeners.
+        listeners = getattr(server, "servers", None) if server.started else None
+        return bool(server.should_exit or (listeners and not listeners[0].is_serving()))
 
     def take_sigterm(self, handler: Callable[[], None]) -> None:
         def on_signal(number: int, frame: FrameType | None) -> None:

@@ -20,6 +20,10 @@ from inferpulse.node.agent import serve_agent
 from inferpulse.node.checks import Check, CheckRunner
 from inferpulse.node.load_reports import haproxy_reply
 from inferpulse.pulse import Pulse
+from inferpulse.workers.member import Member
+from inferpulse.workers.overview import NodeOverview
+from inferpulse.workers.seat import Leaving
+from inferpulse.workers.supervisor import find_supervisor
 
 APP_CHECK = "app:health"
 FIRST_ANSWER_WAIT_S = 0.5
@@ -27,7 +31,7 @@ SUBSCRIBER_FLUSH_S = 0.5
 
 
 class Serving:
-    def __init__(self, pulse: Pulse, app: ASGIApp) -> None:
+    def __init__(self, pulse: Pulse, app: ASGIApp, ordinal: int) -> None:
         # A library that vLLM loads sets the root logger to ERROR, which would hide our warnings.
         if "vllm" in sys.modules and logger.level == logging.NOTSET:
             logger.setLevel(logging.WARNING)
@@ -39,8 +43,11 @@ class Serving:
         self._opening: asyncio.Task[None] | None = None
         self._pulse = pulse
         self._app = app
+        self._ordinal = ordinal
+        self._member: Member | None = None
         self._app_health: AppHealth | None = None
         self._checks: dict[str, CheckRunner] = {}
+        self._scan: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._server: Server | None = None
         self._shutdown: Shutdown | None = None
@@ -62,6 +69,8 @@ class Serving:
         for check in self._all_checks():
             runtime.node.availability.set("starting", True, check.name)
         with runtime.faults.guard("start_up"):
+            await self._join_workers()
+        with runtime.faults.guard("start_up"):
             self._tie_to_server(state)
         with runtime.faults.guard("start_up"):
             await self._attach_engine(state)
@@ -73,6 +82,7 @@ class Serving:
             if self.shares_provider and traces and traces.is_ours:
                 share_provider(traces.provider)
         self.adopt_loop()
+        self._scan = asyncio.create_task(asyncio.to_thread(runtime.incidents.report_earlier))
         runtime.on_tick.append(self._tick)
         runtime.node.availability.set("starting", False)
         self.is_open = True
@@ -85,7 +95,7 @@ class Serving:
         runtime.loop = asyncio.get_running_loop()
         self._checks.clear()
         self._start_checks()
-        background = [self.admin.load_token(), asyncio.to_thread(runtime.incidents.report_earlier)]
+        background = [self.admin.load_token()]
         if config.agent_port is not None:
             node = runtime.node
             background.append(
@@ -94,6 +104,7 @@ class Serving:
                     config.agent_port,
                     lambda: haproxy_reply(node.health, node.capacity()),
                     runtime.notices,
+                    lambda: runtime.hardware.reporting,
                 )
             )
         self._tasks = [
@@ -128,12 +139,16 @@ class Serving:
         await self.finish(self.runtime.config.export.export_timeout)
         if self._shutdown is not None:
             self._shutdown.stand_down()
+        if self._member is not None:
+            await asyncio.to_thread(self._member.leave)
         await asyncio.to_thread(self._pulse._retire, self.runtime, SUBSCRIBER_FLUSH_S)
 
     async def _finish(self, timeout: float) -> None:
         with self.runtime.faults.guard("shutdown"):
+            self._begin_exit()
             self.runtime.stop()
             await asyncio.to_thread(self.runtime.flush, max(timeout, 0))
+            await self.admin.streams.finish()
         self.admin.streams.close_all()
         for task in (*self._tasks, *(runner.task for runner in self._checks.values())):
             task.cancel()
@@ -149,12 +164,32 @@ class Serving:
                 runner = CheckRunner(check, runtime.node.availability, runtime.notices)
                 self._checks[check.name] = runner
 
+    async def _join_workers(self) -> None:
+        if (supervisor := find_supervisor()) is None:
+            return
+        try:
+            self._member = await asyncio.to_thread(Member, self.runtime, supervisor, self._ordinal)
+        except OSError as error:
+            message = f"this worker cannot join the others, and is a node of its own: {error}"
+            self.runtime.notices.warn("workers", message, "node")
+            return
+        self.admin.overview = NodeOverview(self.runtime, self._member)
+        self._member.show_life()
+
+    def _begin_exit(self) -> None:
+        """Without a SIGTERM, as after a worker's last allowed request."""
+        member, drain = self._member, self.runtime.node.drain
+        if member is not None and not drain.final:
+            member.announce_leaving(Leaving.RETIRING)
+            if not member.others_are_leaving():
+                drain.retire(None)
+
     def _tie_to_server(self, app_state: Any) -> None:
         self._server = find_server(app_state)
         if self.runtime.config.handle_signals == "off":
             return
         if self._server is not None:
-            self._shutdown = Shutdown(self.runtime, self._server, self.finish)
+            self._shutdown = Shutdown(self.runtime, self._server, self._member, self.finish)
         else:
             message = (
                 "SIGTERM will not drain: this is not uvicorn or vLLM on the main thread, or the "
@@ -171,7 +206,9 @@ class Serving:
     def _tick(self, now: float) -> None:
         # Ctrl-C or an engine's death: the server now waits for our streams to end.
         if self._server is not None and self._server.exiting and not self.admin.streams.closing:
-            self.runtime.node.drain.begin(final=True)
+            self._begin_exit()
+            if not self.runtime.node.drain.retiring:
+                self.runtime.node.drain.begin(final=True)
             self.admin.streams.close_all()
         loop = self.runtime.loop
         if loop is not None and loop.is_running() and self._pulse._checks.keys() - self._checks:

@@ -1,5 +1,6 @@
 """Reads the GPUs on a daemon thread, and keeps what others may look at without waiting."""
 
+import itertools
 import os
 import threading
 import time
@@ -8,13 +9,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import asdict
 
-from inferpulse.devices.health import DeviceHealth
+from inferpulse.devices.health import DeviceHealth, DeviceStatus
 from inferpulse.devices.reading import Identity, Reading
 from inferpulse.devices.selection import Wanted, is_ambiguous, select
 from inferpulse.devices.xids import XidAction
 from inferpulse.events.bus import Bus
+from inferpulse.events.codes import DeviceReason
 from inferpulse.events.kinds.resource import DeviceSelected, Memory
 from inferpulse.events.notices import Notices
 from inferpulse.events.payload import Payload
@@ -52,6 +55,17 @@ class Device:
         }
 
 
+class SharedDevice(msgspec.Struct):
+    """What the worker that reads a device tells the others."""
+
+    identity: Identity
+    status: DeviceStatus
+    reasons: list[DeviceReason]
+    reading: Reading
+    newest: tuple[float, Reading] | None
+    xids: dict[int, int]
+
+
 def reading_json(reading: Reading) -> dict[str, Any]:
     return {k: v for k, v in asdict(reading).items() if k not in ("lost", "reset_required")}
 
@@ -77,6 +91,8 @@ class GpuMonitor:
         if wanted.entries == () or self.thread is not None:
             self.first_round.set()
             return
+        for device in self.devices:  # mirrored, from a worker that has gone
+            device.reading, device.health = Reading(), self._fresh_health(device.identity)
         self._heard_at = time.monotonic()
         self.thread = threading.Thread(
             target=self._run, args=[wanted], name="inferpulse-gpu", daemon=True
@@ -110,6 +126,42 @@ class GpuMonitor:
             return Memory(pool="device")
         _, device_id, reading = min(readings, key=lambda entry: entry[:2])
         return Memory(device_id, "device", reading.memory_used_bytes, reading.memory_total_bytes)
+
+    def share(self) -> list[SharedDevice]:
+        return [
+            SharedDevice(
+                device.identity,
+                device.health.status,
+                device.health.reasons,
+                device.reading,
+                device.history[-1] if device.history else None,
+                dict(device.xids),
+            )
+            for device in self.devices
+        ]
+
+    def mirror(self, shared: list[SharedDevice]) -> None:
+        """In place of reading them. The caller holds the bus's lock."""
+        if shared:
+            self._adopt([one.identity for one in shared])
+        for device, one in itertools.zip_longest(self.devices, shared):
+            if one is None:  # nobody reads it just now
+                device.reading, device.health = Reading(), self._fresh_health(device.identity)
+                continue
+            device.health.status, device.health.reasons = one.status, one.reasons
+            device.reading, device.xids = one.reading, Counter(one.xids)
+            if one.newest and not (device.history and device.history[-1] == one.newest):
+                device.history.append(one.newest)
+
+    def _adopt(self, identities: list[Identity]) -> None:
+        """A device that is known already keeps its history and its count of Xids."""
+        known = {device.identity: device for device in self.devices}
+        self.devices = [
+            known.get(one) or Device(one, self._fresh_health(one)) for one in identities
+        ]
+
+    def _fresh_health(self, identity: Identity) -> DeviceHealth:
+        return DeviceHealth(identity.id, self._xid_actions)
 
     def _run(self, wanted: Wanted) -> None:
         try:
@@ -162,7 +214,7 @@ class GpuMonitor:
             )
             self._notices.warn("device_choice", message, "nvml")
         with self._bus.lock:
-            self.devices = [Device(one, DeviceHealth(one.id, self._xid_actions)) for one in chosen]
+            self._adopt(chosen)
             self._publish([DeviceSelected(one.id, one.name) for one in chosen])
 
     def _take_reading(self, device: Device, reading: Reading) -> None:
@@ -199,5 +251,5 @@ class GpuMonitor:
                         self._publish(device.health.on_xid(xid.number, self._bus.clock.monotonic()))
 
     def _publish(self, events: list[Payload]) -> None:
-        for event in events:
+        for event in () if self._stopped.is_set() else events:
             self._bus.publish(event, "nvml")

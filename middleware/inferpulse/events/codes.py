@@ -23,6 +23,7 @@ FailReason = Literal[
     "engine_error",
     "engine_dead",
     "out_of_memory",
+    "worker_died",
 ]
 CancelReason = Literal["client_disconnected", "server_cancelled"]
 TimeoutReason = Literal[

@@ -1,10 +1,12 @@
 """The reducer: totals and standing facts, computed from events and nothing else."""
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse.events.codes import OUTCOMES
+from inferpulse.events.codes import OUTCOMES, Outcome
 from inferpulse.events.event import Event
 
 MAX_NOTICES = 64
@@ -18,16 +20,35 @@ _CACHE_COUNTERS = {
 }
 
 
+class Books(NamedTuple):
+    received: int
+    # By outcome and reason.
+    ended: Counter[tuple[Outcome, str]]
+
+    @property
+    def in_flight(self) -> int:
+        return self.received - self.ended.total()
+
+    @property
+    def totals(self) -> dict[str, int]:
+        totals: dict[str, int] = dict.fromkeys(("received", *OUTCOMES), 0)
+        totals["received"] = self.received
+        for (outcome, _), count in self.ended.items():
+            totals[outcome] += count
+        return totals
+
+
 class State:
     def __init__(self) -> None:
-        self.totals: dict[str, int] = dict.fromkeys(("received", *OUTCOMES), 0)
+        self._received = 0
+        self._ended: Counter[tuple[Outcome, str]] = Counter()
         self.cache: dict[str, int] = dict.fromkeys((*_CACHE_COUNTERS.values(), "evicted_blocks"), 0)
         self.cpu_fallback = False
         self.warnings: dict[str, str | None] = {}
         self.fallbacks: dict[str, str | None] = {}
         self._reducers: dict[str, Callable[[Event], Any]] = {
-            "request_received": self._count_request,
-            **dict.fromkeys(OUTCOME_KINDS, self._count_request),
+            "request_received": self._count_arrival,
+            **dict.fromkeys(OUTCOME_KINDS, self._count_outcome),
             **dict.fromkeys(_CACHE_COUNTERS, self._count_cache),
             "cache_eviction": self._count_evictions,
             "cpu_fallback_activated": self._note_cpu_fallback,
@@ -36,19 +57,19 @@ class State:
             "fallback_applied": lambda event: _keep(self.fallbacks, event, "feature"),
         }
 
-    @property
-    def kinds(self) -> list[str]:
-        return list(self._reducers)
+    def listen(self, bus: Bus) -> None:
+        for kind, reduce in self._reducers.items():
+            bus.consume([kind], reduce)
 
-    @property
-    def in_flight(self) -> int:
-        return self.totals["received"] - sum(self.totals[outcome] for outcome in OUTCOMES)
+    def books(self) -> Books:
+        """The caller holds the bus's lock."""
+        return Books(self._received, self._ended.copy())
 
-    def apply(self, event: Event) -> None:
-        self._reducers[event.kind](event)
+    def _count_arrival(self, event: Event) -> None:
+        self._received += 1
 
-    def _count_request(self, event: Event) -> None:
-        self.totals[OUTCOME_KINDS.get(event.kind, "received")] += 1
+    def _count_outcome(self, event: Event) -> None:
+        self._ended[OUTCOME_KINDS[event.kind], event.data["reason"] or "none"] += 1
 
     def _count_cache(self, event: Event) -> None:
         self.cache[_CACHE_COUNTERS[event.kind]] += 1

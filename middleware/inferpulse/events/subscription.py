@@ -62,7 +62,11 @@ class Subscription:
         return max(len(self._queue) / self._limit, self.downstream_fullness)
 
     def offer(self, event: Event, kind: Kind) -> None:
-        if self.closed or (self.accepts is not None and not self.accepts(event)):
+        if self.accepts is None or self.accepts(event):
+            self.put(event, kind)
+
+    def put(self, event: Event, kind: Kind) -> None:
+        if self.closed:
             return
         with self._lock:
             size = len(self._queue)

@@ -50,6 +50,10 @@ HOST_LIMIT = Metric(
 _STATES = {"ok": "ok", "degraded": "degraded", "needs_reset": "failed", "lost": "failed"}
 
 
+def is_about_hardware(metric: Metric) -> bool:
+    return "hw.id" in metric.labels
+
+
 def collect_devices(
     devices: list[Device], host: Memory, token_joules: float | None
 ) -> list[Series]:

@@ -38,6 +38,8 @@ class ExporterHealth:
             self._bus.publish(TelemetryExporterRecovered(sorted(before - failing)), "export")
 
     def collect(self) -> Series:
-        return known(
-            EXPORTER_UP, {(name,): int(works) for name, works in dict(self.working).items()}
-        )
+        return exporters_up(dict(self.working))
+
+
+def exporters_up(working: dict[str, bool]) -> Series:
+    return known(EXPORTER_UP, {(name,): int(works) for name, works in working.items()})

@@ -9,12 +9,13 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from inferpulse.events.bus import Bus
+from inferpulse.events.codes import Condition
 from inferpulse.events.event import Event
 from inferpulse.events.notices import Notices
 from inferpulse.export.incident_files import MAX_INCIDENTS, IncidentFolder, read_incident
@@ -31,7 +32,10 @@ MAX_REQUESTS = 256
 MAX_EVENTS = 500
 MAX_TRIGGERS = 32
 FLUSH_S = 2.0
-_STALLS = {"node_unavailable": "engine_stalled", "node_degraded": "streams_stalled"}
+_STALLS: dict[str, Condition] = {
+    "node_unavailable": "engine_stalled",
+    "node_degraded": "streams_stalled",
+}
 _LISTED_FIELDS = ("id", "time", "cause", "summary")
 
 
@@ -59,6 +63,7 @@ class Incidents:
         store: RequestStore,
         state_dir: Path | None,
         describe_node: Callable[[], dict[str, Any]],
+        holds_here: Callable[[Condition], bool],
     ) -> None:
         # By id: those on disk at start-up, and ours.
         self.listed: dict[str, dict[str, Any]] = {}
@@ -67,8 +72,9 @@ class Incidents:
         self._store = store
         self._state_dir = state_dir
         self._describe_node = describe_node
+        self._holds_here = holds_here
         self._recent: list[_Incident] = []
-        self._stalls: set[str] = set()
+        self._stalls: set[Condition] = set()
         self._writer: threading.Thread | None = None
         bus.consume(CAUSES.keys() - _STALLS.keys(), self._on_fault)
         bus.consume([*_STALLS, "node_accepting_requests"], self._on_status)
@@ -93,6 +99,12 @@ class Incidents:
             summary, where = news[-1]["summary"], news[-1]["path"]
             message = f"an earlier run had an incident: {summary} See {where}{more}"
             self._notices.warn("previous_incident", message, "node")
+
+    def adopt(self, entries: Iterable[dict[str, Any]]) -> None:
+        """List what other workers have written."""
+        theirs = {e["id"]: e for e in entries if not e["id"].endswith(self._bus.instance)}
+        with self._bus.lock:
+            self.listed = _newest({**self.listed, **theirs})
 
     def update(self) -> None:
         """Write what has changed, such as the outcomes of the requests that were struck."""
@@ -123,7 +135,9 @@ class Incidents:
             self._stalls,
             set(_STALLS.values()) & set(event.data.get("reasons", ())),
         )
-        if _STALLS.get(event.kind) in self._stalls - before:
+        stall = _STALLS.get(event.kind)
+        # Another worker's stall is that worker's to record: it has the requests.
+        if stall is not None and stall in self._stalls - before and self._holds_here(stall):
             self._on_fault(event)
 
     def _on_fault(self, event: Event) -> None:
@@ -182,6 +196,9 @@ class Incidents:
     def _list(self, incident: dict[str, Any], path: Path) -> dict[str, Any]:
         entry = {**{name: incident[name] for name in _LISTED_FIELDS}, "path": str(path)}
         with self._bus.lock:
-            self.listed[str(entry["id"])] = entry
-            self.listed = dict(sorted(self.listed.items())[-MAX_INCIDENTS:])
+            self.listed = _newest({**self.listed, str(entry["id"]): entry})
         return entry
+
+
+def _newest(entries: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return dict(sorted(entries.items())[-MAX_INCIDENTS:])

@@ -1,10 +1,11 @@
 """Metrics that are read from the node's state when someone asks."""
 
+from collections.abc import Mapping
 from typing import get_args
 
 from inferpulse.events.codes import Condition, Status
 from inferpulse.events.self_report import SelfReport
-from inferpulse.events.state import State
+from inferpulse.events.state import Books
 from inferpulse.export.series import Metric, Series, known
 from inferpulse.node.controller import Node
 
@@ -17,6 +18,7 @@ def _counter(name: str, meaning: str, *labels: str) -> Metric:
     return Metric(f"inferpulse.{name}", "counter", "", meaning, labels)
 
 
+REQUESTS = _counter("requests", "Requests that have ended.", "outcome", "reason")
 RECEIVED = _counter("requests_received", "Requests received: the outcomes plus those in flight.")
 IN_FLIGHT = _gauge("requests_in_flight", "Requests received that have no outcome yet.")
 QUEUED = _gauge("requests_queued", "Requests waiting in each queue.", "queue")
@@ -27,6 +29,7 @@ PREEMPTIONS = _counter("preemptions", "Times that a running sequence lost its KV
 EVICTIONS = _counter("kv_cache_evicted_blocks", "Cached blocks evicted. Needs scheduler hooks.")
 STATUS = _gauge("node_status", "1 for the node's status, 0 for the others.", "status")
 CONDITION = _gauge("node_condition", "1 while the condition holds.", "condition")
+WORKERS = _gauge("workers", "The node's worker processes, `working` and `hung`.", "state")
 HEADROOM = _gauge("capacity_headroom_ratio", "The capacity figure: the share still free.")
 FREE = _gauge("capacity_free", "Free requests, batch slots, KV tokens and sessions.", "resource")
 EVENTS = _counter("events", "Events published.")
@@ -35,23 +38,25 @@ DROPPED = _counter("events_dropped", "Events that a reader lost, or that were li
 ERRORS = _counter("internal_errors", "Errors in inferpulse or in a subscriber.", "site")
 
 
-def collect_node(node: Node, state: State, pipeline: SelfReport) -> list[Series]:
-    health, capacity, load = node.health, node.capacity(), node.engine.load()
-    events, cache = pipeline.snapshot(), state.cache
-    hooked = node.engine.steps > 0 or node.engine.facts.hooks is not None
-    sees_evictions = node.engine.facts.hooks == "scheduler" or cache["evicted_blocks"] > 0
+def count_requests(books: Books) -> list[Series]:
+    return [known(REQUESTS, dict(books.ended.items())), known(RECEIVED, {(): books.received})]
+
+
+def collect_node(node: Node, cache: Mapping[str, int | None], pipeline: SelfReport) -> list[Series]:
+    health, capacity, load = node.health, node.capacity(), node.load()
+    events, hung = pipeline.snapshot(), [worker.hung for worker in node.workers()]
     lookups = {"hit": "hits", "partial": "partial_hits", "miss": "misses", "error": "errors"}
     return [
-        known(RECEIVED, {(): state.totals["received"]}),
-        known(IN_FLIGHT, {(): state.in_flight}),
+        known(IN_FLIGHT, {(): node.books().in_flight}),
         known(QUEUED, {("admission",): capacity.queued, ("engine",): load.waiting}),
         known(RUNNING, {(): load.running}),
         known(KV_USAGE, {(): load.kv_usage}),
         known(PROMPT_CACHE, {(result,): cache[key] for result, key in lookups.items()}),
-        known(PREEMPTIONS, {(): cache["preemptions"] if hooked or cache["preemptions"] else None}),
-        known(EVICTIONS, {(): cache["evicted_blocks"] if sees_evictions else None}),
+        known(PREEMPTIONS, {(): cache["preemptions"]}),
+        known(EVICTIONS, {(): cache["evicted_blocks"]}),
         known(STATUS, {(name,): int(name == health.status) for name in get_args(Status)}),
         known(CONDITION, {(name,): int(name in health.reasons) for name in get_args(Condition)}),
+        known(WORKERS, {("working",): hung.count(False), ("hung",): hung.count(True)}),
         known(HEADROOM, {(): capacity.headroom}),
         known(
             FREE,

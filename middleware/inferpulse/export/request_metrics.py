@@ -1,7 +1,7 @@
 """Counters and histograms of requests, kept up to date from their events."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
@@ -13,9 +13,6 @@ MAX_MODEL_LABELS = 32
 _GEN_AI = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
 _WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
-REQUESTS = Metric(
-    "inferpulse.requests", "counter", "", "Requests that have ended.", ("outcome", "reason")
-)
 TOKENS = Metric(
     "inferpulse.tokens",
     "counter",
@@ -87,16 +84,12 @@ class RequestMetrics:
         # Ended requests that generated something, in a number of tokens that is not known.
         self.uncounted_requests = 0
         self._models: set[str] = set()
-        self._counters: dict[Metric, Counter[Labels]] = {
-            REQUESTS: Counter(),
-            TOKENS: Counter(),
-            UNPARSED: Counter(),
-        }
+        self._counters: dict[Metric, Counter[Labels]] = {TOKENS: Counter(), UNPARSED: Counter()}
         self._histograms: dict[str, dict[Labels, Histogram]] = {
             metric.name: {} for metric in (DURATION, FIRST_TOKEN, PER_TOKEN, QUEUE, PREFILL)
         }
         self._histograms[INTER_TOKEN.name] = {(): self.inter_token}
-        self._requests, self._tokens, self._unparsed = self._counters.values()
+        self._tokens, self._unparsed = self._counters.values()
         bus.consume(OUTCOME_KINDS, self._on_outcome)
         bus.consume(["request_execution_started"], self._on_execution)
         bus.consume(["prefill_completed"], self._on_prefill)
@@ -109,6 +102,10 @@ class RequestMetrics:
             series.append(Series(metric, {key: value.copy() for key, value in points.items()}))
         return series
 
+    def inherit_labels(self, durations: Iterable[Labels]) -> None:
+        """Those of the worker that this one replaces count towards its limit."""
+        self._models.update({labels[2] for labels in durations} - {"", "other"})
+
     def _on_execution(self, event: Event) -> None:
         self._observe(QUEUE, (), event.data["queue_s"])
 
@@ -117,7 +114,6 @@ class RequestMetrics:
 
     def _on_outcome(self, event: Event) -> None:
         outcome, data = OUTCOME_KINDS[event.kind], event.data
-        self._requests[outcome, data["reason"] or "none"] += 1
         if outcome == "rejected":
             return
         completed = outcome == "completed"

@@ -9,7 +9,7 @@ from inferpulse.node.controller import Node
 
 
 def describe_node(node: Node, state: State, uptime_s: float) -> dict[str, Any]:
-    health, engine, load = node.health, node.engine, node.engine.load()
+    health, engine, load, books = node.health, node.engine, node.load(), node.books()
     return {
         "node": {
             "status": health.status,
@@ -21,10 +21,11 @@ def describe_node(node: Node, state: State, uptime_s: float) -> dict[str, Any]:
             "fallbacks": dict(state.fallbacks),
         },
         "capacity": node.capacity(),
-        "in_flight": state.in_flight,
-        "totals": dict(state.totals),
+        "in_flight": books.in_flight,
+        "totals": books.totals,
+        "workers": node.workers(),
         "engine": {
-            **asdict(engine.facts),
+            **asdict(node.facts()),
             "models": engine.models,
             "adapters": engine.adapters,
             "stages": engine.stages_now,
@@ -35,14 +36,19 @@ def describe_node(node: Node, state: State, uptime_s: float) -> dict[str, Any]:
     }
 
 
-def describe_cache(node: Node, state: State, engine_seen: bool) -> dict[str, Any]:
+def known_cache_counts(node: Node, state: State, engine_seen: bool) -> dict[str, int | None]:
     """A count that no hook feeds is unknown, not zero."""
-    fed = dict.fromkeys(("evicted_blocks", "resets"), node.engine.facts.hooks == "scheduler")
-    fed["preemptions"] = engine_seen
+    engine = node.engine
+    fed = dict.fromkeys(("evicted_blocks", "resets"), engine.facts.hooks == "scheduler")
+    fed["preemptions"] = engine_seen or engine.steps > 0
+    return {name: n if n or fed.get(name, True) else None for name, n in state.cache.items()}
+
+
+def describe_cache(node: Node, counts: dict[str, int | None]) -> dict[str, Any]:
     return {
-        "usage_ratio": node.engine.load().kv_usage,
+        "usage_ratio": node.load().kv_usage,
         "under_pressure": node.engine.under_pressure,
-        **{name: n if n or fed.get(name, True) else None for name, n in state.cache.items()},
+        **counts,
     }
 
 
@@ -50,6 +56,6 @@ def describe_hardware(hardware: Hardware) -> dict[str, Any]:
     host = hardware.host.last
     return {
         "devices": [device.describe() for device in hardware.gpus.devices],
-        "energy_per_output_token_joules": hardware.energy.joules,
+        "energy_per_output_token_joules": hardware.energy_per_token,
         "host": {"memory_used_bytes": host.used_bytes, "memory_total_bytes": host.total_bytes},
     }

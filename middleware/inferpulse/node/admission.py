@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from inferpulse.node.peers import Demand
+
 Refusal = Literal["overloaded", "kv_pressure"]
 MAX_RETRY_AFTER_S = 60
 _SMOOTHING = 0.2
@@ -26,13 +28,16 @@ class Admission:
         max_queue: int,
         max_kv_usage: float | None,
         kv_usage: Callable[[], float | None],
+        elsewhere: Callable[[float | None], Demand],
     ) -> None:
+        """`elsewhere` is given the time since which our first request has waited."""
         self.limit = limit
         self.max_queue = max_queue
         self.active = 0
         self._max_kv_usage = max_kv_usage
         self._kv_usage = kv_usage
-        self._waiting: OrderedDict[Ticket, None] = OrderedDict()
+        self._elsewhere = elsewhere
+        self._waiting: OrderedDict[Ticket, float] = OrderedDict()
         self._mean_service_s: float | None = None
 
     @property
@@ -44,21 +49,32 @@ class Admission:
         return len(self._waiting)
 
     @property
+    def waiting_since(self) -> float | None:
+        return next(iter(self._waiting.values()), None)
+
+    @property
+    def node_demand(self) -> Demand:
+        """This worker's and the others' together."""
+        others = self._elsewhere(None)
+        return Demand(self.active + others.active, self.queued + others.queued)
+
+    @property
     def free(self) -> int | None:
         if self._blocker() is not None:
             return 0
-        return None if self.limit is None else self.limit - self.active
+        return None if self.limit is None else max(self.limit - self.node_demand.active, 0)
 
     def enter(self, ticket: Ticket, now: float) -> Refusal | None:
         """Admit or queue the ticket, or say why it is refused."""
         self.admit_waiting(now)
         if (blocker := self._blocker()) is None and not self._waiting:
             self._admit(ticket, now)
-        elif len(self._waiting) < self.max_queue:
-            ticket.ahead = self.active + len(self._waiting)
-            self._waiting[ticket] = None
-        else:
+            return None
+        demand = self.node_demand
+        if demand.queued >= self.max_queue:
             return blocker or "overloaded"
+        ticket.ahead = demand.active + demand.queued
+        self._waiting[ticket] = now
         return None
 
     def leave(self, ticket: Ticket, now: float, *, served: bool) -> None:
@@ -83,16 +99,20 @@ class Admission:
         """The time to serve the queue and one more request, at the observed service rate."""
         if self._mean_service_s is None:
             return 1
-        rate = max(self.active, 1) / max(self._mean_service_s, 1e-6)
-        return min(max(math.ceil((len(self._waiting) + 1) / rate), 1), MAX_RETRY_AFTER_S)
+        demand = self.node_demand
+        rate = max(demand.active, 1) / max(self._mean_service_s, 1e-6)
+        return min(max(math.ceil((demand.queued + 1) / rate), 1), MAX_RETRY_AFTER_S)
 
     def _admit(self, ticket: Ticket, now: float) -> None:
         ticket.admitted_at = now
         self.active += 1
 
     def _blocker(self) -> Refusal | None:
-        if self.limit is not None and self.active >= self.limit:
-            return "overloaded"
+        if self.limit is not None:
+            # A slot is left for each worker whose request came first, and no more: it may be hung.
+            others = self._elsewhere(self.waiting_since)
+            if self.active + others.active + others.earlier >= self.limit:
+                return "overloaded"
         # With nothing running, a high reading is stale, and no request would come to refresh it.
         if self._max_kv_usage is not None and self.active:
             usage = self._kv_usage()

@@ -6,11 +6,14 @@ from contextlib import suppress
 
 from inferpulse.events.notices import Notices
 
-REBIND_INTERVAL_S = 2.0
+REBIND_INTERVAL_S = 1.0
 
 
-async def serve_agent(host: str, port: int, reply: Callable[[], bytes], notices: Notices) -> None:
-    """Runs until cancelled. A port that cannot be bound is a warning, and is tried again."""
+async def serve_agent(
+    host: str, port: int, reply: Callable[[], bytes], notices: Notices, our_turn: Callable[[], bool]
+) -> None:
+    """Runs until cancelled, and holds the port while it is this worker's turn. A port that cannot
+    be bound is a warning, and is tried again."""
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, TimeoutError):
@@ -20,17 +23,23 @@ async def serve_agent(host: str, port: int, reply: Callable[[], bytes], notices:
             await asyncio.wait_for(reader.read(1024), 1)
         writer.close()
 
-    while True:
-        try:
-            server = await asyncio.start_server(answer, host, port)
-            break
-        except (OSError, UnicodeError) as error:
-            notices.warn(
-                "agent_port", f"cannot listen on agent_port {host}:{port}: {error}", "node"
-            )
-            await asyncio.sleep(REBIND_INTERVAL_S)
-    notices.clear("agent_port", "node")
+    server = None
     try:
-        await asyncio.Event().wait()
+        while True:
+            if not our_turn():
+                notices.clear("agent_port", "node")
+                if server is not None:
+                    server.close()
+                server = None
+            elif server is None:
+                try:
+                    server = await asyncio.start_server(answer, host, port)
+                except (OSError, UnicodeError) as error:
+                    message = f"cannot listen on agent_port {host}:{port}: {error}"
+                    notices.warn("agent_port", message, "node")
+                else:
+                    notices.clear("agent_port", "node")
+            await asyncio.sleep(REBIND_INTERVAL_S)
     finally:
-        server.close()
+        if server is not None:
+            server.close()

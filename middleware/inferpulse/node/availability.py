@@ -14,14 +14,21 @@ class Availability:
         self, bus: Bus, unready_on: Collection[Condition], restart_on: Collection[Condition]
     ) -> None:
         self.on_change: list[Callable[[Health], None]] = []
+        self.on_own_change: Callable[[], None] = lambda: None
         self._bus = bus
+        self._elsewhere: Collection[Condition] = frozenset()
         self._escalations = unready_on, restart_on
         # A condition holds while it has a subject: a check's name, a device's UUID, or "".
         self._subjects: dict[Condition, set[str]] = {"starting": {""}}
         self._degraded_at = 0.0
         self.health = assess(self._subjects)
 
+    @property
+    def own_conditions(self) -> Collection[Condition]:
+        return self._subjects.keys()
+
     def holds(self, condition: Condition) -> bool:
+        """In this worker."""
         return condition in self._subjects
 
     def subjects(self, condition: Condition) -> list[str]:
@@ -39,9 +46,20 @@ class Availability:
                 subjects = self._subjects.pop(condition, set())
                 if remaining := (subjects | {subject} if holds else subjects - {subject}):
                     self._subjects[condition] = remaining
-            before, self.health = self.health, assess(self._subjects, *self._escalations)
-            if self.health != before:
-                self._announce(before, self.health)
+            self.on_own_change()
+            self._reassess()
+
+    def set_elsewhere(self, conditions: Collection[Condition]) -> None:
+        """Those that hold in the node's other workers. The caller holds the lock."""
+        if conditions != self._elsewhere:
+            self._elsewhere = conditions
+            self._reassess()
+
+    def _reassess(self) -> None:
+        conditions = {*self._subjects, *self._elsewhere}
+        before, self.health = self.health, assess(conditions, *self._escalations)
+        if self.health != before:
+            self._announce(before, self.health)
 
     def _announce(self, before: Health, now: Health) -> None:
         publish, time = self._bus.publish, self._bus.clock.monotonic()

@@ -39,8 +39,9 @@ def measure(
 ) -> Capacity:
     usage: dict[Resource, float] = {}
     free_slots = free_tokens = free_sessions = None
+    demand = admission.node_demand
     if admission.limit is not None:
-        usage["requests"] = admission.active / admission.limit
+        usage["requests"] = demand.active / admission.limit
     if facts.batch_slots and load.running is not None:
         free_slots = max(facts.batch_slots - load.running, 0)
         usage["batch_slots"] = load.running / facts.batch_slots
@@ -61,7 +62,7 @@ def measure(
         free_kv_tokens=free_tokens,
         free_sessions=free_sessions,
         max_concurrent=admission.limit,
-        queued=admission.queued,
+        queued=demand.queued,
     )
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from inferpulse.events.bus import Bus
-from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse.events.event import Event
 from inferpulse.events.kinds.node import NodeDraining
+from inferpulse.events.state import Books
 from inferpulse.node.availability import Availability
 from inferpulse.node.traffic import OpenRequest
 
@@ -22,44 +21,66 @@ class Drain:
         bus: Bus,
         availability: Availability,
         open_requests: set[OpenRequest],
-        in_flight: Callable[[], int],
+        books: Callable[[], Books],
+        busy_elsewhere: Callable[[], bool],
         notice: float,
     ) -> None:
         self.active = False
         # Begun by a signal: the process is going to stop, so there is no resuming.
         self.final = False
-        self.finished = 0
-        self.cut = 0
+        # This worker stops while the node goes on, so nothing is refused or announced.
+        self.retiring = False
         self._bus = bus
         self._availability = availability
         self._open = open_requests
-        self._in_flight = in_flight
+        self._books = books
+        self._busy_elsewhere = busy_elsewhere
+        self._counts_before = self._counts_after = (0, 0)
         self._notice = notice
         self._refuse_at = self._cut_at = math.inf
         self._was_cut: set[OpenRequest] = set()
         self._waiters: set[Callable[[], object]] = set()
-        bus.consume(OUTCOME_KINDS, self._count)
 
     @property
     def refusing(self) -> bool:
         return self.active and self._bus.clock.monotonic() >= self._refuse_at
 
+    @property
+    def deadlines(self) -> tuple[float, float]:
+        """When refusing and cutting begin; never, with no drain."""
+        return (self._refuse_at, self._cut_at) if self.active else (math.inf, math.inf)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The node's requests that finished, and that were cut, during the last drain."""
+        finished, cut = self._count_endings() if self.active else self._counts_after
+        return finished - self._counts_before[0], cut - self._counts_before[1]
+
     def begin(self, timeout: float | None = None, *, final: bool = False) -> None:
         """Running requests get `timeout` after the notice. A second call can only shorten it."""
         with self._bus.lock:
-            now, before = self._bus.clock.monotonic(), (self.active, self._cut_at)
+            now = self._bus.clock.monotonic()
             self.final |= final
-            if not self.active:
-                self.active, self.finished, self.cut = True, 0, 0
-                self._refuse_at = now + self._notice
+            refuse_at = self._refuse_at if self.active else now + self._notice
+            cut_at = math.inf if timeout is None else max(now, refuse_at) + timeout
+            self._run(refuse_at, min(self._cut_at, cut_at))
+
+    def follow(self, refuse_at: float, cut_at: float) -> None:
+        """Take on another worker's `deadlines`. The caller holds the lock."""
+        if refuse_at == math.inf:
+            self.resume()
+        elif self.final:
+            self._run(min(self._refuse_at, refuse_at), min(self._cut_at, cut_at))
+        else:
+            self._run(refuse_at, cut_at)
+
+    def retire(self, timeout: float | None) -> None:
+        """Running requests get as long as in a drain."""
+        with self._bus.lock:
+            self.final = self.retiring = True
             if timeout is not None:
-                self._cut_at = min(self._cut_at, max(now, self._refuse_at) + timeout)
-            if (self.active, self._cut_at) != before:
-                deadline = None if self._cut_at == math.inf else self._cut_at - now
-                notice = max(self._refuse_at - now, 0.0)
-                self._bus.publish(NodeDraining(self._in_flight(), notice, deadline), "node")
-            self._availability.set("draining", True)
-            self.tick(now)
+                cut_at = self._bus.clock.monotonic() + self._notice + timeout
+                self._cut_at = min(self._cut_at, cut_at)
 
     def hurry(self) -> None:
         """End the notice and cut what runs, now."""
@@ -69,8 +90,8 @@ class Drain:
 
     def resume(self) -> bool:
         with self._bus.lock:
-            if not self.final:
-                self.active = False
+            if self.active and not self.final:
+                self.active, self._counts_after = False, self._count_endings()
                 self._refuse_at = self._cut_at = math.inf
                 self._was_cut.clear()
                 self._availability.set("draining", False)
@@ -96,14 +117,25 @@ class Drain:
             for request in self._open - self._was_cut:
                 request.cut_off("drain_timeout")
             self._was_cut = set(self._open)
-        idle = now >= self._refuse_at and not self._open
+        idle = now >= self._refuse_at and not self._open and not self._busy_elsewhere()
         if not self.active or idle or now >= self._cut_at + ABANDON_AFTER_S:
             waiters, self._waiters = self._waiters, set()
             for notify in waiters:
                 notify()
 
-    def _count(self, event: Event) -> None:
-        if self.active and event.data["reason"] == "drain_timeout":
-            self.cut += 1
-        elif self.active and event.kind != "request_rejected":
-            self.finished += 1
+    def _run(self, refuse_at: float, cut_at: float) -> None:
+        now, is_news = self._bus.clock.monotonic(), not self.active or cut_at != self._cut_at
+        if not self.active:
+            self.active, self._counts_before = True, self._count_endings()
+        self._refuse_at, self._cut_at = refuse_at, cut_at
+        if is_news:
+            deadline = None if cut_at == math.inf else max(cut_at - now, 0.0)
+            notice = max(refuse_at - now, 0.0)
+            self._bus.publish(NodeDraining(self._books().in_flight, notice, deadline), "node")
+        self._availability.set("draining", True)
+        self.tick(now)
+
+    def _count_endings(self) -> tuple[int, int]:
+        ended = self._books().ended
+        cut = ended["timed_out", "drain_timeout"]
+        return sum(n for (outcome, _), n in ended.items() if outcome != "rejected") - cut, cut

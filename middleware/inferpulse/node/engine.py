@@ -1,6 +1,6 @@
 """What is known about the engine as a whole: its sizes, its load, and whether it steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,20 @@ class Load(NamedTuple):
     running: int | None = None
     waiting: int | None = None
     kv_usage: float | None = None
+
+
+def sum_known(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def combine(loads: list[Load]) -> Load:
+    usages = [load.kv_usage for load in loads if load.kv_usage is not None]
+    return Load(
+        sum_known(load.running for load in loads),
+        sum_known(load.waiting for load in loads),
+        sum(usages) / len(usages) if usages else None,
+    )
 
 
 @dataclass(slots=True)
@@ -91,18 +105,11 @@ class EngineState:
         loads = list(self._loads.values())
         if not loads or self._availability.holds("engine_dead"):
             return Load()
-        running = [load.running for load in loads if load.running is not None]
-        waiting = [load.waiting for load in loads if load.waiting is not None]
-        usages = [load.kv_usage for load in loads if load.kv_usage is not None]
-        total = Load(
-            sum(running) if running else None,
-            sum(waiting) if waiting else None,
-            sum(usages) / len(usages) if usages else None,
-        )
-        looks_busy = total.running or total.waiting or (not running and total.kv_usage)
+        total = combine(loads)
+        looks_busy = total.running or total.waiting or (total.running is None and total.kv_usage)
         if looks_busy and not self.shared and not self.has_work():
             # An idle engine sends no samples, so its last one can be from when it was busy.
-            return Load(0 if running else None, 0 if waiting else None, None)
+            return Load(total.running and 0, total.waiting and 0, None)
         return total
 
     def tick(self, now: float) -> None:

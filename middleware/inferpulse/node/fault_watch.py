@@ -37,6 +37,9 @@ class FaultWatch:
     def tick(self, now: float) -> None:
         self._clear([name for name, expiry in list(self._expiries.items()) if now >= expiry])
 
+    def forget_device(self, device: str) -> None:
+        self._availability.update({n: False for n in _DEVICE_CONDITIONS.values() if n}, device)
+
     def _on_success(self, event: Event) -> None:
         self._failures = 0
         if self._expiries:

@@ -23,6 +23,7 @@ _REASONS: dict[Reason, str] = {
     "engine_error": "the engine reported an error",
     "engine_dead": "the engine died",
     "out_of_memory": "out of memory",
+    "worker_died": "its worker process died",
     "client_disconnected": "the client left",
     "server_cancelled": "the server cancelled its handler",
     "upload_timeout": "its body did not arrive in time",

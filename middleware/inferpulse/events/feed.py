@@ -1,0 +1,53 @@
+"""One reader's events: those that were kept since its position, and then each new one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from inferpulse.events.bus import Bus
+from inferpulse.events.event import Event
+from inferpulse.events.subscription import Filter, Subscription
+
+
+class Wish(NamedTuple):
+    only: Filter
+    # The last `seq` that the reader had, by instance.
+    position: dict[str, int] | None
+    replay: bool
+
+
+class Feed:
+    def __init__(self, bus: Bus, name: str, wish: Wish, wake: Callable[[], object]) -> None:
+        self.subscription = Subscription(name, wake, wish.only.accepts, disconnect_when_full=True)
+        self._bus = bus
+        self._wish = wish
+        self._gaps: list[str] = []
+
+    async def open(self) -> list[Event]:
+        """Returns the past. All that follows it is in `subscription`."""
+        bus, wish = self._bus, self._wish
+        after = 0 if wish.replay else None
+        if wish.position is not None:
+            after = wish.position.get(bus.instance)
+            if after is None or after > bus.seq:
+                after, self._gaps = 0, ["restarted"]
+        with bus.lock:
+            past, forgotten = ([], False) if after is None else bus.replay(after)
+            bus.attach(self.subscription)
+        if forgotten and not self._gaps:
+            self._gaps.append("expired")
+        return list(filter(wish.only.accepts, past))
+
+    def id_after(self, event: Event) -> bytes:
+        """The position of a reader who has had this event. Call it for each, in order."""
+        return b"%b-%d" % (event.instance.encode(), event.seq)
+
+    def take_gaps(self) -> list[str]:
+        """Why events are missing. Call it when all that was queued has been passed on."""
+        gaps, self._gaps = self._gaps, []
+        return gaps
+
+    async def catch_up(self) -> None:
+        """Let what has been published reach `subscription`, before that is closed."""
+
+    def close(self) -> None:
+        self.subscription.close()

@@ -1,0 +1,43 @@
+"""Choosing requests by outcome, model, client and duration."""
+
+import heapq
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from inferpulse.requests.record import Record
+from inferpulse.requests.timeline import duration_of
+
+
+class Search(msgspec.Struct):
+    outcomes: frozenset[str]
+    model: str | None
+    client_id: str | None
+    min_duration: float
+    slowest_first: bool
+    limit: int
+
+
+class Found(msgspec.Struct, omit_defaults=True):
+    requests: list[dict[str, Any]]
+    matched: int
+    silent_workers: int = 0
+
+
+def choose(records: Iterable[Record], search: Search, now: float) -> tuple[list[Record], int]:
+    """The first `limit` in order, and how many matched."""
+    matching = [
+        record
+        for record in records
+        if (not search.outcomes or (record.outcome or "in_flight") in search.outcomes)
+        and search.model in (None, record.model)
+        and search.client_id in (None, record.client_id)
+        and duration_of(record, now) >= search.min_duration
+    ]
+    chosen = heapq.nlargest(
+        search.limit,
+        matching,
+        lambda r: (duration_of(r, now) if search.slowest_first else 0, r.events[0].seq),
+    )
+    return chosen, len(matching)

@@ -1,0 +1,1 @@
+"""Makes one node of a server's worker processes, with no process in the middle."""

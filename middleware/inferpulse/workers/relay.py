@@ -1,0 +1,82 @@
+"""Hands one worker's events to another, which has a reader for them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from inferpulse.events.event import Event
+from inferpulse.events.subscription import Subscription
+from inferpulse.runtime import Runtime
+from inferpulse.workers.calls import Follow, Line
+
+_ABOUT_THE_NODE = ("degraded_operation_entered", "degraded_operation_exited")
+# Each worker's names that worker's requests.
+_ABOUT_THE_WORKER = ("out_of_memory_condition",)
+
+
+class Batch(msgspec.Struct):
+    events: list[Event]
+    lost: int = 0
+    # In the first, which holds what was kept: older ones than these were wanted.
+    forgotten: bool = False
+    # The worker leaves in order, and nothing is missing.
+    last: bool = False
+
+
+class EventSource:
+    def __init__(self, runtime: Runtime, is_reporter: Callable[[], bool]) -> None:
+        self._bus = runtime.bus
+        self._engine = runtime.node.engine
+        self._is_reporter = is_reporter
+        self._open: set[Subscription] = set()
+
+    def close(self) -> None:
+        for subscription in self._open:
+            subscription.close()
+
+    async def serve(self, line: Line, follow: Follow) -> None:
+        bus, loop, ready = self._bus, asyncio.get_running_loop(), asyncio.Event()
+        if follow.instance != bus.instance:
+            return
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ready.set)
+
+        def wanted(event: Event) -> bool:
+            if event.kind == "node_stopped":  # a stream ends with its host, whoever reports
+                return follow.is_host and follow.only.accepts(event)
+            return follow.only.accepts(event) and (self._is_reporter() or not self._is_echo(event))
+
+        subscription = Subscription("worker_relay", wake, wanted, internal=True)
+        with bus.lock:
+            past, forgotten = bus.replay(follow.after)
+            bus.attach(subscription)
+        self._open.add(subscription)
+        hung_up = asyncio.create_task(line.closed_by_peer())
+        hung_up.add_done_callback(lambda _: subscription.close())
+        try:
+            await line.send(Batch(list(filter(wanted, past)), forgotten=forgotten))
+            del past
+            closed, told = False, 0
+            while not closed:
+                await ready.wait()
+                ready.clear()
+                closed = subscription.closed
+                while events := subscription.take():
+                    lost, told = subscription.lost - told, subscription.lost
+                    await line.send(Batch(events, lost))
+            await line.send(Batch([], subscription.lost - told, last=True))
+        finally:
+            self._open.discard(subscription)
+            hung_up.cancel()
+            subscription.close()
+
+    def _is_echo(self, event: Event) -> bool:
+        """Every worker publishes it for its own subscribers, and a reader wants it once."""
+        if event.request_id is not None or event.kind in _ABOUT_THE_WORKER:
+            return False
+        from_one_engine = self._engine.shared and event.source == "engine"
+        return from_one_engine or event.family == "node" or event.kind in _ABOUT_THE_NODE

@@ -1,0 +1,114 @@
+"""One worker's row in shared memory. Only its holder writes it, so nobody waits to read it."""
+
+import ctypes
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import get_args
+
+from inferpulse.events import codes
+from inferpulse.events.codes import Condition, Outcome
+from inferpulse.events.state import Books
+
+_REASONS: dict[Outcome, tuple[str, ...]] = {
+    "completed": get_args(codes.FinishReason),
+    "failed": get_args(codes.FailReason),
+    "cancelled": get_args(codes.CancelReason),
+    "timed_out": get_args(codes.TimeoutReason),
+    "rejected": get_args(codes.RejectReason),
+}
+_ENDINGS = [(outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")]
+_ENDING_CELLS = {ending: cell for cell, ending in enumerate(_ENDINGS)}
+# The other three belong to one process: a worker that starts or stops does not stop the node.
+SHARED_CONDITIONS: tuple[Condition, ...] = tuple(
+    name for name in get_args(Condition) if name not in ("starting", "draining", "stopped")
+)
+UNKNOWN = -1
+
+
+class Leaving(IntEnum):
+    NO = 0
+    SIGNALLED = 1
+    # It goes, and the node stays.
+    RETIRING = 2
+
+
+class Seat(ctypes.Structure):
+    """Every field is 8 aligned bytes, so a read never sees half a write. Times are monotonic,
+    a clock that all processes share."""
+
+    _fields_ = (
+        # The holder. `pid` is written last, and is 0 in a vacant seat.
+        ("pid", ctypes.c_int64),
+        ("instance", ctypes.c_int64),
+        ("heard_at", ctypes.c_double),
+        ("loop_ran_at", ctypes.c_double),
+        ("leaving", ctypes.c_int64),
+        ("reporting_since", ctypes.c_double),
+        ("seq", ctypes.c_int64),
+        ("conditions", ctypes.c_int64),
+        # Its requests.
+        ("open", ctypes.c_int64),
+        ("active", ctypes.c_int64),
+        ("queued", ctypes.c_int64),
+        ("waiting_since", ctypes.c_double),
+        # Its engine, if that is not the others' too.
+        ("running", ctypes.c_int64),
+        ("waiting", ctypes.c_int64),
+        ("kv_usage", ctypes.c_double),
+        ("batch_slots", ctypes.c_int64),
+        ("kv_capacity_tokens", ctypes.c_int64),
+        # The rest outlives the holder, and the next one carries on from it.
+        ("first_taken_at", ctypes.c_double),
+        ("report_version", ctypes.c_int64),
+        # The last drain or resume that was asked of it. The newest of all seats' is in force.
+        ("ordered_at", ctypes.c_double),
+        ("refuse_at", ctypes.c_double),
+        ("cut_at", ctypes.c_double),
+        ("received", ctypes.c_int64),
+        ("ended", ctypes.c_int64 * len(_ENDINGS)),
+    )
+
+    @property
+    def instance_id(self) -> str:
+        return f"{self.instance:08x}"
+
+    @property
+    def in_flight(self) -> int:
+        ended = sum(self.ended[:])  # first, so that a request that ends meanwhile is not owed
+        return int(self.received - ended)
+
+    def count_ending(self, outcome: Outcome, reason: str | None, requests: int = 1) -> None:
+        cell = _ENDING_CELLS.get((outcome, reason or "none"), _ENDING_CELLS[outcome, "none"])
+        self.ended[cell] += requests
+
+    def set_conditions(self, conditions: Iterable[Condition]) -> None:
+        held = set(conditions)
+        self.conditions = sum(1 << n for n, name in enumerate(SHARED_CONDITIONS) if name in held)
+
+    def held_conditions(self) -> set[Condition]:
+        bits = self.conditions
+        return {name for n, name in enumerate(SHARED_CONDITIONS) if bits >> n & 1}
+
+    def vacate(self) -> int:
+        """Returns the number of requests that went down with the holder."""
+        self.count_ending("failed", "worker_died", lost := self.in_flight)
+        self.pid = self.leaving = self.reporting_since = self.seq = self.conditions = 0
+        self.open = self.active = self.queued = self.waiting_since = 0
+        self.running = self.waiting = self.kv_usage = UNKNOWN
+        self.batch_slots = self.kv_capacity_tokens = UNKNOWN
+        return lost
+
+
+# Workers from before and after an upgrade must not read each other's rows.
+LAYOUT = zlib.crc32(
+    repr(([field[0] for field in Seat._fields_], _ENDINGS, SHARED_CONDITIONS)).encode()
+)
+
+
+def add_up(seats: list[Seat]) -> Books:
+    """Endings are read first, so that never more have ended than were received."""
+    columns = zip(*(seat.ended[:] for seat in seats), strict=True)
+    ended = Counter({key: n for key, n in zip(_ENDINGS, map(sum, columns), strict=True) if n})
+    return Books(sum(seat.received for seat in seats), ended)

@@ -1,0 +1,55 @@
+"""Whether this process is one of a server's workers, and of which server."""
+
+import hashlib
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+# (module, function): a worker's main thread runs under one of these, and nothing else does.
+_WORKER_ENTRIES = {
+    ("uvicorn._subprocess", "subprocess_started"),
+    ("gunicorn.arbiter", "spawn_worker"),
+    ("vllm.v1.utils", "run_api_server_worker_proc"),
+}
+
+
+def find_supervisor() -> int | None:
+    """The pid of the process that runs this one as a worker. Call it on the server's loop."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_bootstrap" and frame.f_globals["__name__"] != "threading":
+            return None  # a process that the app started, forked with a worker's stack
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _WORKER_ENTRIES:
+            # Uvicorn's reloader starts its one worker the same way, but each time is a restart.
+            reloads = getattr(frame.f_locals.get("config"), "should_reload", False)
+            return None if reloads else os.getppid()
+    return None
+
+
+def process_key(pid: int) -> str:
+    """Tells a process from a later one with its pid, as in a restarted container."""
+    facts: list[object] = [pid, _start_ticks(pid)]
+    with suppress(OSError):
+        facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        facts.append(os.readlink("/proc/self/ns/pid"))
+    return f"{pid}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:8]}"
+
+
+def young_children(pid: int, max_age_s: float) -> set[int]:
+    """Empty where the system does not say."""
+    try:
+        children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    except OSError:
+        return set()
+    since = (time.clock_gettime(time.CLOCK_BOOTTIME) - max_age_s) * os.sysconf("SC_CLK_TCK")
+    return {child for child in children if (_start_ticks(child) or 0) > max(since, 0)}
+
+
+def _start_ticks(pid: int) -> int | None:
+    try:
+        # The name before the bracket may hold spaces. The start time is the 22nd field.
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except (OSError, IndexError):
+        return None
