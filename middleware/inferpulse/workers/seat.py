@@ -94,8 +94,9 @@ class Seat(ctypes.Structure):
     def vacate(self) -> int:
         """Returns the number of requests that went down with the holder."""
         self.count_ending("failed", "worker_died", lost := self.in_flight)
-        self.pid = self.leaving = self.reporting_since = self.seq = self.conditions = 0
-        self.open = self.active = self.queued = self.waiting_since = 0
+        self.pid = self.leaving = self.seq = self.conditions = 0
+        self.open = self.active = self.queued = 0
+        self.reporting_since = self.waiting_since = 0.0
         self.running = self.waiting = self.kv_usage = UNKNOWN
         self.batch_slots = self.kv_capacity_tokens = UNKNOWN
         return lost
