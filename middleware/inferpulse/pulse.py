@@ -14,24 +14,26 @@ from inferpulse.events.event import Event
 from inferpulse.events.listener import Listener
 from inferpulse.events.subscription import Filter
 from inferpulse.node.checks import Check
+from inferpulse.origins import Origin, Origins
 from inferpulse.runtime import Runtime
 from inferpulse.setting_types import parse_positive_duration
 
 MAX_SUBSCRIBERS = 32
 MAX_CHECKS = 32
 
+_origins: "Origins[Pulse]" = Origins()
+
 
 class Pulse:
     """Get one from `instrument(app)` or `Middleware.pulse`. It can be pickled and forked: each
-    process starts afresh, with the same settings, subscribers and checks."""
+    process starts afresh, with the same settings, subscribers and checks. Copies that are
+    unpickled in another process are one object there."""
 
     def __init__(self, config: Config | None = None, *, clock: Clock | None = None) -> None:
         self.config = Config() if config is None else config
-        self.engine = Engine(self._get_runtime)
         self._clock = clock
-        self._subscribers: dict[str, tuple[Callable[[Event], object], Filter]] = {}
-        self._checks: dict[str, Check] = {}
-        self._forget_process()
+        self._origin = _origins.add(self)
+        self._start_empty()
 
     def emit(self, kind: str, /, **data: Any) -> None:
         """Publish a `custom.*` event, or any catalogue kind but `request_received`, the request
@@ -86,13 +88,41 @@ class Pulse:
             raise ValueError(f"Bad interval or timeout for check {name!r}: {error}.") from None
         self._checks[name] = Check(name, fn, *times)
 
+    def check_health(self) -> None:
+        """Raise `RuntimeError`, with the reasons, when `/health/live` would answer 503. It is for
+        supervisors that restart what fails, as Ray Serve does, and it does not block."""
+        runtime = self._runtime
+        if runtime is None or runtime.pid != os.getpid():
+            return
+        health = runtime.node.health
+        if not health.live:
+            raise RuntimeError(f"This node needs a restart: {', '.join(health.reasons)}.")
+
+    def _start_empty(self) -> None:
+        self.engine = Engine(self._get_runtime)
+        self._subscribers: dict[str, tuple[Callable[[Event], object], Filter]] = {}
+        self._checks: dict[str, Check] = {}
+        self._forget_process()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self._origin, _origins.process), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
-        per_process = ("_runtime", "_listeners", "_lock")
-        return {name: value for name, value in vars(self).items() if name not in per_process}
+        per_process = ("engine", "_runtime", "_listeners", "_lock")
+        state = {name: value for name, value in vars(self).items() if name not in per_process}
+        return {**state, "_facts": self.engine._facts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Runs once for each copy. They may have been taken at different times, so they add up."""
+        if (runtime := self._runtime) is not None and runtime.pid == os.getpid():
+            if runtime.loop is not None:
+                return  # it is serving, and a late copy must not disturb that
+            self._retire(runtime, 0)  # made by an import here, perhaps with other settings
+        state = dict(state)
+        self.engine._facts.update(state.pop("_facts"))
+        self._subscribers = {**state.pop("_subscribers"), **self._subscribers}
+        self._checks = {**state.pop("_checks"), **self._checks}
         vars(self).update(state)
-        self._forget_process()
 
     def _forget_process(self) -> None:
         self._runtime: Runtime | None = None
@@ -126,3 +156,10 @@ class Pulse:
             listeners, self._listeners, self._runtime = self._listeners, {}, None
         for listener in listeners.values():
             listener.finish(timeout / len(listeners))
+
+
+def _unpickle(cls: type[Pulse], origin: Origin, sender: tuple[int, int]) -> Pulse:
+    """A copy that stays in its process is a node of its own, as any copy would be."""
+    empty = cls.__new__(cls)
+    empty._start_empty()
+    return empty if sender == _origins.process else _origins.find(origin, empty)
