@@ -1,0 +1,56 @@
+"""Runs one target under atheris, which ends the process: `TARGET FOLDER [libFuzzer's flags]`."""
+
+import importlib
+import random
+import re
+import sys
+from pathlib import Path
+
+import atheris
+
+from fuzz.mutation import edit_json
+from fuzz.targets import HEADER_BYTES
+
+_ROOT = Path(__file__).parents[1]
+_PARSERS = ("inferpulse.wire", "inferpulse.export.journal_reader", "inferpulse.export.saved_files")
+_PARSERS += ("inferpulse.export.incident_files", "inferpulse.events.text", "inferpulse_app")
+
+
+def main(name: str, folder: Path, flags: list[str]) -> None:
+    with atheris.instrument_imports(include=["inferpulse", "inferpulse_app"], exclude=_others()):
+        target = importlib.import_module(f"fuzz.targets.{name}")
+    corpus, dictionary, seeds = folder / "corpus", folder / "tokens.dict", list(target.seeds())
+    corpus.mkdir()
+    for number, seed in enumerate(seeds):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    words = sorted({word.decode() for word in re.findall(rb'"([\w.]{1,40})"', b"".join(seeds))})
+    tokens = Path(__file__).with_name("tokens.dict").read_text()
+    dictionary.write_text(tokens + "".join(f'"\\"{word}\\""\n' for word in words))
+
+    def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+        chance = random.Random(seed)
+        header, content = data[:HEADER_BYTES], data[HEADER_BYTES:]
+        if chance.random() < 0.05:
+            return chance.randbytes(len(header)) + content
+        if chance.random() < 0.6 and (edited := edit_json(content, words, chance)):
+            return (header + edited)[:max_size]
+        mutated: bytes = atheris.Mutate(data, max_size)
+        return mutated
+
+    flags = [*flags, f"-dict={dictionary}", f"-max_len={target.MAX_INPUT_BYTES}", str(corpus)]
+    atheris.Setup([name, *flags], target.check, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+def _others() -> list[str]:
+    """Atheris includes whole packages only, and instrumenting all of the library is slow."""
+    library = _ROOT / "middleware"
+    names = (
+        ".".join(path.relative_to(library).with_suffix("").parts).removesuffix(".__init__")
+        for path in library.rglob("*.py")
+    )
+    return [name for name in names if not name.startswith(_PARSERS)]
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])
