@@ -172,7 +172,7 @@ class StreamReader(BodyReader):
         elif frame.event == b"error":
             message = self._parse(data) or {}
             read_error(message.get("error") or message, answer)
-        elif answer.chunks and data.startswith(b"{") and self._notable(data) is None:
+        elif answer.chunks and data.startswith(b"{") and not self._is_notable(data):
             self._count(now)
         elif data.strip() == b"[DONE]":
             answer.ended = True
@@ -188,6 +188,13 @@ class StreamReader(BodyReader):
             self._count(now)
         elif parsed.get("type") not in _KEEP_ALIVES:
             answer.other_pieces += 1
+
+    def _is_notable(self, data: bytes) -> bool:
+        """Leaving out its text, as `feed` does: a token such as `error` looks like a key."""
+        if self._notable(data) is None:
+            return False
+        text = _TEXT_VALUE.search(data)
+        return not text or self._notable(data[: text.start(1)] + data[text.end(1) :]) is not None
 
     def _count(self, now: float) -> None:
         answer = self.answer
