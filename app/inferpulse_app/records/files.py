@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from inferpulse.export.incident_files import FORMAT, read_incident
+from inferpulse.export.journal_reader import MAX_DEPTH, is_too_deep
 from inferpulse.export.saved_files import FormatError, open_text
 from inferpulse_app.exits import Exit, Failure
 from inferpulse_app.local import state_folders
@@ -60,6 +61,8 @@ def newest_local_incident() -> Path:
 def load_incident(path: Path) -> Parsed[Incident]:
     with reading(path):
         raw = read_incident(path)
+        if is_too_deep(raw):
+            raise FormatError(f"{path} is damaged: it is nested more than {MAX_DEPTH} levels deep.")
         try:
             return parse(raw, Incident)
         except msgspec.ValidationError as error:

@@ -88,6 +88,12 @@ class Timeline(Facts):
     # Put together from events, since no timeline was saved.
     rebuilt: bool = False
 
+    def __post_init__(self) -> None:
+        # No clock is finer than this, and a waterfall divides by these times.
+        self.duration_s = self.duration_s and round(self.duration_s, 9)
+        for phase in self.phases:
+            phase.start_s, phase.duration_s = round(phase.start_s, 9), round(phase.duration_s, 9)
+
 
 RequestLists = dict[str, list[Parsed[Timeline]]]
 

@@ -13,6 +13,8 @@ from inferpulse.export.saved_files import FormatError, open_text
 
 MAX_LINE_CHARS = 1024 * 1024
 MAX_PROBLEMS = 100
+# Near the recursion limit, a value can be read and then not be written.
+MAX_DEPTH = 500
 # Left around a line by editors, by `cat` on files with a BOM, and by a crash of the machine.
 _PADDING = " \t\n\ufeff\x00\x1a"
 
@@ -72,6 +74,15 @@ class JournalReader:
             self.problems.append(Problem(path, line, why))
 
 
+def is_too_deep(document: dict[str, Any]) -> bool:
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        values = (v for item in level for v in (item.values() if type(item) is dict else item))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return False
+    return True
+
+
 def _lines(file: IO[str]) -> Iterator[str | None]:
     """`None` stands for a line that is too long to hold."""
     while line := file.readline(MAX_LINE_CHARS):
@@ -93,6 +104,8 @@ def _parse(text: str, *, is_last: bool) -> dict[str, Any] | str:
         return "not an event"
     if isinstance(event["v"], int) and event["v"] != SCHEMA_VERSION:
         return f"format {event['v']!r:.20}, and this release reads {SCHEMA_VERSION}"
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(event):
+        return f"nested more than {MAX_DEPTH} levels deep"
     try:
         # A later release may add sources, so that field is not checked.
         msgspec.convert({**event, "source": "hook"}, Event)
