@@ -8,7 +8,7 @@ from pathlib import Path
 
 import atheris
 
-from fuzz.mutation import edit_json
+from fuzz.mutation import edit_json, repeat_line
 from fuzz.targets import HEADER_BYTES
 
 _ROOT = Path(__file__).parents[1]
@@ -32,13 +32,15 @@ def main(name: str, folder: Path, flags: list[str]) -> None:
         header, content = data[:HEADER_BYTES], data[HEADER_BYTES:]
         if chance.random() < 0.05:
             return chance.randbytes(len(header)) + content
-        if chance.random() < 0.6 and (edited := edit_json(content, words, chance)):
+        edit = edit_json if chance.random() < 0.8 else repeat_line
+        if chance.random() < 0.7 and (edited := edit(content, words, chance)):
             return (header + edited)[:max_size]
         mutated: bytes = atheris.Mutate(data, max_size)
         return mutated
 
-    flags = [*flags, f"-dict={dictionary}", f"-max_len={target.MAX_INPUT_BYTES}", str(corpus)]
-    atheris.Setup([name, *flags], target.check, custom_mutator=mutate)
+    # Looking for native leaks runs inputs twice, and there is no native code of ours.
+    flags = [*flags, f"-dict={dictionary}", f"-max_len={target.MAX_INPUT_BYTES}", "-detect_leaks=0"]
+    atheris.Setup([name, *flags, str(corpus)], target.check, custom_mutator=mutate)
     atheris.Fuzz()
 
 

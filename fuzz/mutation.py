@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 _DOCUMENT = re.compile(rb"\{.*\}")
+_LINE = re.compile(rb".+\n+")
+_STRING_VALUE = re.compile(rb': ?"([^"]*)"')
+_ENDINGS = (b"", b"", b"", b"", b"\t", b"\xff", b"\\", b'"')
 _ODD_VALUES: list[Any] = [
     *(None, True, False, [], {}, [None], [{}], [[]], {"": None}),
     *(0, 1, -1, 400, 2**31, 2**48, 2**62, 2**63, 2**64, -(2**63), 10**30, 10**400),
@@ -35,6 +38,19 @@ def edit_json(content: bytes, words: list[str], chance: random.Random) -> bytes 
     text = text.replace(json.dumps(_DEEP), "[" * depth + "]" * depth)
     target = chosen if chance.random() < 0.8 else chance.choice(documents)
     return content[: target.start()] + text.encode() + content[target.end() :]
+
+
+def repeat_line(content: bytes, words: list[str], chance: random.Random) -> bytes | None:
+    """Follows a line with copies that differ in one string, as the frames of a stream do."""
+    if not (lines := list(_LINE.finditer(content))):
+        return None
+    line = chance.choice(lines)
+    if not (strings := list(_STRING_VALUE.finditer(line[0]))):
+        return None
+    start, end = chance.choice(strings).span(1)
+    texts = [chance.choice(words).encode() + chance.choice(_ENDINGS) for _ in range(3)]
+    copies = b"".join(line[0][:start] + text + line[0][end:] for text in texts)
+    return content[: line.end()] + copies + content[line.end() :]
 
 
 def _edit(slot: Slot, slots: list[Slot], words: list[str], chance: random.Random) -> None:

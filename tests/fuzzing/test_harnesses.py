@@ -1,0 +1,47 @@
+"""A short run of each harness, so that none can rot. `python -m fuzz` does the real search."""
+
+import os
+import re
+import subprocess
+import sys
+
+from fuzz.targets import NAMES
+from tests.support.servers import ROOT
+
+RUNS = 250
+# Imported as Python starts, before atheris is.
+PLANTED_BUG = """
+from inferpulse.wire import framing
+
+feed = framing.SseFramer.feed
+framing.SseFramer.feed = lambda self, chunk: feed(self, chunk.lstrip(b"\\n"))
+"""
+
+
+def fuzz(folder, *arguments):
+    paths = os.pathsep.join([str(folder), *sys.path])
+    return subprocess.run(
+        [sys.executable, "-m", "fuzz", *arguments, f"--runs={RUNS}", "--seed=1"],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": paths, "TMPDIR": str(folder)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_each_harness_runs_under_coverage_and_finds_nothing(tmp_path):
+    result = fuzz(tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    reports = re.findall(r"(\w+): (\d+) runs, (\d+) edges", result.stdout)
+    assert [name for name, _, _ in reports] == list(NAMES)
+    assert all(int(runs) >= RUNS and int(edges) > 0 for _, runs, edges in reports)
+    assert not list(tmp_path.glob("fuzz-*"))
+
+
+def test_a_planted_bug_is_found_and_its_input_can_be_replayed(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(PLANTED_BUG)
+    result = fuzz(tmp_path, "response")
+    assert result.returncode == 1
+    assert result.stdout.startswith("AssertionError: whole:")
+    (found,) = re.findall(r"--replay (\S+)", result.stdout)
+    assert "AssertionError: whole:" in fuzz(tmp_path, "response", "--replay", found).stderr
