@@ -96,14 +96,14 @@ def test_a_client_that_leaves_is_one_cancelled_request(cluster):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "engine"), [("", "my_model"), ("/main", "my_model"), ("/bare", "bare")]
+    ("prefix", "engine"), [("", "my_model"), ("/main", "in_main"), ("/bare", "bare")]
 )
 def test_the_class_holds_the_pulse_that_serves(cluster, prefix, engine):
     assert state_at(cluster, prefix)["engine"]["name"] == engine
 
 
 def test_requests_under_a_route_prefix_are_tracked(cluster):
-    assert answer(cluster.openai().with_options(base_url=f"{cluster.url}/main/v1"), "hi")[1] == "hi"
+    assert "x-pulse-request-id" in cluster.post("/main/v1/chat/completions").headers
     wait_until(lambda: state_at(cluster, "/main")["totals"]["completed"] == 1)
 
 

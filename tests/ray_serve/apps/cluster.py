@@ -6,12 +6,33 @@ from pathlib import Path
 
 import bare
 import chat
+import my_model
 import ray
+from fastapi import FastAPI
 from ray import serve
 
-port, ray_folder = sys.argv[1:]
-exec(Path(chat.__file__).read_text())  # the example again, as if it were the main script
+import inferpulse
 
+app = FastAPI()
+pulse = inferpulse.instrument(app)
+
+
+@app.post("/v1/chat/completions")
+async def complete():
+    return {"choices": [{"finish_reason": "stop"}]}
+
+
+@serve.deployment
+@serve.ingress(app)
+class InMain:
+    """Pickled by value, and apart from the app, since no route is a method of it."""
+
+    def __init__(self):
+        self.model = my_model.Model()
+        pulse.engine.describe("in_main")
+
+
+port, ray_folder = sys.argv[1:]
 ray.init(
     address="local",
     num_cpus=8,
@@ -23,11 +44,10 @@ ray.init(
     _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
 )
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-in_main = globals()["Chat"].options(num_replicas=1).bind()
 serve.run_many(
     [
         serve.RunTarget(chat.application, name="chat", route_prefix="/"),
-        serve.RunTarget(in_main, name="main", route_prefix="/main"),
+        serve.RunTarget(InMain.bind(), name="main", route_prefix="/main"),
         serve.RunTarget(bare.Bare.bind(), name="bare", route_prefix="/bare"),
     ]
 )
