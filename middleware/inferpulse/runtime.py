@@ -62,7 +62,7 @@ class Runtime:
         self.state = State()
         self.state.listen(bus)
         self.metrics = RequestMetrics(bus)
-        context = Context(bus.publish, config.progress_interval, self.metrics.inter_token.observe)
+        context = Context(bus, config.progress_interval, self.metrics.inter_token.observe)
         self.requests = RequestStore(bus, context)
         self.hardware = Hardware(config, bus, self.notices)
         self.failures = Failures(bus, self.requests, self.hardware)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import tracemalloc
 
@@ -32,7 +33,7 @@ def split(data, cuts):
 @pytest.mark.parametrize("name", CASES)
 def test_each_dialect_is_read_and_none_of_its_text_is_kept(name):
     path, content_type, pieces, facts = CASES[name]
-    found = msgspec.structs.asdict(read(path, content_type, pieces))
+    found = dataclasses.asdict(read(path, content_type, pieces))
     expected = {"error": None, "unparsed": None, **facts}
     assert {field: found[field] for field in expected} == expected
     assert "secret" not in repr(found)

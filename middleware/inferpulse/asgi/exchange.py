@@ -8,13 +8,12 @@ from functools import partial
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferpulse.asgi.inbox import Inbox
-from inferpulse.asgi.outbox import CLIENT_LEFT, REQUEST_ID_HEADER, Headers, Outbox
+from inferpulse.asgi.outbox import CLIENT_LEFT, Outbox
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
 from inferpulse.events.clock import Timer
 from inferpulse.events.codes import FailReason, TimeoutReason
 from inferpulse.events.text import clean_text
 from inferpulse.node.admission import Ticket
-from inferpulse.node.load_reports import orca_header
 from inferpulse.node.traffic import Flow
 from inferpulse.requests import wire_reports
 from inferpulse.requests.handle import CURRENT, Request
@@ -26,10 +25,29 @@ from inferpulse.wire.routes import Route
 UPLOAD_TIMEOUT_S = 30.0
 # A disconnect stops vLLM and a cancel does not, so the app first gets time to act on that.
 CANCEL_AFTER_S = 1.0
-_WANTED_HEADERS = (b"x-request-id", b"origin", b"expect", b"endpoint-load-metrics-format")
+_WANTED_HEADERS = {b"x-request-id", b"origin", b"expect", b"endpoint-load-metrics-format"}
 
 
 class Exchange:
+    __slots__ = (
+        "_activity",
+        "_answering",
+        "_cancelled_app",
+        "_client_left",
+        "_headers",
+        "_inbox",
+        "_loop",
+        "_outbox",
+        "_record",
+        "_route",
+        "_runtime",
+        "_scope",
+        "_send",
+        "_task",
+        "_ticket",
+        "_timers",
+    )
+
     def __init__(
         self, runtime: Runtime, route: Route, path: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
@@ -37,30 +55,38 @@ class Exchange:
         self._route = route
         self._scope = scope
         self._send = send
-        self._loop = asyncio.get_running_loop()
-        self._task = asyncio.current_task()
-        self._headers = {k: v for k, v in scope.get("headers", ()) if k in _WANTED_HEADERS}
+        self._loop = loop = asyncio.get_running_loop()
+        self._task = asyncio.current_task(loop)
+        self._headers: dict[bytes, bytes] = {}
+        for name, value in scope.get("headers", ()):
+            if name in _WANTED_HEADERS:
+                self._headers[name] = value
         self._timers: list[Timer] = []
         self._answering: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
         self._activity = 0
-        self._ticket = Ticket(self.reconsider)
-        self._inbox = Inbox(receive, self._on_body, self._on_disconnect)
-        client_id = clean_text(self._headers.get(b"x-request-id", b"").decode(errors="replace"))
+        self._ticket = Ticket()
+        self._inbox = Inbox(receive, self, loop)
+        named = self._headers.get(b"x-request-id")
+        client_id = clean_text(named.decode(errors="replace")) if named else None
         self._record = runtime.requests.open(clean_text(path) or "/", route.operation, client_id)
         if (find_parent := runtime.requests.find_trace_parent) is not None:
-            with runtime.faults.guard("tracing"):
+            try:
                 self._record.trace_parent = find_parent(scope.get("headers", ()))
-        self._outbox = Outbox(send, runtime, self._record, route.dialect, self._our_headers)
+            except Exception as error:
+                runtime.faults.record("tracing", error)
+        load_format = self._headers.get(b"endpoint-load-metrics-format")
+        self._outbox = Outbox(send, runtime, self._record, route.dialect, load_format)
 
     async def run(self, app: ASGIApp) -> None:
         runtime, record, store = self._runtime, self._record, self._runtime.requests
-        runtime.node.open(self)
         context_token = CURRENT.set(Request(record, store))
         try:
-            if await self._get_slot():
+            if self._take_slot_at_once() or await self._get_slot():
                 await app(self._scope, self._inbox.receive, self._outbox.send)
-                self._settle_failure("stream_incomplete" if self._outbox.started else "no_response")
+                if record.outcome is None:
+                    started = self._outbox.started
+                    self._settle_failure("stream_incomplete" if started else "no_response")
         except asyncio.CancelledError:
             store.settle(record, Verdict("cancelled", "server_cancelled"))
             if not (self._cancelled_app and self._task and self._task.uncancel() == 0):
@@ -73,7 +99,16 @@ class Exchange:
             raise
         finally:
             CURRENT.reset(context_token)
-            await self._finish()
+            self._let_go()
+            try:
+                if self._answering is not None:
+                    await self._answering
+            finally:
+                runtime.node.close(self, self._ticket, served=record.outcome == "completed")
+
+    @property
+    def undecided(self) -> bool:
+        return self._record.outcome is None
 
     def flow(self, elapsed: float) -> Flow:
         record, answer = self._record, self._record.answer
@@ -96,10 +131,22 @@ class Exchange:
         if self._record.handed_at is None:
             self._on_loop(self._inbox.notify)
 
+    def _take_slot_at_once(self) -> bool:
+        """With no limit and nothing amiss, there is nothing to wait for."""
+        runtime, config = self._runtime, self._runtime.config
+        if config.request_timeout or config.first_token_timeout:
+            self._arm(config.request_timeout, "request_timeout")
+            self._arm(config.first_token_timeout, "first_token_timeout")
+        if not runtime.node.open(self, self._ticket):
+            return False
+        if b"expect" not in self._headers:
+            self._inbox.watch()
+        runtime.requests.apply(self._record, wire_reports.admitted)
+        return True
+
     async def _get_slot(self) -> bool:
-        node, config, record = self._runtime.node, self._runtime.config, self._record
-        self._arm(config.request_timeout, "request_timeout")
-        self._arm(config.first_token_timeout, "first_token_timeout")
+        node, record = self._runtime.node, self._record
+        self._ticket.wake = self.reconsider
         refusal = node.refusal()
         # The first read tells such a client to upload, which is the app's decision if not ours.
         asks_first = b"expect" in self._headers
@@ -108,10 +155,10 @@ class Exchange:
         if refusal or node.admission.limited:
             # A slow upload must not hold a slot, and an unread one can reset our refusal.
             self._inbox.read_ahead = True
-            self._inbox.start()
+            self._inbox.take_over()
             await self._wait(lambda: self._inbox.arrived, UPLOAD_TIMEOUT_S, "upload_timeout")
         elif not asks_first:
-            self._inbox.start()
+            self._inbox.watch()
         if record.outcome is not None:
             return False
         turned_away = refusal or node.admit(self._ticket)
@@ -199,7 +246,7 @@ class Exchange:
                     self._send,
                     self._route.dialect,
                     PROBLEMS[verdict.reason],
-                    self._our_headers(),
+                    self._outbox.our_headers(),
                     retry_after_s=self._runtime.node.admission.retry_after_s(),
                     origin=self._headers.get(b"origin"),
                     can_close=self._scope.get("http_version", "1.1").startswith("1"),
@@ -215,21 +262,15 @@ class Exchange:
             verdict = CLIENT_LEFT if self._client_left else judge_failure(self._record, reason)
             self._runtime.requests.settle(self._record, verdict)
 
-    async def _finish(self) -> None:
+    def _let_go(self) -> None:
         self._inbox.close()
         for timer in self._timers:
             timer.cancel()
         if self._cancelled_app and self._task is not None:
             self._task.uncancel()  # the app swallowed our cancel
         self._task = None
-        try:
-            if self._answering is not None:
-                await self._answering
-        finally:
-            served = self._record.outcome == "completed"
-            self._runtime.node.close(self, self._ticket, served=served)
 
-    def _on_body(self, body: bytes | None) -> None:
+    def body_arrived(self, body: bytes | None) -> None:
         record, route = self._record, self._route
         try:
             asked = None if body is None else read_request(body)
@@ -242,9 +283,9 @@ class Exchange:
                 by_default = route.dialect.streams_by_default and stream is None
                 record.stream = route.always_streams or by_default or stream
 
-    def _on_disconnect(self) -> None:
+    def client_left(self) -> None:
         self._client_left = True
-        if not self._outbox.ending:
+        if not (self._outbox.ending and self._outbox.sending):
             self._runtime.requests.settle(self._record, CLIENT_LEFT)
 
     def _on_loop(self, callback: Callable[[], None]) -> None:
@@ -254,13 +295,3 @@ class Exchange:
 
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(run_if_open)
-
-    def _our_headers(self) -> Headers:
-        headers = [(REQUEST_ID_HEADER, self._record.id.encode())]
-        wanted = self._headers.get(b"endpoint-load-metrics-format", b"").strip().lower()
-        if wanted in (b"text", b"json") or self._runtime.config.load_header:
-            node = self._runtime.node
-            rates = node.requests_per_s, node.errors_per_s
-            load = orca_header(node.capacity(), node.load(), *rates, as_json=wanted == b"json")
-            headers.append((b"endpoint-load-metrics", load))
-        return headers

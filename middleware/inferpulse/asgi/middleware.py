@@ -39,20 +39,26 @@ class Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "lifespan") or not on_event_loop():
-            await self.app(scope, receive, send)
-        elif scope["type"] == "lifespan":
-            await self._lifespan(scope, receive, send)
-        else:
-            serving = self._get_serving()
-            try:
-                handler = await self._choose_handler(serving, scope, receive, send)
-            except Exception as error:
-                serving.runtime.faults.record("routing", error)
-                handler = self.app
-            if isinstance(handler, Exchange):
-                await handler.run(self.app)
+            return await self.app(scope, receive, send)
+        if scope["type"] == "lifespan":
+            return await self._lifespan(scope, receive, send)
+        serving, exchange, handler = self._get_serving(), None, self.app
+        try:
+            if serving.is_open:
+                serving.adopt_loop()
             else:
-                await handler(scope, receive, send)
+                await serving.open(scope)
+            path = _route_path(scope)
+            # An outer inferpulse may already track it, when a wrapped app is mounted in another.
+            tracks = scope["method"] == "POST" and _TRACKED not in scope
+            if tracks and (route := self._routes.match(path)):
+                scope[_TRACKED] = True
+                exchange = Exchange(serving.runtime, route, path, scope, receive, send)
+            else:
+                handler = await self._choose_handler(serving, scope, receive, path)
+        except Exception as error:
+            serving.runtime.faults.record("routing", error)
+        return await (exchange.run(self.app) if exchange else handler(scope, receive, send))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_serving": None}
@@ -64,17 +70,9 @@ class Middleware:
         return self._serving
 
     async def _choose_handler(
-        self, serving: Serving, scope: Scope, receive: Receive, send: Send
-    ) -> ASGIApp | Exchange:
-        if serving.is_open:
-            serving.adopt_loop()
-        else:
-            await serving.open(scope)
-        path, method, config = _route_path(scope), scope["method"], self.pulse.config
-        # An outer inferpulse may already track it, when a wrapped app is mounted in another.
-        if method == "POST" and (route := self._routes.match(path)) and _TRACKED not in scope:
-            scope[_TRACKED] = True
-            return Exchange(serving.runtime, route, path, scope, receive, send)
+        self, serving: Serving, scope: Scope, receive: Receive, path: str
+    ) -> ASGIApp:
+        method, config = scope["method"], self.pulse.config
         if method in ("GET", "HEAD"):
             if (liveness := self._probes.get(path.rstrip("/"))) is not None:
                 return await serving.health(scope, liveness=liveness)

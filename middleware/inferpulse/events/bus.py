@@ -57,8 +57,9 @@ class Bus:
         """`at` is a monotonic time. Returns `None` if the event was rate-limited."""
         data = asdict(payload)
         if self.faults.strict:
-            _check_declared(payload.kind, source, data)
-        return self.publish_data(payload.kind, data, source, request_id, at)
+            check_declared(payload.kind, source, data)
+        with self.lock:
+            return self.publish_locked(payload.kind, data, source, request_id, at)
 
     def publish_data(
         self,
@@ -69,34 +70,37 @@ class Bus:
         at: float | None = None,
     ) -> Event | None:
         with self.lock:
-            if kind.delivery == "diagnostic" and not kind.clears and self._over_rate(kind):
-                return None
-            self.seq += 1
-            time = self._unix_offset + (self.clock.monotonic() if at is None else at)
-            name = kind.name
-            event = Event(
-                SCHEMA_VERSION,
-                self.instance,
-                self.seq,
-                time,
-                name,
-                kind.family,
-                source,
-                request_id,
-                data,
-            )
-            (self._recent_progress if kind.delivery == "progress" else self._recent).append(event)
-            # Readers first: a consumer may publish in turn, and readers must see `seq` rise.
-            for subscription in self.subscriptions:
-                subscription.offer(event, kind)
-            for consume in self._taps + self._consumers.get(name, ()):
-                try:
-                    consume(event)
-                except Exception as error:
-                    self.reducer_errors += 1
-                    self.last_reducer_error = (name, type(error).__name__)
-                    self.faults.record("reducer", error)
-            return event
+            return self.publish_locked(kind, data, source, request_id, at)
+
+    def publish_locked(
+        self,
+        kind: Kind,
+        data: dict[str, Any],
+        source: Source,
+        request_id: str | None,
+        at: float | None,
+    ) -> Event | None:
+        """For a caller that holds the lock."""
+        name, delivery = kind.name, kind.delivery
+        if delivery == "diagnostic" and not kind.clears and self._over_rate(kind):
+            return None
+        self.seq = seq = self.seq + 1
+        time = self._unix_offset + (self.clock.monotonic() if at is None else at)
+        event = Event(
+            SCHEMA_VERSION, self.instance, seq, time, name, kind.family, source, request_id, data
+        )
+        (self._recent_progress if delivery == "progress" else self._recent).append(event)
+        # Readers first: a consumer may publish in turn, and readers must see `seq` rise.
+        for subscription in self.subscriptions:
+            subscription.offer(event, kind)
+        for consume in self._taps + self._consumers.get(name, ()):
+            try:
+                consume(event)
+            except Exception as error:
+                self.reducer_errors += 1
+                self.last_reducer_error = (name, type(error).__name__)
+                self.faults.record("reducer", error)
+        return event
 
     def consume(self, kinds: Iterable[str], consumer: Consumer) -> None:
         """Apply these kinds on the emitter's stack, where no queue can lose them."""
@@ -151,7 +155,7 @@ class Bus:
         return count >= DIAGNOSTICS_PER_SECOND
 
 
-def _check_declared(kind: Kind, source: Source, data: dict[str, Any]) -> None:
+def check_declared(kind: Kind, source: Source, data: dict[str, Any]) -> None:
     if source not in kind.sources:
         raise ValueError(f"{kind.name} is not declared to come from {source}")
     msgspec.convert(data, kind.payload)

@@ -11,7 +11,7 @@ import msgspec
 from inferpulse.events.codes import Delivery, Source
 
 
-class Payload(msgspec.Struct, forbid_unknown_fields=True):
+class Payload(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     kind: ClassVar["Kind"]
 
 

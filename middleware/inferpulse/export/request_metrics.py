@@ -11,6 +11,7 @@ from inferpulse.export.series import Histogram, Labels, Metric, Series
 MAX_MODEL_LABELS = 32
 
 _GEN_AI = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
+_TOKEN_FIELDS = [(kind, f"{kind}_tokens") for kind in ("input", "output", "cached")]
 _WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 TOKENS = Metric(
@@ -124,8 +125,8 @@ class RequestMetrics:
         if completed:
             self._observe(FIRST_TOKEN, labels, data["ttft_s"])
             self._observe(PER_TOKEN, labels, data["time_per_output_token_s"])
-        for kind in ("input", "output", "cached"):
-            if (count := data[f"{kind}_tokens"]) is not None:
+        for kind, field in _TOKEN_FIELDS:
+            if (count := data[field]) is not None:
                 self._tokens[kind, model] += count
         if data["output_tokens"] is not None:
             self.output_tokens += data["output_tokens"]

@@ -16,7 +16,7 @@ _SMOOTHING = 0.2
 @dataclass(slots=True, eq=False)
 class Ticket:
     # Called when a waiting ticket gets its slot. Must not block.
-    wake: Callable[[], object]
+    wake: Callable[[], object] | None = None
     admitted_at: float | None = None
     ahead: int = 0
 
@@ -68,7 +68,7 @@ class Admission:
         """Admit or queue the ticket, or say why it is refused."""
         self.admit_waiting(now)
         if (blocker := self._blocker()) is None and not self._waiting:
-            self._admit(ticket, now)
+            self.admit(ticket, now)
             return None
         demand = self.node_demand
         if demand.queued >= self.max_queue:
@@ -76,6 +76,10 @@ class Admission:
         ticket.ahead = demand.active + demand.queued
         self._waiting[ticket] = now
         return None
+
+    def admit(self, ticket: Ticket, now: float) -> None:
+        ticket.admitted_at = now
+        self.active += 1
 
     def leave(self, ticket: Ticket, now: float, *, served: bool) -> None:
         """Give back the ticket's slot or its place in the queue. Safe to call twice."""
@@ -87,13 +91,15 @@ class Admission:
             self._mean_service_s = held if mean is None else mean + _SMOOTHING * (held - mean)
         ticket.admitted_at = None
         self.active -= 1
-        self.admit_waiting(now)
+        if self._waiting:
+            self.admit_waiting(now)
 
     def admit_waiting(self, now: float) -> None:
         while self._waiting and self._blocker() is None:
             ticket, _ = self._waiting.popitem(last=False)
-            self._admit(ticket, now)
-            ticket.wake()
+            self.admit(ticket, now)
+            if ticket.wake is not None:
+                ticket.wake()
 
     def retry_after_s(self) -> int:
         """The time to serve the queue and one more request, at the observed service rate."""
@@ -102,10 +108,6 @@ class Admission:
         demand = self.node_demand
         rate = max(demand.active, 1) / max(self._mean_service_s, 1e-6)
         return min(max(math.ceil((demand.queued + 1) / rate), 1), MAX_RETRY_AFTER_S)
-
-    def _admit(self, ticket: Ticket, now: float) -> None:
-        ticket.admitted_at = now
-        self.active += 1
 
     def _blocker(self) -> Refusal | None:
         if self.limit is not None:

@@ -110,10 +110,17 @@ class Node:
             refusing = self.refusal() is not None
             return measure(self.health, refusing, self.admission, self.facts(), self.load())
 
-    def open(self, request: OpenRequest) -> None:
+    def open(self, request: OpenRequest, ticket: Ticket) -> bool:
+        """Returns whether it was admitted, as it is when no limit or condition has a say."""
         with self._bus.lock:
             self._open.add(request)
+            plain = not (
+                self.admission.limited or self.drain.active or self.availability.health.refuses_work
+            )
+            if plain:
+                self.admission.admit(ticket, self._bus.clock.monotonic())
             self.peers.requests_changed()
+            return plain
 
     def admit(self, ticket: Ticket) -> Refusal | None:
         with self._bus.lock:

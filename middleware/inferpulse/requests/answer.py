@@ -1,11 +1,13 @@
 """What a response's bytes have said so far. Wire readers fill it in; the tracker reads it."""
 
-import msgspec
+from dataclasses import dataclass
 
 from inferpulse.events.codes import FailReason, FinishReason, StopCondition, Unparsed
 
 
-class Answer(msgspec.Struct, gc=False):
+# Not a msgspec struct, whose fields are slower to write: two of these are set for each chunk.
+@dataclass(slots=True)
+class Answer:
     response_id: str | None = None
     model: str | None = None
     input_tokens: int | None = None

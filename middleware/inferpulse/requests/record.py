@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import asdict
+
+from inferpulse.events.bus import Bus, check_declared
 from inferpulse.events.codes import FailReason, Operation, Outcome, Reason, RejectReason, Source
 from inferpulse.events.event import Event
 from inferpulse.events.kinds.generation import GenerationProgress
@@ -23,7 +26,7 @@ MAX_SEQUENCES = 256
 class Context:
     """What all of a node's records share."""
 
-    publish: Callable[[Payload, Source, str | None, float | None], Event | None]
+    bus: Bus
     progress_interval: float = 1.0
     observe_token_gap: Callable[[float, int], None] = lambda gap, tokens: None
     context_tokens: int | None = None
@@ -87,9 +90,17 @@ class Record:
     omitted_events: int = 0
 
     def emit(self, payload: Payload, source: Source, at: float) -> None:
+        """The caller holds the bus's lock."""
         if at > self.latest_at:
             self.latest_at = at
-        self.keep(self.context.publish(payload, source, self.id, self.latest_at), payload.kind)
+        bus, kind, data = self.context.bus, payload.kind, asdict(payload)
+        if bus.faults.strict:
+            check_declared(kind, source, data)
+        event = bus.publish_locked(kind, data, source, self.id, self.latest_at)
+        if event is not None and kind.delivery != "progress" and len(self.events) < MAX_EVENTS:
+            self.events.append(event)
+        else:
+            self.keep(event, kind)
 
     def keep(self, event: Event | None, kind: Kind) -> None:
         """Add to the timeline, which has a fixed size however long the request runs."""

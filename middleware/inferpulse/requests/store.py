@@ -54,8 +54,9 @@ class RequestStore:
         # An odd multiplier scatters the counter without repeats, so ids differ at a glance.
         request_id = f"{next(self._numbers) * 0x9E3779B97F4B & 0xFFFFFFFFFFFF:012x}{bus.instance}"
         now = bus.clock.monotonic()
-        record = Record(self.context, request_id, path, operation, now, Answer(), [], [], {})
-        record.client_id = client_id
+        record = Record(
+            self.context, request_id, path, operation, now, Answer(), [], [], {}, client_id
+        )
         with bus.lock:
             self.in_flight[request_id] = record
             wire_reports.received(record)

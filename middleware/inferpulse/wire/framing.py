@@ -1,13 +1,14 @@
 """Splits a byte stream into frames. The frames are the same however the bytes arrive."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+
+import msgspec
 
 MAX_FRAME_BYTES = 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
 
 
-class Frame(NamedTuple):
+class Frame(msgspec.Struct, gc=False):
     data: bytes
     event: bytes = b""
     too_large: bool = False
@@ -27,7 +28,7 @@ class Framer:
     def feed(self, chunk: bytes) -> Iterator[Frame]:
         start = 0
         while (end := chunk.find(b"\n", start)) >= 0:
-            if frame := self._end_line(chunk, start, end):
+            if (frame := self._end_line(chunk, start, end)) is not None:
                 yield frame
             start = end + 1
         self._hold(chunk, start, len(chunk))
@@ -37,9 +38,12 @@ class Framer:
         """The last frame, if the stream ended without closing it."""
         return self.feed(b"\n\n")
 
-    def only_frame(self, chunk: bytes) -> bool:
-        """Whether a chunk that starts between frames is exactly one plain frame."""
-        return chunk.find(b"\n") == len(chunk) - 1 and chunk.startswith(b"{")
+    def only_frame(self, chunk: bytes) -> bytes | None:
+        """The data, if the chunk is exactly one plain frame. It then need not be fed."""
+        if self.between_frames and chunk.find(b"\n") == len(chunk) - 1 and chunk.startswith(b"{"):
+            self._first = False
+            return chunk[:-1]
+        return None
 
     def _take_line(self, line: bytes | None) -> Frame | None:
         """`None` stands for a line that was over the limit."""
@@ -92,19 +96,25 @@ class SseFramer(Framer):
         self._after_cr = False
         return super().close()
 
-    def only_frame(self, chunk: bytes) -> bool:
+    def only_frame(self, chunk: bytes) -> bytes | None:
         start = 0
-        if chunk.startswith(b"event:"):
+        if chunk[:6] == b"event:":
             start = chunk.find(b"\n") + 1
             if chunk.find(b"error", 0, start) >= 0:
-                return False
-        return (
-            chunk.find(b"\n", start) == len(chunk) - 2
-            and chunk[-1] == 10
-            and chunk.startswith(b"data: {", start)
+                return None
+        data = chunk[start + 6 : -2]
+        if not (
+            data
+            and self.between_frames
+            and chunk[start : start + 6] == b"data: "
+            and chunk[-2:] == b"\n\n"
+            and 10 not in data
             and 13 not in chunk
             and not self._after_cr
-        )
+        ):
+            return None
+        self._first = False
+        return data
 
     def _take_line(self, line: bytes | None) -> Frame | None:
         if line == b"":

@@ -17,11 +17,9 @@ _NDJSON_TYPES = (b"application/x-ndjson", b"application/ndjson", b"application/j
 # Vectors and token lists: the bulk of a body, and nothing that we read.
 _BULK_FIELDS = ("data", "embeddings", "embedding", "context")
 _KEEP_ALIVES = ("ping", "keepalive")
-_EVERYTHING = re.compile(b"")
 _MAX_TEMPLATE_BYTES = 1024
+_MAX_TEXT_BYTES = 256
 _TEXT_VALUE = re.compile(rb'"(?:content|text|delta|reasoning|thinking)": ?"([^"\\]*)"')
-# Short, and not able to end the string or the line that it stands in.
-_is_plain_text = re.compile(rb'[^"\\\r\n]{1,256}').fullmatch
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -50,7 +48,7 @@ class BodyReader:
             self._parts.clear()
             self.mark_unparsed("too_large")
         elif chunk and self.answer.unparsed is None:
-            self._parts.append(chunk)
+            self._parts.append(bytes(chunk))
         return False
 
     def close(self, now: float) -> None:
@@ -77,9 +75,10 @@ class BodyReader:
     def _read(self, message: Json) -> bool:
         if not self.recognised:
             # The route is only a first guess: `/generate` and users' paths speak many dialects.
-            found = next((d for d in (self.dialect, *DIALECTS) if d.recognises(message)), None)
-            if found is not None:
-                self.dialect, self.recognised = found, True
+            for dialect in (self.dialect, *DIALECTS):
+                if dialect.recognises(message):
+                    self.dialect, self.recognised = dialect, True
+                    break
         if (error := message.get("error")) and isinstance(error, str | dict):
             read_error(error, self.answer)
         elif not self.recognised and "error" in (message.get("type"), message.get("object")):
@@ -89,9 +88,9 @@ class BodyReader:
 
 class StreamReader(BodyReader):
     """SSE or NDJSON. After the first output, only frames that the dialect finds notable are
-    parsed; the fast paths in `feed` and the slow one in `_take` must agree on which those are."""
+    parsed; the comparison in `feed` must never pass one that `_is_ordinary` would not."""
 
-    __slots__ = ("_expected", "_framer", "_head", "_notable", "_tail")
+    __slots__ = ("_expected", "_framer", "_head", "_notable", "_surround", "_tail")
     streams = True
 
     def __init__(self, dialect: Dialect, answer: Answer, framer: Framer) -> None:
@@ -99,7 +98,9 @@ class StreamReader(BodyReader):
         self._expected = dialect
         self._framer = framer
         self._notable = dialect.notable.search
+        # What stands before and after the text in an ordinary frame, and their joint length.
         self._head = self._tail = b""
+        self._surround = -1
 
     def error_frame(self, problem: Problem) -> bytes | None:
         if not self._framer.between_frames:
@@ -109,16 +110,20 @@ class StreamReader(BodyReader):
         return msgspec.json.encode(self.dialect.error_body(problem)) + b"\n"
 
     def feed(self, chunk: bytes, now: float) -> bool:
-        head, tail = self._head, self._tail
-        if not (
-            head
-            and chunk.startswith(head)
-            and chunk.endswith(tail)
-            and _is_plain_text(chunk, len(head), len(chunk) - len(tail))
-        ) and not self._is_ordinary(chunk):
-            self._head = b""
-            self._take_all(self._framer.feed(chunk), now)
-            return True
+        try:
+            text = chunk.removeprefix(self._head).removesuffix(self._tail)
+        except AttributeError:  # a memoryview
+            return self.feed(bytes(chunk), now)
+        # Text with no quotation mark, LF or CR cannot end the string or the line that it is in.
+        size = len(text)
+        if (
+            size + self._surround != len(chunk)
+            or size > _MAX_TEXT_BYTES
+            or 34 in text
+            or 10 in text
+            or 13 in text
+        ):
+            return self._feed_unusual(bytes(chunk), now)
         answer = self.answer  # `_count`, written out: this runs for every token
         if now - answer.last_chunk_at > answer.longest_gap_s:
             answer.longest_gap_s = now - answer.last_chunk_at
@@ -139,21 +144,24 @@ class StreamReader(BodyReader):
             # that was too large to read may have been either.
             answer.error = "stream_incomplete"
 
-    def _is_ordinary(self, chunk: bytes) -> bool:
-        """Whether it is one whole frame with nothing notable. Most of a stream's frames differ
-        only in their text, so what surrounds that is kept, and then a comparison is enough."""
-        framer = self._framer
-        if not (
-            self.answer.chunks
-            and framer.between_frames
-            and len(chunk) < MAX_FRAME_BYTES
-            and framer.only_frame(chunk)
-            and self._notable(chunk) is None
-        ):
+    def _feed_unusual(self, chunk: bytes, now: float) -> bool:
+        """Most of a stream's frames differ only in their text, so what surrounds that is kept,
+        and then a comparison is enough."""
+        answer = self.answer
+        data = self._framer.only_frame(chunk) if len(chunk) < MAX_FRAME_BYTES else None
+        if data is None or answer.ended or answer.error is not None:
+            self._take_all(self._framer.feed(chunk) if data is None else (), now)
+        elif self._is_ordinary(data):
+            wanted = self._surround < 0 and len(chunk) <= _MAX_TEMPLATE_BYTES
+            if wanted and (text := _TEXT_VALUE.search(data)):
+                start = chunk.index(data) + text.start(1)
+                self._head, self._tail = chunk[:start], chunk[start + len(text[1]) :]
+                self._surround = len(chunk) - len(text[1])
+            self._count(now)
             return False
-        wanted = not self._head and len(chunk) <= _MAX_TEMPLATE_BYTES
-        if wanted and (text := _TEXT_VALUE.search(chunk)):
-            self._head, self._tail = chunk[: text.start(1)], chunk[text.end(1) :]
+        else:
+            self._take_notable(data, now)
+        self._surround = -1
         return True
 
     def _take_all(self, frames: Iterable[Frame], now: float) -> None:
@@ -161,8 +169,6 @@ class StreamReader(BodyReader):
         for frame in frames:
             if not answer.ended and answer.error is None:
                 self._take(frame, now)
-        if answer.ended or answer.error is not None:
-            self._notable = _EVERYTHING.search
 
     def _take(self, frame: Frame, now: float) -> None:
         data, answer = frame.data, self.answer
@@ -172,9 +178,14 @@ class StreamReader(BodyReader):
         elif frame.event == b"error":
             message = self._parse(data) or {}
             read_error(message.get("error") or message, answer)
-        elif answer.chunks and data.startswith(b"{") and not self._is_notable(data):
+        elif self._is_ordinary(data):
             self._count(now)
-        elif data.strip() == b"[DONE]":
+        else:
+            self._take_notable(data, now)
+
+    def _take_notable(self, data: bytes, now: float) -> None:
+        answer = self.answer
+        if data.strip() == b"[DONE]":
             answer.ended = True
             if not self.recognised:
                 self.mark_unparsed("unknown_format")
@@ -189,12 +200,16 @@ class StreamReader(BodyReader):
         elif parsed.get("type") not in _KEEP_ALIVES:
             answer.other_pieces += 1
 
-    def _is_notable(self, data: bytes) -> bool:
+    def _is_ordinary(self, data: bytes) -> bool:
         """Leaving out its text, as `feed` does: a token such as `error` looks like a key."""
-        if self._notable(data) is None:
+        if not self.answer.chunks or data[:1] != b"{":
             return False
+        if self._notable(data) is None:
+            return True
         text = _TEXT_VALUE.search(data)
-        return not text or self._notable(data[: text.start(1)] + data[text.end(1) :]) is not None
+        if text is None or not text[1]:
+            return False
+        return self._notable(data[: text.start(1)] + data[text.end(1) :]) is None
 
     def _count(self, now: float) -> None:
         answer = self.answer

@@ -46,6 +46,7 @@ AT_ROOT = {
     "/generate": Route(TGI, "text_completion"),
     "/generate_stream": Route(TGI, "text_completion", always_streams=True),
 }
+_USUAL = {**DISTINCTIVE, "/v1/chat/completions": DISTINCTIVE["/chat/completions"]}
 _CUSTOM = Route(OPENAI, "other")
 
 
@@ -58,6 +59,8 @@ class RouteTable:
         self._custom = re.compile("|".join(patterns)) if patterns else None
 
     def match(self, path: str) -> Route | None:
+        if (route := _USUAL.get(path)) is not None:
+            return route
         path = path.rstrip("/")
         last = path.rfind("/")
         route = DISTINCTIVE.get(path[max(path.rfind("/", 0, last), 0) :]) or AT_ROOT.get(path)

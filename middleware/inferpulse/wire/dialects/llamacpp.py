@@ -15,11 +15,7 @@ _ENDINGS: dict[str, Ending] = {
 
 class LlamaCpp(Dialect):
     # The last frame is known by what it lacks, since `response_fields` can take `stop` out of it.
-    # A chunk's `event:` line is not part of the frame's data, so it does not count.
-    notable = re.compile(
-        rb'"(?:error|prompt_progress)"|\A(?!(?:event:[^\n]*\n|(?!event:)).*"stop"\s*:\s*f)',
-        re.DOTALL,
-    )
+    notable = re.compile(rb'"(?:error|prompt_progress)"|\A(?!.*"stop"\s*:\s*f)', re.DOTALL)
 
     def recognises(self, message: Json) -> bool:
         return "stop" in message and "content" in message

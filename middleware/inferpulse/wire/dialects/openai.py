@@ -33,18 +33,22 @@ class OpenAi(Dialect):
         return "choices" in message or message.get("object") == "list"
 
     def read(self, message: Json, answer: Answer) -> bool:
-        dialect.read_identity(message, answer)
+        if answer.response_id is None or answer.model is None:
+            dialect.read_identity(message, answer)
         if message.get("object") == "error":  # SGLang, and vLLM before 0.10
             dialect.read_error(message, answer)
-        choices, usage = as_objects(message.get("choices")), as_object(message.get("usage"))
-        if "predicted_n" in (timings := as_object(message.get("timings"))):
-            _read_llama_cpp_counts(choices, usage, timings, answer)
-        elif usage:
+        choices, usage = message.get("choices"), message.get("usage")
+        if "timings" in message and "predicted_n" in (timings := as_object(message["timings"])):
+            _read_llama_cpp_counts(as_objects(choices), as_object(usage), timings, answer)
+        elif type(usage) is dict:
             _read_usage(usage, answer)
         has_output = False
-        for choice in choices:
-            delta = as_object(choice.get("delta"))
-            has_output |= bool(choice.get("text")) or any(map(delta.get, _OUTPUT_FIELDS))
+        for choice in choices if type(choices) is list else ():
+            if type(choice) is not dict:
+                continue
+            delta = choice.get("delta")
+            if choice.get("text") or (type(delta) is dict and any(map(delta.get, _OUTPUT_FIELDS))):
+                has_output = True
             if ending := choice.get("finish_reason"):
                 dialect.read_ending(ending, _ENDINGS, answer)
                 # vLLM names the stop string or token that matched.
