@@ -49,7 +49,14 @@ class Exchange:
     )
 
     def __init__(
-        self, runtime: Runtime, route: Route, path: str, scope: Scope, receive: Receive, send: Send
+        self,
+        runtime: Runtime,
+        route: Route,
+        path: str,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        send_chunk: Send,
     ) -> None:
         self._runtime = runtime
         self._route = route
@@ -76,7 +83,7 @@ class Exchange:
             except Exception as error:
                 runtime.faults.record("tracing", error)
         load_format = self._headers.get(b"endpoint-load-metrics-format")
-        self._outbox = Outbox(send, runtime, self._record, route.dialect, load_format)
+        self._outbox = Outbox(send, send_chunk, runtime, self._record, route.dialect, load_format)
 
     async def run(self, app: ASGIApp) -> None:
         runtime, record, store = self._runtime, self._record, self._runtime.requests

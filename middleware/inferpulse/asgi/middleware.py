@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inferpulse.asgi.exchange import Exchange
 from inferpulse.asgi.metrics_route import serve_metrics
+from inferpulse.asgi.server_spans import SERVER_SEND
 from inferpulse.asgi.serving import Serving
 from inferpulse.config import Config
 from inferpulse.events.clock import Clock, on_event_loop
@@ -38,6 +39,7 @@ class Middleware:
         self._makes_server_span = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        send_chunk = scope.pop(SERVER_SEND, send) if self._makes_server_span else send
         if scope["type"] not in ("http", "lifespan") or not on_event_loop():
             return await self.app(scope, receive, send)
         if scope["type"] == "lifespan":
@@ -53,7 +55,7 @@ class Middleware:
             tracks = scope["method"] == "POST" and _TRACKED not in scope
             if tracks and (route := self._routes.match(path)):
                 scope[_TRACKED] = True
-                exchange = Exchange(serving.runtime, route, path, scope, receive, send)
+                exchange = Exchange(serving.runtime, route, path, scope, receive, send, send_chunk)
             else:
                 handler = await self._choose_handler(serving, scope, receive, path)
         except Exception as error:

@@ -25,6 +25,7 @@ class Outbox:
         "_record",
         "_runtime",
         "_send",
+        "_send_chunk",
         "complete",
         "ending",
         "fixed_length",
@@ -37,6 +38,7 @@ class Outbox:
     def __init__(
         self,
         send: Send,
+        send_chunk: Send,
         runtime: Runtime,
         record: Record,
         dialect: Dialect,
@@ -50,6 +52,7 @@ class Outbox:
         self.muted = False
         self.sending = 0
         self._send = send
+        self._send_chunk = send_chunk
         self._runtime = runtime
         self._record = record
         self._dialect = dialect
@@ -59,19 +62,23 @@ class Outbox:
     async def send(self, message: Message) -> None:
         record, ending = self._record, False
         # Loaded first, since Python is slow to call an attribute that is not a method.
-        reader, clock, send = self.reader, self._now, self._send
+        reader, clock, send = self.reader, self._now, self._send_chunk
         try:
             if reader is None or record.outcome or message["type"] != "http.response.body":
                 if self.muted:
                     return
+                send = self._send
                 message, ending = self._watch_unread(message)
             elif (
                 reader.feed(message.get("body", b""), now := clock())
                 or now >= record.progress_due
                 or not message.get("more_body")
             ):
-                ending = self._examine(reader, now, not message.get("more_body"))
+                last = not message.get("more_body")
+                send = self._send if last else send
+                ending = self._examine(reader, now, last)
         except Exception as error:
+            send = self._send
             ending = self._stop_reading(message, error)
         self.sending += 1
         try:

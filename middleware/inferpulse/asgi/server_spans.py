@@ -7,12 +7,25 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware.errors import ServerErrorMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferpulse.export.destinations import find_destination
 from inferpulse.pulse import Pulse
 
 _OTEL_MIDDLEWARE = "OpenTelemetryMiddleware"
+SERVER_SEND = "inferpulse.server_send"
+
+
+class _Shortcut:
+    """Leaves the server's `send` in the scope. The instrumentation's layers act only on a
+    response's first and last messages, so a stream's chunks need not pass through them."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER_SEND] = send
+        await self.app(scope, receive, send)
 
 
 def _find_otel_middleware(stack: Any) -> Any:
@@ -65,7 +78,7 @@ def with_server_span(app: Any, inner: ASGIApp, pulse: Pulse) -> ASGIApp:
         stack: ASGIApp = app.build_middleware_stack()
     finally:
         app.build_middleware_stack = builder
-    return stack
+    return _Shortcut(stack)
 
 
 def share_provider(provider: Any) -> None:

@@ -111,16 +111,21 @@ class Sequences:
         *_: Any,
         **__: Any,
     ) -> None:
+        # Once for the whole step, where a request's handle would do both for each token.
+        with self._runtime.bus.lock:
+            self._apply(engine_core_outputs, engine_core_timestamp, self._runtime.clock.monotonic())
+
+    def _apply(self, outputs: list[Any], sent_at: float | None, now: float) -> None:
         bindings, still_running = self.bindings, self._processor.has_request
-        for output in engine_core_outputs:
+        for output in outputs:
             if (binding := bindings.get(output.request_id)) is None:
                 continue
-            if output.events and not self.scheduler_reports and engine_core_timestamp:
-                self._replay_events(binding, output, engine_core_timestamp)
+            if output.events and not self.scheduler_reports and sent_at:
+                self._replay_events(binding, output, sent_at)
             if not binding.answered:
                 self._on_first_output(binding, output)
-            elif output.new_token_ids:
-                binding.request.tokens(len(output.new_token_ids), index=binding.index)
+            elif output.new_token_ids and binding.record.outcome is None:
+                engine_reports.tokens(binding.record, now, binding.index, len(output.new_token_ids))
             if output.num_nans_in_logits and not binding.corrupted:
                 binding.corrupted = True
                 self.note(binding, ComputeFailure(trigger="nan_logits"))

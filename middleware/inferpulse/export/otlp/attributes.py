@@ -21,13 +21,19 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """An attribute cannot be null or nested, so unknowns are left out and keys are joined."""
     flat: dict[str, Any] = {}
     for name, value in data.items():
-        if isinstance(value, dict):
+        if value is None:
+            continue
+        if type(value) is str:
+            flat[prefix + name] = value
+        elif isinstance(value, float):
+            flat[prefix + name] = float(value)
+        elif isinstance(value, int):
+            flat[prefix + name] = value if -(2**63) <= value < 2**63 else str(value)
+        elif isinstance(value, dict):
             flat.update(flatten(value, f"{prefix}{name}."))
         elif isinstance(value, list | tuple) and not all(isinstance(item, str) for item in value):
             flat[prefix + name] = msgspec.json.encode(value).decode()
-        elif isinstance(value, int) and not -(2**63) <= value < 2**63:
-            flat[prefix + name] = str(value)
-        elif value is not None:
+        else:
             flat[prefix + name] = value
     return flat
 

@@ -40,7 +40,7 @@ class OtlpExport:
         self._resource = build_resource(export, bus.instance)
         self._started_ns = time.time_ns()
         self._senders = {
-            signal: Sender(where, export, health, self._count_loss)
+            signal: Sender(where, export, self._resource, health, self._count_loss)
             for signal, where in destinations.items()
             if where.protocol is not None
         }
@@ -140,9 +140,11 @@ class OtlpExport:
         if self._application is not None:
             self._application.record(events)
         if self.traces is not None:
-            self.traces.record_requests()
-            if "traces" in self._senders:
-                self._senders["traces"].add(self.traces.take_spans())
+            sender = self._senders.get("traces")
+            may_encode = sender is not None and sender.takes_encoded_spans
+            encoded = self.traces.record_requests(may_encode=may_encode)
+            if sender is not None:
+                sender.add([*self.traces.take_spans(), *encoded])
 
     def _build_logs(self, events: list[Event]) -> None:
         if self._logs is not None and (records := self._logs.record(events)):

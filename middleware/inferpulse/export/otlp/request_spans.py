@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from opentelemetry import trace
-from opentelemetry.context import Context
-from opentelemetry.trace import SpanContext, StatusCode, Tracer
+import msgspec
 
 from inferpulse.events.bus import Bus
-from inferpulse.events.event import Event
 from inferpulse.export.otlp.attributes import flatten, nanoseconds
 from inferpulse.requests.explanation import explain
 from inferpulse.requests.record import Record
@@ -20,7 +17,20 @@ _SPAN_OF_KIND = {"request_queued": "queue", "request_admitted": "queue"}
 _SLACK_NS = 2000
 
 
-def record_spans(tracer: Tracer, record: Record, bus: Bus, provider: str) -> None:
+class PlannedSpan(msgspec.Struct, gc=False):
+    """Times are Unix nanoseconds."""
+
+    name: str
+    start: int
+    end: int
+    attributes: dict[str, Any]
+    events: list[tuple[str, dict[str, Any], int]]
+    error: str | None = None
+
+
+def plan_spans(record: Record, bus: Bus, provider: str) -> list[PlannedSpan]:
+    """The request's own comes first."""
+
     def at(monotonic: float) -> int:
         return nanoseconds(bus.unix_time(monotonic))
 
@@ -40,37 +50,22 @@ def record_spans(tracer: Tracer, record: Record, bus: Bus, provider: str) -> Non
         last = max(sequence.ended_at or ended_at for sequence in record.sequences.values())
         windows["decode"] = windows["decode"][0], at(last)
 
-    parent = Context()
-    if isinstance(record.trace_parent, SpanContext):
-        parent = trace.set_span_in_context(trace.NonRecordingSpan(record.trace_parent), parent)
     attributes = _attributes(record, provider, windows, ended_at)
     attributes["inferpulse.explanation"] = explain(record, phases, ended_at)
-    request = tracer.start_span(
-        "request", parent, attributes=attributes, start_time=at(record.received_at)
-    )
-    inside = trace.set_span_in_context(request, parent)
-    spans = {
-        name: tracer.start_span(name, inside, start_time=start)
-        for name, (start, _) in windows.items()
-    }
-    if request.is_recording():
-        for event in record.events:
-            span = spans.get(_home_of(event, windows), request)
-            span.add_event(
-                event.kind, {**flatten(event.data), "source": event.source}, nanoseconds(event.time)
-            )
+    request = PlannedSpan("request", at(record.received_at), at(ended_at), attributes, [])
     if record.outcome in ("failed", "timed_out"):
-        request.set_status(StatusCode.ERROR, record.reason)
-    for name, span in spans.items():
-        span.end(windows[name][1])
-    request.end(at(ended_at))
-
-
-def _home_of(event: Event, windows: dict[str, tuple[int, int]]) -> str:
-    """The span that the event is about, if it also falls within it."""
-    name = _SPAN_OF_KIND.get(event.kind) or _SPAN_OF_FAMILY.get(event.family, "request")
-    start, end = windows.get(name, (0, 0))
-    return name if start - _SLACK_NS <= nanoseconds(event.time) <= end + _SLACK_NS else "request"
+        request.error = record.reason or ""
+    spans = {name: PlannedSpan(name, *window, {}, []) for name, window in windows.items()}
+    for event in record.events:
+        # On the span that it is about, if it also falls within that.
+        name = _SPAN_OF_KIND.get(event.kind) or _SPAN_OF_FAMILY.get(event.family, "")
+        span, time = spans.get(name, request), nanoseconds(event.time)
+        if not span.start - _SLACK_NS <= time <= span.end + _SLACK_NS:
+            span = request
+        data = flatten(event.data)
+        data["source"] = event.source
+        span.events.append((event.kind, data, time))
+    return [request, *spans.values()]
 
 
 def _attributes(

@@ -46,8 +46,9 @@ class _LateTracer(Tracer):
             self._current = provider, self._open_on(provider or trace.NoOpTracerProvider())
         if not self._scrub:
             return self._current[1].start_span(name, *args, **kwargs)
-        kwargs["attributes"] = _scrubbed(kwargs.get("attributes"))
-        return _ScrubbedSpan(self._current[1].start_span(name, *args, **kwargs))
+        given = dict(kwargs.get("attributes") or {})
+        kwargs["attributes"] = _scrubbed(given)
+        return _ScrubbedSpan(self._current[1].start_span(name, *args, **kwargs), given)
 
     @contextmanager
     def start_as_current_span(  # type: ignore[override]
@@ -65,8 +66,10 @@ class _LateTracer(Tracer):
 
 
 class _ScrubbedSpan(Span):
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: Span, given: Mapping[str, Any]) -> None:
         self._span = span
+        # What it was started with, until anything is set. The instrumentation sets it all again.
+        self._given: Mapping[str, Any] | None = given
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._span, name)
@@ -75,7 +78,9 @@ class _ScrubbedSpan(Span):
         self.set_attributes({key: value})
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self._span.set_attributes(_scrubbed(attributes))
+        given, self._given = self._given, None
+        if attributes != given:
+            self._span.set_attributes(_scrubbed(attributes))
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
         self._span.add_event(name, _scrubbed(attributes), timestamp)

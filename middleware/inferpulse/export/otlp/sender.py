@@ -5,10 +5,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
+
+from opentelemetry.sdk.resources import Resource
 
 from inferpulse.export.destinations import Destination
 from inferpulse.export.health import ExporterHealth
+from inferpulse.export.otlp.span_export import for_encoded_spans
 from inferpulse.export_config import ExportConfig
 
 MAX_QUEUED = 8192
@@ -29,6 +33,7 @@ class Sender:
         self,
         destination: Destination,
         config: ExportConfig,
+        resource: Resource,
         health: ExporterHealth,
         on_loss: Callable[[str, int], None],
     ) -> None:
@@ -42,6 +47,11 @@ class Sender:
         self._queue: deque[Any] = deque()
         self._batch_size = MAX_BATCH
         self._exporter: Any = None
+        self._send_spans: Callable[[list[Any]], bool] | None = None
+        if destination.signal == "traces":
+            with suppress(Exception):  # the first export tries again, and reports it
+                self._exporter = self._make_exporter()
+                self._send_spans = for_encoded_spans(self._exporter, resource)
         self._queue_lock = threading.Lock()
         self._sending = threading.Lock()
         self._wanted = threading.Event()
@@ -54,6 +64,10 @@ class Sender:
     @property
     def fullness(self) -> float:
         return len(self._queue) / MAX_QUEUED
+
+    @property
+    def takes_encoded_spans(self) -> bool:
+        return self._send_spans is not None
 
     def add(self, items: Iterable[Any]) -> None:
         with self._queue_lock:
@@ -108,10 +122,14 @@ class Sender:
     def _export(self, batch: list[Any]) -> str | None:
         try:
             self._exporter = self._exporter or self._make_exporter()
-            result = self._exporter.export(batch[-1] if self._newest_only else batch)
+            if self._send_spans is not None:
+                accepted = self._send_spans(batch)
+            else:
+                result = self._exporter.export(batch[-1] if self._newest_only else batch)
+                accepted = result.name == "SUCCESS"
         except Exception as error:
             return f"the exporter raised {type(error).__name__}"
-        return None if result.name == "SUCCESS" else "the collector did not accept an export"
+        return None if accepted else "the collector did not accept an export"
 
     def _make_exporter(self) -> Any:
         signal, protocol, endpoint, _ = self._destination

@@ -12,8 +12,9 @@ from opentelemetry.trace import SpanContext, StatusCode
 
 from inferpulse.events.bus import Bus
 from inferpulse.export.destinations import Destination
+from inferpulse.export.otlp import span_writers
 from inferpulse.export.otlp.attributes import SCOPE
-from inferpulse.export.otlp.request_spans import record_spans
+from inferpulse.export.otlp.request_spans import plan_spans
 from inferpulse.export.sources import Sources
 from inferpulse.export_config import ExportConfig
 from inferpulse.requests.record import Record
@@ -69,6 +70,7 @@ class Traces:
                 resource=resource, shutdown_on_exit=False, span_limits=limits
             )
         self.is_ours = self.provider is not destination.app_provider
+        self._is_plain = self.is_ours and span_writers.sdk_has_its_defaults()
         if destination.protocol is not None:
             self.provider.add_span_processor(self._collector)
         self.tracer = self.provider.get_tracer(SCOPE, __version__)
@@ -82,14 +84,22 @@ class Traces:
         else:
             self._on_loss("otlp_traces", 1)
 
-    def record_requests(self) -> None:
+    def record_requests(self, *, may_encode: bool) -> list[bytes]:
+        """Returns the spans that did not go through the tracer."""
+        encoded: list[bytes] = []
         for _ in range(len(self._ended)):
             record = self._ended.popleft()
-            record_spans(self.tracer, record, self._bus, self._sources.request_metrics.provider)
+            planned = plan_spans(record, self._bus, self._sources.request_metrics.provider)
+            parent = record.trace_parent if isinstance(record.trace_parent, SpanContext) else None
+            if may_encode and self._is_plain:
+                encoded += span_writers.encode(planned, parent)
+            else:
+                span_writers.record_with(self.tracer, planned, parent)
             if (trace_id := _trace_id(record)) is not None and not self._in_sample(trace_id):
                 self._rescued[trace_id] = None
                 if len(self._rescued) > MAX_WAITING_REQUESTS:
                     self._rescued.popitem(last=False)
+        return encoded
 
     def take_spans(self) -> list[ReadableSpan]:
         """Those to export. The app's spans share their request's fate, so they wait for it."""
