@@ -5,7 +5,16 @@ import os
 import platform
 import sys
 
-BENCHMARKS = ("stream_cost", "health_latency", "hang_report", "hung_collector")
+BENCHMARKS = (
+    "stream_cost",
+    "vllm_load",
+    "decode_step",
+    "open_streams",
+    "million_requests",
+    "health_latency",
+    "hang_report",
+    "hung_collector",
+)
 
 
 def main(names: list[str]) -> None:

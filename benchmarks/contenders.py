@@ -1,15 +1,10 @@
-"""One app, instrumented in each of the ways that are compared.
-
-Run as a module, it serves rounds of requests to itself, with no sockets in the way: for each
-line "REQUESTS CHUNKS" on stdin it prints the CPU seconds that the whole process used.
-"""
+"""One app, instrumented in each of the ways that are compared, and a call with no sockets."""
 
 import asyncio
 import itertools
 import json
-import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -43,7 +38,7 @@ CLOSING = (
 )
 
 
-def create_app() -> FastAPI:
+def create_app(pace: Callable[[], Awaitable[None]] | None = None) -> FastAPI:
     app = FastAPI()
 
     async def generate(chunks: int, pause: float) -> AsyncIterator[bytes]:
@@ -52,6 +47,8 @@ def create_app() -> FastAPI:
             yield token
             if pause:
                 await asyncio.sleep(pause)
+            elif pace is not None:
+                await pace()
         for closing in CLOSING:
             yield closing
 
@@ -92,8 +89,29 @@ def add_inferpulse(app: FastAPI, endpoint: str | None) -> Flush:
     return lambda: (otlp := pulse._get_runtime().exports.otlp) and otlp._flush_here()
 
 
+def add_timestamps(app: FastAPI, collector: str) -> Flush:
+    """For scale: the least that anything which watches each chunk can do."""
+    build = app.build_middleware_stack
+
+    def stamping(inner: Any) -> Any:
+        async def stack(scope: Any, receive: Any, send: Any) -> None:
+            stamps = []
+
+            async def stamp(message: Any) -> None:
+                stamps.append(time.monotonic())
+                await send(message)
+
+            await inner(scope, receive, stamp)
+
+        return stack
+
+    app.build_middleware_stack = lambda: stamping(build())
+    return lambda: None
+
+
 CONTENDERS: dict[str, Callable[[FastAPI, str], Flush]] = {
     "bare": lambda app, collector: lambda: None,
+    "timestamps alone": add_timestamps,
     "inferpulse": lambda app, collector: add_inferpulse(app, None),
     "inferpulse, traced": add_inferpulse,
     "lean peer": lambda app, collector: add_peer(app, collector, lean=True),
@@ -135,19 +153,3 @@ async def call(app: FastAPI, chunks: int) -> None:
     }
     await app(scope, receive, send)
     assert sent == chunks + 6
-
-
-async def serve_rounds(name: str, collector: str) -> None:
-    app = create_app()
-    flush = CONTENDERS[name](app, collector)
-    while line := await asyncio.to_thread(sys.stdin.readline):
-        requests, chunks = map(int, line.split())
-        began = time.process_time()
-        for _ in range(requests):
-            await call(app, chunks)
-        flush()
-        print(f"cpu {time.process_time() - began}", flush=True)
-
-
-if __name__ == "__main__":
-    asyncio.run(serve_rounds(*sys.argv[1:]))

@@ -1,44 +1,44 @@
 """CPU added to a 256-chunk stream, background threads included."""
 
+import asyncio
 import statistics
-import subprocess
 import sys
+import time
 from collections import defaultdict
-from contextlib import ExitStack
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, call, create_app
 from benchmarks.report import row, target
+from benchmarks.rounds import answer_rounds, contenders
 from benchmarks.sink import sink
 
-ROUNDS = 15
+ROUNDS = 30
 REQUESTS = 200
-CHUNKS, FEW_CHUNKS = 256, 1
+CHUNKS, FEW_CHUNKS = 256, 2
 
 
-def cpu_per_request(process: subprocess.Popen[str], requests: int, chunks: int) -> float:
-    assert process.stdin
-    assert process.stdout
-    print(requests, chunks, file=process.stdin, flush=True)
-    line = next(line for line in process.stdout if line.startswith("cpu "))
-    return float(line.split()[1]) / requests
+def contend(name: str, collector: str) -> None:
+    app = create_app()
+    flush = CONTENDERS[name](app, collector)
+
+    async def cpu_per_request(requests: int, chunks: int) -> float:
+        began = time.process_time()
+        for _ in range(requests):
+            await call(app, chunks)
+        flush()
+        return (time.process_time() - began) / requests
+
+    with asyncio.Runner() as runner:
+        answer_rounds(lambda *values: runner.run(cpu_per_request(*values)))
 
 
 def run() -> None:
     costs: dict[tuple[str, int], list[float]] = defaultdict(list)
-    with ExitStack() as stack:
-        command = [sys.executable, "-m", "benchmarks.contenders"]
-        collector, pipe = stack.enter_context(sink()), subprocess.PIPE
-        processes = {
-            name: stack.enter_context(
-                subprocess.Popen([*command, name, collector], stdin=pipe, stdout=pipe, text=True)
-            )
-            for name in CONTENDERS
-        }
+    with sink() as collector, contenders(__name__, CONTENDERS, collector) as rounds:
         for _ in range(ROUNDS + 1):
-            for name, process in processes.items():
+            for name, run_round in rounds.items():
                 requests = REQUESTS // 10 if name == "default peer" else REQUESTS
                 for chunks in (CHUNKS, FEW_CHUNKS):
-                    costs[name, chunks].append(cpu_per_request(process, requests, chunks))
+                    costs[name, chunks].append(run_round(requests, chunks))
 
     def added(name: str, chunks: int = CHUNKS) -> float:
         """The median over rounds, less the first, which warms up."""
@@ -51,3 +51,7 @@ def run() -> None:
         row(f"added by {name}", f"{added(name) * 1e3:.3f} ms  ({per_chunk * 1e6:.2f} µs a chunk)")
     target("inferpulse / lean peer", added("inferpulse") / added("lean peer"), 0.4)
     target("the same, every request traced", added("inferpulse, traced") / added("lean peer"), 1.25)
+
+
+if __name__ == "__main__":
+    contend(*sys.argv[1:])

@@ -1,0 +1,92 @@
+"""Memory over a million requests of every outcome, each with an id and a model of its own."""
+
+import asyncio
+import itertools
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+from benchmarks.contenders import CLOSING, OPENING, PATH, TOKENS, frame
+from benchmarks.report import row, target
+from benchmarks.rounds import answer_rounds, contenders, resident_bytes
+from benchmarks.sink import sink
+
+ROUNDS = 10
+REQUESTS = 100_000
+AT_ONCE = 20
+_START = {"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream")]}
+
+
+def contend(name: str, collector: str, folder: str) -> None:
+    def no_handle() -> None:
+        return None
+
+    current_request: Any = no_handle
+
+    async def bare(scope: Any, receive: Any, send: Any) -> None:
+        number = scope.get("number", 1)
+        await receive()
+        if request := current_request():
+            request.queued(ahead=3)
+            request.prefill_started(prompt_tokens=500, cached_tokens=256)
+            request.tokens(3)
+        await send({**_START, "status": 400 if number % 20 == 2 else 200})
+        for chunk in (frame([], model=f"model-{number}"), OPENING, *TOKENS[:3]):
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if number % 20 == 3:
+            raise RuntimeError
+        if number % 20 == 4:
+            raise asyncio.CancelledError
+        await send({"type": "http.response.body", "body": b"".join(CLOSING)})
+
+    app: Any = bare
+    if name == "inferpulse":
+        import inferpulse
+
+        export = inferpulse.ExportConfig(endpoint=collector)
+        settings: Any = {"journal_dir": folder, "state_dir": folder, "app_health_path": None}
+        app = inferpulse.Middleware(bare, inferpulse.Config(export=export, **settings))
+        current_request = inferpulse.current_request
+    numbers = itertools.count()
+
+    async def call(number: int) -> None:
+        unread = [{"type": "http.request", "body": b'{"model": "model-%d"}' % number}]
+
+        async def receive() -> Any:
+            return unread.pop() if unread else await asyncio.Future()
+
+        async def send(message: Any) -> None:
+            """Nobody reads."""
+
+        headers = [(b"x-request-id", b"client-%d" % number)]
+        scope = {"type": "http", "method": "POST", "path": PATH, "headers": headers}
+        with suppress(RuntimeError, asyncio.CancelledError):
+            await app({**scope, "number": number}, receive, send)
+
+    async def serve(requests: int) -> int:
+        for _ in range(requests // AT_ONCE):
+            await asyncio.gather(*map(call, itertools.islice(numbers, AT_ONCE)))
+        return resident_bytes()
+
+    with asyncio.Runner() as runner:
+        answer_rounds(lambda requests: runner.run(serve(requests)))
+
+
+def run() -> None:
+    with (
+        sink() as collector,
+        tempfile.TemporaryDirectory() as folder,
+        contenders(__name__, ["bare", "inferpulse"], collector, folder) as rounds,
+    ):
+        added = [
+            (rounds["inferpulse"](REQUESTS) - rounds["bare"](REQUESTS)) / 1e6 for _ in range(ROUNDS)
+        ]
+    row(f"added, after each {REQUESTS:,}", ", ".join(f"{size:.0f}" for size in added) + " MB")
+    target("the most added, imports included", max(added), 100, " MB")
+    half = ROUNDS // 2
+    target("most in the second half / in the first", max(added[half:]) / max(added[:half]), 1.05)
+
+
+if __name__ == "__main__":
+    contend(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""Contenders in processes of their own, which take turns at rounds of work."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_MARK = "result "
+
+
+@contextmanager
+def contenders(
+    module: str, names: Iterable[str], *arguments: str
+) -> Iterator[dict[str, Callable[..., Any]]]:
+    """For each name, a function that runs one round in `python -m module NAME ARGUMENTS`."""
+
+    def rounds_of(process: subprocess.Popen[str]) -> Callable[..., Any]:
+        def run_round(*values: object) -> Any:
+            print(json.dumps(values), file=process.stdin, flush=True)
+            line = next(line for line in process.stdout or () if line.startswith(_MARK))
+            return json.loads(line.removeprefix(_MARK))
+
+        return run_round
+
+    with ExitStack() as stack:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        processes = {
+            name: subprocess.Popen([sys.executable, "-m", module, name, *arguments], **pipes)
+            for name in names
+        }
+        for process in processes.values():
+            stack.callback(process.communicate)
+        yield {name: rounds_of(process) for name, process in processes.items()}
+
+
+def answer_rounds(run_round: Callable[..., Any]) -> None:
+    """The other end."""
+    for line in sys.stdin:
+        print(_MARK + json.dumps(run_round(*json.loads(line))), flush=True)
+
+
+def resident_bytes() -> int:
+    with open("/proc/self/status") as status:
+        return 1024 * int(next(line for line in status if line.startswith("VmRSS")).split()[1])

@@ -1,0 +1,131 @@
+"""Real vLLM under 64 streams, stock and with every hook on."""
+
+import asyncio
+import itertools
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.contenders import PATH
+from benchmarks.report import at_least, percentile, row, target
+from tests.support.client import TOKEN
+from tests.support.vllm_server import HELLO, MODEL, PORTABLE, STOCK_COMMAND, VllmServer
+
+STREAMS = 64
+STEP_MS = 20
+ROUNDS = 10
+RAMP_S, ROUND_S = 2.0, 8.0
+READING_S = 30.0
+FLAGS = (
+    *("--worker-cls", "benchmarks.stamping_worker.StampingWorker", "--enforce-eager"),
+    *("--max-model-len", "1024", "--block-size", "16", "--num-gpu-blocks-override", "4096"),
+    "--disable-uvicorn-access-log",
+)
+_numbers = itertools.count()
+
+
+@dataclass
+class Tally:
+    tokens: int = 0
+    first_token_s: list[float] = field(default_factory=list)
+
+
+async def keep_asking(port: int, tally: Tally, chance: random.Random) -> None:
+    await asyncio.sleep(chance.uniform(0, RAMP_S / 2))
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        while True:
+            # Otherwise each request would arrive at the same point of a step.
+            await asyncio.sleep(chance.uniform(0, STEP_MS / 1000))
+            asked = {"model": MODEL, "messages": HELLO, "max_tokens": chance.randint(32, 96)}
+            body = json.dumps({**asked, "stream": True})
+            head = f"POST {PATH} HTTP/1.1\r\nHost: x\r\nX-Request-Id: r{next(_numbers)}\r\n"
+            head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+            began: float | None = time.perf_counter()
+            writer.write((head + body).encode())
+            data = b""
+            while not data.endswith(b"0\r\n\r\n"):
+                data = await reader.read(65536)
+                assert data
+                # Each token is one word, and a chunk may hold several.
+                texts = (part.partition(b'"')[0] for part in data.split(b'"content":"')[1:])
+                if tokens := sum(text.count(b" ") for text in texts):
+                    tally.tokens += tokens
+                    if began is not None:
+                        tally.first_token_s.append(time.perf_counter() - began)
+                        began = None
+    finally:
+        writer.close()
+
+
+async def apply_load(port: int, seconds: float, seed: int) -> Tally:
+    tally = Tally()
+    async with asyncio.TaskGroup() as group:
+        chances = (random.Random(seed * STREAMS + number) for number in range(STREAMS))
+        clients = [group.create_task(keep_asking(port, tally, chance)) for chance in chances]
+        await asyncio.sleep(RAMP_S)
+        tally.tokens, tally.first_token_s = 0, []
+        await asyncio.sleep(seconds)
+        for client in clients:
+            client.cancel()
+    return tally
+
+
+async def read_facts(port: int) -> dict[str, float]:
+    """When each request's `prefill_started` was read, by the client's id."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(f"GET /pulse/events HTTP/1.0\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode())
+    load, names, read_at = asyncio.create_task(apply_load(port, READING_S, 0)), {}, {}
+    while not load.done():
+        if (line := await reader.readline()).startswith(b"data: "):
+            event = json.loads(line[6:])
+            if event["kind"] == "request_received":
+                names[event["request_id"]] = event["data"]["client_id"]
+            elif event["kind"] == "prefill_started" and event["request_id"] in names:
+                read_at[names[event["request_id"]]] = time.monotonic()
+    writer.close()
+    return read_at
+
+
+def start(stack: ExitStack, *flags: str, **settings: object) -> VllmServer:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    env = {**PORTABLE, "SCRIPTED_WORKER_DIR": "", "SCRIPTED_STEP_MS": str(STEP_MS)}
+    server = VllmServer([*STOCK_COMMAND, *FLAGS, *flags], folder, env=env, strict=0, **settings)
+    return stack.enter_context(server)
+
+
+def run() -> None:
+    tallies: dict[str, list[Tally]] = defaultdict(list)
+    with ExitStack() as stack:
+        hooked = start(stack, "--middleware", "inferpulse.Middleware", engine_hooks=1)
+        servers = [("stock", start(stack)), ("inferpulse", hooked)]
+        for _, server in servers:
+            asyncio.run(apply_load(server.wait_until_ready().port, 1, 0))
+        assert hooked.state()["engine"]["hooks"] == "scheduler"
+        for seed in range(ROUNDS):
+            servers.reverse()
+            for name, server in servers:
+                tallies[name].append(asyncio.run(apply_load(server.port, ROUND_S, seed)))
+        read_at = asyncio.run(read_facts(hooked.port))
+        stamps = dict(map(str.split, (hooked.folder / "scheduled").read_text().splitlines()))
+        assert hooked.state()["events"]["internal_errors"] == {}
+
+    rates, waits = {}, {}
+    for name, rounds in tallies.items():
+        rates[name] = statistics.median(tally.tokens for tally in rounds) / ROUND_S
+        samples = [wait for tally in rounds for wait in tally.first_token_s]
+        waits[name] = statistics.median(samples) * 1e3
+        row(name, f"{rates[name]:.0f} tokens/s; first token {waits[name]:.1f} ms ({len(samples)})")
+    at_least("tokens a second, inferpulse / stock", rates["inferpulse"] / rates["stock"], 0.98)
+    target(
+        "added to the median time to first token", waits["inferpulse"] - waits["stock"], 1, " ms"
+    )
+    delays = [(at - float(stamps[name])) * 1e3 for name, at in read_at.items()]
+    row(f"scheduler to reader, median of {len(delays)}", f"{statistics.median(delays):.2f} ms")
+    target("scheduler to reader, p99", percentile(delays, 0.99), 20, " ms")
