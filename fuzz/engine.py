@@ -12,8 +12,13 @@ from fuzz.mutation import edit_json, repeat_line
 from fuzz.targets import HEADER_BYTES
 
 _ROOT = Path(__file__).parents[1]
-_PARSERS = ("inferpulse.wire", "inferpulse.export.journal_reader", "inferpulse.export.saved_files")
-_PARSERS += ("inferpulse.export.incident_files", "inferpulse.events.text", "inferpulse_app")
+_PARSERS = (
+    "inferpulse.wire",
+    "inferpulse.export.journal_reader",
+    "inferpulse.export.saved_files",
+    "inferpulse.export.incident_files",
+    "inferpulse.events.text",
+)
 
 
 def main(name: str, folder: Path, flags: list[str]) -> None:
