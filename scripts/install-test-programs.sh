@@ -23,19 +23,25 @@ install_llama_cpp() {
 }
 install_llama_cpp
 
-missing=""
-for pair in git:git cc:build-essential haproxy:haproxy promtool:prometheus chromium:chromium; do
-    command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
-done
-[ -n "$missing" ] || exit 0
+install_debian_packages() {
+    missing=""
+    for pair in git:git cc:build-essential haproxy:haproxy promtool:prometheus chromium:chromium \
+        buildah:buildah debootstrap:debootstrap; do
+        command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
+    done
+    [ -n "$missing" ] || return 0
 
-if ! command -v apt-get >/dev/null; then
-    echo "The tests need these programs on PATH:$missing" >&2
-    exit 1
-fi
-sudo=""
-[ "$(id -u)" = 0 ] || sudo=sudo
-echo "==> Installing with apt-get:$missing"
-$sudo apt-get update -qq
-# shellcheck disable=SC2086
-$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing >/dev/null
+    if ! command -v apt-get >/dev/null; then
+        echo "The tests need these programs on PATH:$missing" >&2
+        exit 1
+    fi
+    sudo=""
+    [ "$(id -u)" = 0 ] || sudo=sudo
+    echo "==> Installing with apt-get:$missing"
+    $sudo apt-get update -qq
+    # shellcheck disable=SC2086
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing >/dev/null
+}
+install_debian_packages
+
+"$(dirname "$0")/install-deployment-programs.sh"

@@ -1,0 +1,106 @@
+# Compose mounts this file, and the chart reads it. Every selector must have job="inferpulse",
+# which the chart replaces with its own job and namespace.
+groups:
+  - name: inferpulse
+    rules:
+      - alert: InferpulseStalled
+        expr: inferpulse_node_condition{job="inferpulse", condition=~"engine_stalled|streams_stalled"} == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has work and makes no progress ({{ $labels.condition }})."
+          description: "`inferpulse report` shows the stuck requests. Restart the node if it does not recover."
+
+      # A success clears the condition, maybe between two scrapes, so failed requests count too.
+      # Their series begins with the first of them, which increase() cannot see.
+      - alert: InferpulseOutOfMemory
+        expr: |
+          count without (condition, outcome, reason) (
+            max_over_time(inferpulse_node_condition{job="inferpulse", condition="out_of_memory"}[10m]) == 1
+            or increase(inferpulse_requests_total{job="inferpulse", reason="out_of_memory"}[10m]) > 0
+            or (
+              max_over_time(inferpulse_requests_total{job="inferpulse", reason="out_of_memory"}[10m]) > 0
+              unless max_over_time(inferpulse_requests_total{job="inferpulse", reason="out_of_memory"}[5m] offset 10m)
+            )
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} ran out of memory in the last 10 minutes."
+          description: "`inferpulse report` shows which memory it was, and the requests in flight."
+
+      - alert: InferpulseDeviceFault
+        expr: hw_status{job="inferpulse", hw_state="failed"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.hw_id }} on {{ $labels.instance }} is lost or needs a reset."
+          description: "Move the work off this machine, then reset the card. `inferpulse report` has its last readings."
+
+      - alert: InferpulseDeviceDegraded
+        expr: hw_status{job="inferpulse", hw_state="degraded"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.hw_id }} on {{ $labels.instance }} is degraded."
+          description: "The node still serves. `inferpulse top` shows what the driver reports."
+
+      # Rejected and cancelled requests count on neither side.
+      - alert: InferpulseHighFailureRate
+        expr: |
+          (
+            sum without (outcome, reason) (increase(inferpulse_requests_total{job="inferpulse", outcome=~"failed|timed_out"}[5m])) >= 5
+          )
+          / sum without (outcome, reason) (increase(inferpulse_requests_total{job="inferpulse", outcome=~"completed|failed|timed_out"}[5m]))
+          > 0.05
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests on {{ $labels.instance }} fail or time out."
+          description: "`inferpulse explain` lists them, each with its reason."
+
+      # The histogram ends at 10 s, so the value is never above that.
+      - alert: InferpulseSlowFirstToken
+        expr: |
+          histogram_quantile(0.95, sum without (gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model) (
+            rate(gen_ai_server_time_to_first_token_seconds_bucket{job="inferpulse"}[5m])
+          )) > 5
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over 5% of requests on {{ $labels.instance }} wait more than 5 s for a first token."
+          description: "`inferpulse explain` says whether the time went to the queue or to prefill."
+
+      - alert: InferpulseExporterDown
+        expr: inferpulse_exporter_up{job="inferpulse"} == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.exporter }} exporter on {{ $labels.instance }} keeps failing."
+          description: "Serving is not affected, but telemetry may be lost. Check the collector or the disk."
+
+      - alert: InferpulseUnavailable
+        expr: inferpulse_node_condition{job="inferpulse", condition=~"engine_dead|check_failed"} == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} is up but takes no work ({{ $labels.condition }})."
+          description: "Its engine, its upstream or one of its checks is down. `inferpulse top` says which."
+
+      # vLLM does not listen until its model is loaded, so a new target gets 30 minutes.
+      - alert: InferpulseDown
+        expr: |
+          up{job="inferpulse"} == 0
+          and (max_over_time(up{job="inferpulse"}[30m]) == 1 or up{job="inferpulse"} offset 30m)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+          description: "If it crashed, `inferpulse report` on its state folder says why."

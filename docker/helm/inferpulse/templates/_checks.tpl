@@ -1,0 +1,63 @@
+{{/* What values.schema.json cannot check, or cannot explain. */}}
+{{- define "inferpulse.check" -}}
+{{- $values := .Values -}}
+
+{{- if not $values.image.repository -}}
+{{- fail (printf "Set image.repository to where you pushed the image built from docker/Dockerfile.%s." $values.mode) -}}
+{{- end -}}
+
+{{- if eq $values.mode "vllm" -}}
+  {{- if not $values.vllm.model -}}
+  {{- fail "Set vllm.model to the model to serve." -}}
+  {{- end -}}
+  {{- if $values.proxy.upstream -}}
+  {{- fail "proxy.upstream is set, but mode is vllm. Set mode to proxy." -}}
+  {{- end -}}
+  {{- range $values.vllm.args -}}
+    {{- if regexMatch "^--(host|port|uds|ssl[-_]certfile)($|[= ])" (toString .) -}}
+    {{- fail (printf "vllm.args has %s, which would break the probes. Use host and service.port, and end TLS in front of the pod." .) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $values.resources -}}
+    {{- if hasKey . $values.vllm.gpuResource -}}
+    {{- fail (printf "Ask for %s with vllm.gpus, not in resources." $values.vllm.gpuResource) -}}
+    {{- end -}}
+  {{- end -}}
+{{- else -}}
+  {{- if not $values.proxy.upstream.image -}}
+  {{- fail "Set proxy.upstream.image to the server that the proxy stands in front of." -}}
+  {{- end -}}
+  {{- if eq (int $values.proxy.upstreamPort) (int $values.service.port) -}}
+  {{- fail "proxy.upstreamPort and service.port must differ: the containers of a pod share their ports." -}}
+  {{- end -}}
+  {{- $hasQueue := and $values.settings.max_concurrent (gt (int $values.settings.max_queue) 0) -}}
+  {{- if and $values.autoscaling.enabled (not $hasQueue) -}}
+  {{- fail "Autoscaling follows the queue, and the proxy has none. Set settings.max_concurrent and settings.max_queue." -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $owned := dict
+  "admin_token" "Use adminToken.existingSecret."
+  "state_dir" "Use stateClaim."
+  "drain_notice" "Use drain.noticeSeconds."
+  "drain_timeout" "Use drain.timeoutSeconds."
+  "export_timeout" "Use drain.flushSeconds."
+  "cpu_fallback" "It follows vllm.gpus."
+  "health_path" "The probes need the default."
+  "metrics_path" "The ServiceMonitor needs the default."
+-}}
+{{- range $name, $advice := $owned -}}
+  {{- if hasKey $values.settings $name -}}
+  {{- fail (printf "settings.%s belongs to the chart. %s" $name $advice) -}}
+  {{- end -}}
+  {{- range $values.env -}}
+    {{- if eq (lower .name) (printf "inferpulse_%s" $name) -}}
+    {{- fail (printf "%s in env belongs to the chart. %s" .name $advice) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if and $values.autoscaling.enabled (gt (int $values.autoscaling.minReplicas) (int $values.autoscaling.maxReplicas)) -}}
+{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." -}}
+{{- end -}}
+{{- end -}}

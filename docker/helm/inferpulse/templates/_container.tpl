@@ -1,0 +1,89 @@
+{{- define "inferpulse.container" -}}
+{{- $vllm := eq .Values.mode "vllm" -}}
+name: inferpulse
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+args:
+  {{- if $vllm }}
+  - {{ .Values.vllm.model | quote }}
+  {{- range .Values.vllm.args }}
+  - {{ include "inferpulse.text" . | quote }}
+  {{- end }}
+  {{- else }}
+  - --upstream=http://127.0.0.1:{{ .Values.proxy.upstreamPort }}
+  {{- end }}
+  - {{ printf "--host=%s" .Values.host | quote }}
+  - --port={{ .Values.service.port }}
+ports:
+  - name: http
+    containerPort: {{ .Values.service.port }}
+env:
+  - name: INFERPULSE_ADMIN_TOKEN
+    valueFrom:
+      secretKeyRef:
+        name: {{ include "inferpulse.tokenSecret" . | quote }}
+        key: {{ .Values.adminToken.key | quote }}
+  {{- with .Values.drain }}
+  - name: INFERPULSE_DRAIN_NOTICE
+    value: {{ int .noticeSeconds | quote }}
+  - name: INFERPULSE_DRAIN_TIMEOUT
+    value: {{ int .timeoutSeconds | quote }}
+  - name: INFERPULSE_EXPORT_TIMEOUT
+    value: {{ int .flushSeconds | quote }}
+  {{- end }}
+  {{- if $vllm }}
+  - name: INFERPULSE_CPU_FALLBACK
+    value: {{ ternary "off" "on" (gt (int .Values.vllm.gpus) 0) | quote }}
+  {{- if not .Values.vllm.gpus }}
+  # The image's default would give a pod that asks for no GPU all of them.
+  - name: NVIDIA_VISIBLE_DEVICES
+    value: void
+  {{- end }}
+  {{- end }}
+  {{- range $name, $value := .Values.settings }}
+  - name: INFERPULSE_{{ upper $name }}
+    value: {{ include "inferpulse.text" $value | quote }}
+  {{- end }}
+  {{- with .Values.env }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with .Values.envFrom }}
+envFrom:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+startupProbe:
+  httpGet: {path: /health/live, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
+readinessProbe:
+  httpGet: {path: /health/ready, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 2
+# Patient, since a restart loads the model again.
+livenessProbe:
+  httpGet: {path: /health/live, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- $resources := deepCopy .Values.resources }}
+{{- if and $vllm .Values.vllm.gpus }}
+{{- $resources = merge $resources (dict "limits" (dict .Values.vllm.gpuResource (int .Values.vllm.gpus))) }}
+{{- end }}
+resources:
+  {{- toYaml $resources | nindent 2 }}
+securityContext:
+  {{- toYaml .Values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: state, mountPath: /var/lib/inferpulse}
+  - {name: tmp, mountPath: /tmp}
+  {{- if $vllm }}
+  - {name: cache, mountPath: /home/vllm}
+  - {name: shm, mountPath: /dev/shm}
+  {{- end }}
+  {{- with .Values.volumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end -}}

@@ -1,0 +1,52 @@
+{{- define "inferpulse.name" -}}
+{{- ternary .Release.Name (printf "%s-inferpulse" .Release.Name) (contains "inferpulse" .Release.Name) | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "inferpulse.selector" -}}
+app.kubernetes.io/name: inferpulse
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "inferpulse.labels" -}}
+{{ include "inferpulse.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{/* Further labels can follow, indented by 4. */}}
+{{- define "inferpulse.metadata" -}}
+metadata:
+  name: {{ include "inferpulse.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "inferpulse.labels" . | nindent 4 }}
+{{- end -}}
+
+{{- define "inferpulse.tokenSecret" -}}
+{{- .Values.adminToken.existingSecret | default (include "inferpulse.name" .) -}}
+{{- end -}}
+
+{{/* inferpulse exits by itself within the sum. The rest is for the upstream, which stops after it. */}}
+{{- define "inferpulse.graceSeconds" -}}
+{{- with .Values.drain }}{{ add .noticeSeconds .timeoutSeconds .flushSeconds 10 }}{{ end -}}
+{{- end -}}
+
+{{/* A value as text. Helm reads numbers as floats, and would print a large one with an exponent. */}}
+{{- define "inferpulse.text" -}}
+{{- if kindIs "string" . -}}
+{{ . }}
+{{- else if kindIs "slice" . -}}
+{{ join "," . }}
+{{- else -}}
+{{ toJson . }}
+{{- end -}}
+{{- end -}}
+
+{{- define "inferpulse.claimOrEmpty" -}}
+{{- if . -}}
+persistentVolumeClaim:
+  claimName: {{ . | quote }}
+{{- else -}}
+emptyDir: {}
+{{- end -}}
+{{- end -}}

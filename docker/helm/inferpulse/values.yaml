@@ -1,0 +1,120 @@
+# `vllm` runs `inferpulse serve`. `proxy` runs `inferpulse proxy` beside a server of your own.
+mode: vllm
+
+image:
+  # Required: where you pushed the image built from Dockerfile.vllm or Dockerfile.proxy.
+  repository: ""
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+vllm:
+  # Required in this mode: a Hugging Face name, or a path on one of `volumes`.
+  model: ""
+  # Further `vllm serve` flags, a word each. More than one GPU also needs a flag such as
+  # --tensor-parallel-size.
+  args: []
+  # With 0, the slow CPU worker is allowed. Otherwise a pod that finds no GPU stops.
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  # The size of /dev/shm. What is used counts against the memory limit.
+  sharedMemory: 8Gi
+  # A claim for models and compiled kernels. Without one, each new pod downloads the model.
+  cacheClaim: ""
+
+proxy:
+  # Required in this mode: the server, as a Kubernetes container with at least an `image`.
+  upstream: {}
+  # Where it listens on 127.0.0.1.
+  upstreamPort: 8080
+
+# The address to listen on. An IPv6 cluster needs "::".
+host: 0.0.0.0
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# Any setting of docs/settings.md that has no value of its own here, as in `max_concurrent: 8`.
+settings: {}
+# Further variables, such as HF_TOKEN, in Kubernetes' own form.
+env: []
+envFrom: []
+
+adminToken:
+  # A Secret of yours. Without one, the chart makes a token and keeps it across upgrades.
+  existingSecret: ""
+  key: admin-token
+
+# A claim for incidents. Without one, they outlive the container but not the pod.
+stateClaim: ""
+
+# The pod's grace period is the sum of these, and 10 s.
+drain:
+  noticeSeconds: 5
+  timeoutSeconds: 25
+  flushSeconds: 5
+# How long a container may take to listen. For vLLM that includes downloading the model.
+startupSeconds: 1800
+
+replicas: 1
+# A new pod starts before an old one stops, which takes a spare GPU. If there is none, swap these.
+rollout:
+  maxSurge: 1
+  maxUnavailable: 0
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Needs an adapter that serves inferpulse_requests_queued, summed by pod, as a custom metric.
+autoscaling:
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  queuedPerPod: 4
+  # An empty queue does not mean an idle pod, and a new pod is slow to start.
+  scaleDownSeconds: 900
+
+# The first two need the Prometheus Operator. `labels` are for its selectors.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+# CPU and memory of inferpulse's container. GPUs are added from `vllm.gpus`.
+resources: {}
+volumes: []
+volumeMounts: []
+
+# On OpenShift, set the three ids to null.
+podSecurityContext:
+  fsGroup: 2000
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  runAsUser: 2000
+  runAsGroup: 0
+  runAsNonRoot: true
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+
+podLabels: {}
+podAnnotations: {}
+serviceAccountName: ""
+runtimeClassName: ""
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []

@@ -1,0 +1,38 @@
+#!/bin/sh
+# Runs `inferpulse "$@"` on every interface, under an init.
+set -eu
+
+host="" port="" scheme=http previous=""
+for word in "$@"; do
+    case "$previous=$word" in
+        --host=*) host=$word ;;
+        --port=*) port=$word ;;
+    esac
+    case "$word" in
+        --host=*) host=${word#*=} ;;
+        --port=*) port=${word#*=} ;;
+        --ssl[-_]certfile*) scheme=https ;;
+    esac
+    previous=${word%%=*}
+    [ "$previous" = "$word" ] || previous=""
+done
+# With no arguments at all, the command's own message says what is missing.
+if [ $# -gt 1 ]; then
+    [ -n "$host" ] || set -- "$@" --host "${host:=0.0.0.0}"
+    [ -n "$port" ] || set -- "$@" --port "${port:=8000}"
+fi
+
+temporary=${TMPDIR:-/tmp}
+# The health check runs apart from us, and learns here where to ask.
+if ! echo "$scheme $host $port" >"$temporary/inferpulse-address"; then
+    echo "inferpulse: $temporary is not writable. Mount a tmpfs there, or set TMPDIR." >&2
+    exit 1
+fi
+if [ -d "${INFERPULSE_STATE_DIR:-}" ] && [ ! -w "$INFERPULSE_STATE_DIR" ]; then
+    echo "inferpulse: user $(id -u) cannot write to $INFERPULSE_STATE_DIR," \
+        "so no incident or generated token can be kept there." >&2
+fi
+
+# As process 1, Python would ignore SIGTERM until it has a handler, and would leave zombies.
+# Only the server gets the signal: vLLM's engine must work on through the drain.
+exec dumb-init --single-child -- inferpulse "$@"

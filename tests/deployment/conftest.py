@@ -1,0 +1,31 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.deployment.images import BORROWED, Store
+
+_RECIPES = {
+    "proxy_image": lambda store: store.build("proxy", store.debian()),
+    "vllm_image": lambda store: store.build("vllm", store.vllm_stand_in(), BORROWED),
+}
+
+
+@pytest.fixture(scope="package")
+def builds(request, tmp_path_factory):
+    """The images that this run's tests ask for, built side by side."""
+    wanted = {name for test in request.session.items for name in test.fixturenames}
+    stores = {name: Store(tmp_path_factory.mktemp(name)) for name in _RECIPES if name in wanted}
+    with ThreadPoolExecutor() as pool:
+        yield {name: pool.submit(_RECIPES[name], store) for name, store in stores.items()}
+    for store in stores.values():
+        store.empty()
+
+
+@pytest.fixture
+def proxy_image(builds):
+    return builds["proxy_image"].result()
+
+
+@pytest.fixture
+def vllm_image(builds):
+    return builds["vllm_image"].result()

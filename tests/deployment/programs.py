@@ -1,0 +1,51 @@
+"""The real programs, and the deployment's files."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import yaml
+
+from tests.support.servers import ROOT
+
+DOCKER = ROOT / "docker"
+CHART = DOCKER / "helm/inferpulse"
+ALERTS = CHART / "files/alerts.yaml"
+DASHBOARD = CHART / "files/dashboard.json"
+
+
+def program(name):
+    search = os.pathsep.join([str(ROOT / ".tools/deployment/bin"), os.environ["PATH"]])
+    found = shutil.which(name, path=search)
+    assert found, f"{name} is missing: run scripts/install-test-programs.sh"
+    return found
+
+
+def attempt(name, *arguments, **options):
+    command = [program(name), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def run(name, *arguments, **options):
+    result = attempt(name, *arguments, **options)
+    assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
+    return result.stdout
+
+
+def alert_rules():
+    (group,) = yaml.safe_load(ALERTS.read_text())["groups"]
+    return {rule["alert"]: rule for rule in group["rules"]}
+
+
+def render(values, *flags, release="demo"):
+    """The chart's objects, by kind."""
+    text = run("helm", "template", release, CHART, "-f", "-", *flags, input=json.dumps(values))
+    return {found["kind"]: found for found in yaml.safe_load_all(text) if found}
+
+
+def compose_config(*profiles, **variables):
+    flags = [f"--profile={profile}" for profile in profiles]
+    command = ["-f", DOCKER / "compose.yaml", *flags, "config", "--format=json"]
+    environment = {"PATH": os.environ["PATH"], **variables}
+    return json.loads(run("docker-compose", *command, env=environment))

@@ -1,0 +1,219 @@
+import base64
+import json
+import re
+
+import kubernetes_validate
+import pytest
+import yaml
+
+import inferpulse
+from tests.deployment.programs import CHART, DASHBOARD, alert_rules, attempt, render, run
+
+GPU = {"image": {"repository": "inferpulse-vllm"}, "vllm": {"model": "my/model"}}
+CPU = {**GPU, "vllm": {"model": "my/model", "gpus": 0}}
+PROXY = {
+    "mode": "proxy",
+    "image": {"repository": "inferpulse-proxy"},
+    "proxy": {"upstream": {"image": "server:1", "args": ["--port", "8080"]}},
+}
+EVERYTHING = {
+    "image": {"repository": "inferpulse-vllm", "tag": "7"},
+    "imagePullSecrets": [{"name": "pull"}],
+    "vllm": {
+        "model": "/models/large",
+        "args": ["--tensor-parallel-size", 4, "--max-model-len", 1048576],
+        "gpus": 4,
+        "cacheClaim": "models",
+    },
+    "host": "::",
+    "service": {"type": "LoadBalancer", "port": 9000, "annotations": {"a": "b"}},
+    "settings": {
+        "max_concurrent": 64,
+        "max_kv_usage": 0.95,
+        "journal_max_bytes": 268435456,
+        "load_header": True,
+        "restart_on": ["engine_stalled", "device_lost"],
+    },
+    "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hf", "key": "token"}}}],
+    "envFrom": [{"configMapRef": {"name": "more"}}],
+    "adminToken": {"existingSecret": "mine", "key": "token"},
+    "stateClaim": "incidents",
+    "drain": {"noticeSeconds": 15, "timeoutSeconds": 600, "flushSeconds": 20},
+    "rollout": {"maxSurge": 0, "maxUnavailable": "25%"},
+    "autoscaling": {"enabled": True, "queuedPerPod": 0.5},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "alerts": {"enabled": True, "labels": {"release": "monitoring"}},
+    "dashboard": {"enabled": True},
+    "resources": {"requests": {"cpu": 8}, "limits": {"memory": "64Gi"}},
+    "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "weights"}}],
+    "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    "podSecurityContext": {"fsGroup": None},
+    "securityContext": {"runAsUser": None, "runAsGroup": None},
+    "podLabels": {"team": "serving"},
+    "podAnnotations": {"a": "b"},
+    "serviceAccountName": "serving",
+    "runtimeClassName": "nvidia",
+    "priorityClassName": "high",
+    "nodeSelector": {"pool": "gpu"},
+    "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+}
+VALUE_SETS = {"gpu": GPU, "cpu": CPU, "proxy": PROXY, "everything": EVERYTHING}
+each_value_set = pytest.mark.parametrize("values", VALUE_SETS.values(), ids=VALUE_SETS)
+OPERATOR_KINDS = {"ServiceMonitor", "PrometheusRule"}
+
+
+def pod_of(objects):
+    return objects["Deployment"]["spec"]["template"]["spec"]
+
+
+def container_of(objects):
+    (container,) = pod_of(objects)["containers"]
+    return container
+
+
+@pytest.fixture
+def config_of(monkeypatch):
+    """The settings as inferpulse would read them in the pod."""
+
+    def read(objects):
+        for variable in container_of(objects)["env"]:
+            monkeypatch.setenv(variable["name"], variable.get("value", "from-a-secret"))
+        return inferpulse.Config()
+
+    return read
+
+
+@each_value_set
+def test_the_chart_lints_and_fits_the_oldest_and_newest_kubernetes(values):
+    run("helm", "lint", "--strict", CHART, "--values=-", input=json.dumps(values))
+    for kind, found in render(values).items():
+        for version in ("1.29", "1.37") if kind not in OPERATOR_KINDS else ():
+            kubernetes_validate.validate(found, version, strict=True)
+
+
+@each_value_set
+def test_the_grace_period_outlasts_the_drain(values, config_of):
+    objects = render(values)
+    assert pod_of(objects)["terminationGracePeriodSeconds"] == config_of(objects).exit_budget + 10
+
+
+@each_value_set
+def test_selectors_ports_and_volumes_agree(values):
+    objects = render(values)
+    labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"].items()
+    assert objects["Service"]["spec"]["selector"].items() <= labels
+    for kind in ("Deployment", "PodDisruptionBudget"):
+        assert objects[kind]["spec"]["selector"]["matchLabels"].items() <= labels
+    container, pod = container_of(objects), pod_of(objects)
+    (port,) = container["ports"]
+    assert f"--port={port['containerPort']}" in container["args"]
+    assert objects["Service"]["spec"]["ports"][0]["targetPort"] == port["name"]
+    assert {m["name"] for m in container["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert "/tmp" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert pod["enableServiceLinks"] is False
+
+
+@pytest.mark.parametrize(("values", "gpus"), [(GPU, 1), (EVERYTHING, 4), (CPU, None)])
+def test_only_a_pod_that_asks_for_no_gpu_may_use_the_cpu(values, gpus, config_of):
+    objects = render(values)
+    assert container_of(objects)["resources"].get("limits", {}).get("nvidia.com/gpu") == gpus
+    assert config_of(objects).cpu_fallback == (gpus is None)
+
+
+def test_values_reach_the_pod_as_they_were_written(config_of):
+    objects = render(EVERYTHING)
+    config, container, pod = config_of(objects), container_of(objects), pod_of(objects)
+    assert (config.max_concurrent, config.max_kv_usage, config.load_header) == (64, 0.95, True)
+    assert config.journal_max_bytes == 268435456
+    assert set(config.restart_on) == {"engine_stalled", "device_lost"}
+    flags = ["--tensor-parallel-size", "4", "--max-model-len", "1048576"]
+    assert container["args"] == ["/models/large", *flags, "--host=::", "--port=9000"]
+    assert container["resources"]["limits"]["memory"] == "64Gi"
+    assert "runAsUser" not in container["securityContext"]
+    for name in ("nodeSelector", "tolerations", "runtimeClassName", "imagePullSecrets"):
+        assert pod[name] == EVERYTHING[name]
+
+
+def test_the_token_comes_from_a_secret_of_the_chart_or_of_the_user():
+    def reference(objects):
+        return container_of(objects)["env"][0]["valueFrom"]["secretKeyRef"]
+
+    first, second, given = render(GPU), render(GPU), render(EVERYTHING)
+    assert reference(first)["name"] == first["Secret"]["metadata"]["name"]
+    assert len(base64.b64decode(first["Secret"]["data"][reference(first)["key"]])) >= 32
+    assert first["Secret"]["data"] != second["Secret"]["data"]
+    assert (reference(given), "Secret" in given) == ({"name": "mine", "key": "token"}, False)
+
+
+def test_the_upstream_is_a_sidecar_which_kubernetes_stops_after_the_proxy():
+    objects = render(PROXY)
+    sidecar = {"name": "upstream", "restartPolicy": "Always", **PROXY["proxy"]["upstream"]}
+    assert pod_of(objects)["initContainers"] == [sidecar]
+    assert "--upstream=http://127.0.0.1:8080" in container_of(objects)["args"]
+    assert "requires kubeVersion" in refusal(PROXY, "--kube-version=1.28.0")
+
+
+def test_the_autoscaler_owns_the_number_of_replicas():
+    assert render(GPU)["Deployment"]["spec"]["replicas"] == 1
+    objects = render(EVERYTHING)
+    assert "replicas" not in objects["Deployment"]["spec"]
+    target = objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
+    assert target["name"] == objects["Deployment"]["metadata"]["name"]
+
+
+def test_monitoring_covers_this_release_alone(tmp_path):
+    assert not OPERATOR_KINDS & set(render(GPU))
+    objects = render(EVERYTHING, "--namespace=serving")
+    service, monitor = objects["Service"], objects["ServiceMonitor"]["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+    assert objects["ConfigMap"]["data"]["inferpulse.json"] == DASHBOARD.read_text()
+
+    rules = objects["PrometheusRule"]["spec"]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
+    (group,) = rules["groups"]
+    assert [rule["alert"] for rule in group["rules"]] == list(alert_rules())
+    for rule in group["rules"]:
+        selectors = re.findall(r"\{(.*?)\}", rule["expr"])
+        ours = f'job="{service["metadata"]["name"]}", namespace="serving"'
+        assert selectors
+        assert all(selector.startswith(ours) for selector in selectors)
+
+
+def test_the_default_tag_is_this_release():
+    assert container_of(render(GPU))["image"] == f"inferpulse-vllm:{inferpulse.__version__}"
+
+
+def refusal(values, *flags):
+    result = attempt("helm", "template", CHART, "--values=-", *flags, input=json.dumps(values))
+    assert result.returncode != 0
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "change", "message"),
+    [
+        (GPU, "image.repository=", "Set image.repository"),
+        (GPU, "vllm.model=", "Set vllm.model"),
+        (GPU, "mode=sglang", "must be one of 'vllm', 'proxy'"),
+        (GPU, "replicaCount=2", "'replicaCount' not allowed"),
+        (GPU, "vllm.gpus=-1", "/vllm/gpus"),
+        (GPU, "drain.timeoutSeconds=25s", "'/drain/timeoutSeconds': got string, want integer"),
+        (GPU, "drain.flushSeconds=1", "/drain/flushSeconds"),
+        (GPU, "settings.maxConcurrent=8", "maxConcurrent"),
+        (GPU, "settings.drain_timeout=600", "Use drain.timeoutSeconds"),
+        (GPU, "settings.admin_token=secret", "Use adminToken.existingSecret"),
+        (GPU, "env[0].name=INFERPULSE_CPU_FALLBACK", "It follows vllm.gpus"),
+        (GPU, "vllm.args={--port,9000}", "Use host and service.port"),
+        (GPU, r"resources.limits.nvidia\.com/gpu=2", "with vllm.gpus"),
+        (GPU, "proxy.upstream.image=server", "Set mode to proxy"),
+        (GPU, "autoscaling.enabled=true,autoscaling.minReplicas=9", "is above"),
+        (PROXY, "proxy.upstream.image=", "Set proxy.upstream.image"),
+        (PROXY, "proxy.upstreamPort=8000", "must differ"),
+        (PROXY, "autoscaling.enabled=true", "the proxy has none"),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_cause(values, change, message):
+    assert message in refusal(values, f"--set={change}")

@@ -1,0 +1,184 @@
+import contextlib
+import json
+import socket
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from tests.deployment.images import STATE, Container
+from tests.deployment.programs import compose_config, render
+from tests.proxy.stand_in import CHUNKED, SSE, StandIn, as_chunk, read_head
+from tests.support import frames
+from tests.support.client import TOKEN
+from tests.support.servers import ROOT
+from tests.support.vllm_server import MODEL, SCRIPTED, Controls
+from tests.support.waiting import wait_until
+
+LOOPBACK = ("--host", "127.0.0.1", "--port", "{port}")
+VLLM_MOUNTS = (STATE, "/tmp", "/home/vllm")
+NO_REPORTING = {"VLLM_NO_USAGE_STATS": 1, "HF_HUB_OFFLINE": 1, "DO_NOT_TRACK": 1}
+OPENSHIFT_USER = 1000540000
+
+
+@pytest.fixture
+def upstream():
+    with contextlib.closing(StandIn()) as stand_in:
+        yield stand_in
+
+
+def open_stream(proxy, upstream):
+    client = proxy.send_raw("open", stream=True)
+    call = upstream.take_whole()
+    call.start(200, SSE, CHUNKED)
+    call.send(as_chunk(frames.TOKEN))
+    return read_head(client), call
+
+
+def test_the_proxy_serves_without_root_and_finishes_a_stream_after_sigterm(
+    proxy_image, upstream, tmp_path
+):
+    files = proxy_image.files_of(2000)
+    arguments = ["--upstream", upstream.url, "--port", "{port}"]
+    with Container(proxy_image, tmp_path, arguments, env={}) as proxy:
+        proxy.wait_until_ready()
+        assert {tuple(process.uids()) for process in proxy.processes()} == {(2000, 2000, 2000)}
+        # Still loopback, but a server that is bound to 127.0.0.1 would refuse it.
+        socket.create_connection(("127.0.0.2", proxy.port), 5).close()
+        check = proxy.check_health()
+        assert (check.returncode, json.loads(check.stdout)["status"]) == (0, "accepting")
+        top = proxy.execute("inferpulse", "top", "--json", "--url", proxy.url)
+        assert top.returncode == 0, top.stderr
+
+        response, call = open_stream(proxy, upstream)
+        proxy.terminate()
+        proxy.wait_for_status("draining")
+        check = proxy.check_health()
+        assert (check.returncode, json.loads(check.stdout)["status"]) == (1, "draining")
+        call.send(as_chunk(frames.STOP + frames.DONE) + as_chunk(""))
+        assert response.read().decode() == frames.TOKEN + frames.STOP + frames.DONE
+        assert proxy.process.wait(60) == 0, proxy.log
+        check = proxy.check_health()
+        assert (check.returncode, "does not answer" in check.stdout) == (1, True)
+    assert proxy_image.files_of(2000) == files
+
+
+def test_the_charts_proxy_leaves_an_incident_on_the_volume_as_any_user(
+    proxy_image, upstream, tmp_path
+):
+    values = {
+        "mode": "proxy",
+        "host": "127.0.0.1",
+        "image": {"repository": "inferpulse-proxy"},
+        "proxy": {"upstream": {"image": "server"}, "upstreamPort": upstream.port},
+        "settings": {"stall_timeout": "200ms"},
+    }
+    (spec,) = render(values)["Deployment"]["spec"]["template"]["spec"]["containers"]
+    with Container(
+        proxy_image,
+        tmp_path,
+        [word.replace("--port=8000", "--port={port}") for word in spec["args"]],
+        env={variable["name"]: variable.get("value", TOKEN) for variable in spec["env"]},
+        user=f"{OPENSHIFT_USER}:0",
+        mounts=[mount["mountPath"] for mount in spec["volumeMounts"]],
+    ) as proxy:
+        proxy.wait_until_ready()
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert proxy.http.get(spec[probe]["httpGet"]["path"]).status_code == 200
+        assert proxy.check_health().returncode == 0
+        held = open_stream(proxy, upstream)
+        (incident,) = wait_until(lambda: list(proxy.state_dir.glob("incidents/*.json")))
+        assert incident.stat().st_uid == OPENSHIFT_USER
+        assert proxy.state()["in_flight"] == 1
+        del held
+
+        upstream.go_down()
+        proxy.wait_for_status("unavailable")
+        assert proxy.http.get(spec["readinessProbe"]["httpGet"]["path"]).status_code == 503
+        assert proxy.http.get(spec["livenessProbe"]["httpGet"]["path"]).status_code == 200
+    report = proxy.execute("inferpulse", "report")
+    assert "streams_stalled" in report.stdout, report.stderr
+    assert not proxy_image.files_of(OPENSHIFT_USER)
+
+
+def test_a_new_volume_takes_a_mode_that_group_0_can_write_to(proxy_image):
+    assert list(proxy_image.config["Volumes"]) == [STATE]
+    found = Path(f"{proxy_image.root}{STATE}").stat()
+    assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == (2000, 0, 0o770)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "message"),
+    [
+        ([], {}, "Missing option '--upstream'"),
+        (["--help"], {"TMPDIR": "/usr"}, "/usr is not writable"),
+        (["--bad"], {"INFERPULSE_STATE_DIR": "/usr"}, "user 2000 cannot write to /usr"),
+    ],
+)
+def test_a_bad_start_names_its_cause(proxy_image, tmp_path, arguments, env, message):
+    with Container(proxy_image, tmp_path, arguments, env=env) as proxy:
+        assert proxy.process.wait(60) != 0
+        assert message in proxy.log
+
+
+def test_the_vllm_image_changes_no_package_but_opentelemetry(vllm_image):
+    (packages,) = vllm_image.root.glob("usr/local/lib/python*/dist-packages")
+    installed = {path.name for path in packages.glob("*.dist-info") if not path.is_symlink()}
+    assert "opentelemetry_sdk-1.45.1.dist-info" not in installed
+    others = {name.partition("-")[0] for name in installed if not name.startswith("opentelemetry")}
+    assert others == {"inferpulse", "dumb_init"}
+
+
+def test_the_vllm_image_stops_when_there_is_no_gpu(vllm_image, tmp_path):
+    env = {**NO_REPORTING, "CUDA_VISIBLE_DEVICES": ""}
+    with Container(vllm_image, tmp_path, [MODEL, *LOOPBACK], env=env, mounts=VLLM_MOUNTS) as server:
+        assert server.process.wait(240) != 0
+        assert "INFERPULSE_CPU_FALLBACK is off" in server.log
+
+
+def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm_image, tmp_path):
+    """With the variables of Compose's cpu profile, and a user that the image does not know."""
+    config = huggingface_hub.hf_hub_download(MODEL, "config.json")
+    huggingface_hub.snapshot_download(MODEL, allow_patterns=["*token*", "gen*.json", "vocab.json"])
+    variables = compose_config("cpu")["services"]["cpu"]["environment"]
+    env = {
+        **{name: value for name, value in variables.items() if value},
+        **NO_REPORTING,
+        "INFERPULSE_ENDPOINT": "",
+        "INFERPULSE_ADMIN_TOKEN": TOKEN,
+        "INFERPULSE_STALL_TIMEOUT": 1,
+        "PYTHONPATH": "/checkout",
+        "SCRIPTED_WORKER_DIR": "/tmp/worker",
+    }
+    (tmp_path / "tmp").mkdir()
+    worker = Controls(tmp_path / "tmp/worker")
+    (worker.folder / "steps").chmod(0o666)
+    model_folder = Path(config).parents[2]
+    model = Path("/model", Path(config).parent.relative_to(model_folder))
+    with Container(
+        vllm_image,
+        tmp_path,
+        [model, "--served-model-name", MODEL, *SCRIPTED, *LOOPBACK],
+        env=env,
+        user=f"{OPENSHIFT_USER}:0",
+        mounts=VLLM_MOUNTS,
+        ro=[f"{ROOT}/tests:/checkout/tests:ro", f"{model_folder}:/model:ro"],
+    ) as server:
+        server.wait_until_ready()
+        assert server.check_health().returncode == 0
+        assert server.state()["engine"]["hooks"] == "scheduler"
+        assert {process.uids().real for process in server.processes()} == {OPENSHIFT_USER}
+
+        with worker.frozen(after_steps=3):
+            stream = server.stream("/v1/completions", model=MODEL, prompt="Hi", max_tokens=20)
+            wait_until(lambda: list(server.state_dir.glob("incidents/*.json")), 60)
+            server.terminate()
+            wait_until(lambda: "draining" in server.health()[2])
+            # Had the signal reached the engine too, it would take no new work during the notice.
+            late = server.stream("/v1/completions", model=MODEL, prompt="Hi", max_tokens=2)
+        for response in (stream, late):
+            text = response.read().decode()
+            assert '"finish_reason":"length"' in text
+            assert text.endswith(frames.DONE)
+        assert server.process.wait(60) == 0, server.log[-6000:]
+    assert not vllm_image.files_of(OPENSHIFT_USER)
