@@ -10,15 +10,15 @@ _RECIPES = {
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="package", autouse=True)
 def builds(request, tmp_path_factory):
-    """The images that this run's tests ask for, built side by side."""
+    """The images that this run's tests ask for, built while the first tests run."""
     wanted = {name for test in request.session.items for name in test.fixturenames}
     stores = {name: Store(tmp_path_factory.mktemp(name)) for name in _RECIPES if name in wanted}
     with ThreadPoolExecutor() as pool:
         yield {name: pool.submit(_RECIPES[name], store) for name, store in stores.items()}
-    for store in stores.values():
-        store.empty()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Store.empty, stores.values()))
 
 
 @pytest.fixture

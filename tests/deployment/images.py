@@ -86,6 +86,8 @@ class Image:
         self.store, self.volumes = store, volumes
         self.config = json.loads(store.buildah("inspect", "--type=image", name))["Docker"]["config"]
         self.container = store.buildah("from", "--pull-never", name)
+        # buildah 1.28 may put the image's own volume over one that is mounted at the same place.
+        store.buildah("config", f"--volume={STATE}-", self.container)
         self.root = Path(store.buildah("mount", self.container))
 
     def files_of(self, user_id):

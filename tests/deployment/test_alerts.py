@@ -33,6 +33,8 @@ def first_tokens(fast, slow):
 
 OOM = ended("failed", "out_of_memory")
 GOOD, BAD = ended("completed", "stop"), ended("failed", "server_error")
+REFUSED, LEFT = ended("rejected", "bad_request"), ended("cancelled", "client_disconnected")
+ELSEWHERE = ended("completed", "stop", instance="b:8000")
 EXPORTER = series("inferpulse_exporter_up", exporter="otlp_traces")
 UP = series("up")
 
@@ -66,11 +68,11 @@ CASES = {
     "InferpulseHighFailureRate": [
         ("a tenth fails", {GOOD: "0+90x20", BAD: "0+10x20"}, 12, True),
         ("all time out", {ended("timed_out", "first_token_timeout"): "0+10x20"}, 12, True),
-        ("beside a busy node", {BAD: "0+9x20", ended("completed", "stop", instance="b"): "0+999x20"}, 12, True),
+        ("beside a busy node", {BAD: "0+9x20", ELSEWHERE: "0+999x20"}, 12, True),
         ("a fiftieth fails", {GOOD: "0+490x20", BAD: "0+10x20"}, 12, False),
         ("too few to judge", {GOOD: "0+1x20", BAD: "0+0.5x20"}, 12, False),
-        ("clients send nonsense", {GOOD: "0+9x20", ended("rejected", "bad_request"): "0+99x20"}, 12, False),
-        ("clients leave", {GOOD: "0+9x20", ended("cancelled", "client_disconnected"): "0+99x20"}, 12, False),
+        ("clients send nonsense", {GOOD: "0+9x20", REFUSED: "0+99x20"}, 12, False),
+        ("clients leave", {GOOD: "0+9x20", LEFT: "0+99x20"}, 12, False),
         ("no traffic", {GOOD: "50x20", BAD: "50x20"}, 12, False),
     ],
     "InferpulseSlowFirstToken": [
@@ -95,7 +97,7 @@ CASES = {
         ("it is loading its model", {UP: "0x20 1x9"}, 19, False),
         ("one scrape failed", {UP: "1 1 0 1 1"}, 2, False),
     ],
-}  # fmt: skip
+}
 
 
 def test_every_alert_is_tested_both_firing_and_quiet():

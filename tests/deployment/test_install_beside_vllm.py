@@ -1,4 +1,4 @@
-"""The installer's refusals, with real pip in a small environment. The image tests cover the rest."""
+"""The vLLM image's installer, with real pip in a small environment."""
 
 import subprocess
 import sys

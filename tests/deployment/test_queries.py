@@ -5,14 +5,13 @@ import json
 import re
 
 import httpx
-import pytest
 import yaml
 
 from tests.deployment.programs import ALERTS, DASHBOARD, DOCKER, alert_rules, program, render
 from tests.support import fake_nvml, frames
 from tests.support.servers import BIN, ProcessServer
 from tests.support.vllm_server import MODEL, SCRIPTED, VllmServer
-from tests.support.waiting import free_port, wait_until
+from tests.support.waiting import wait_until
 
 SCRAPE = "250ms"
 
