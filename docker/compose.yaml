@@ -1,6 +1,6 @@
 # The server, with traces, metrics, alerts and a dashboard. Choose one profile:
-#   docker compose -f docker/compose.yaml --profile gpu up --build
-#   docker compose -f docker/compose.yaml --profile cpu up --build
+#   docker compose -f docker/compose.yaml --profile gpu up
+#   docker compose -f docker/compose.yaml --profile cpu up
 name: inferpulse
 
 x-environment: &environment

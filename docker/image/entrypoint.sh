@@ -4,17 +4,16 @@ set -eu
 
 host="" port="" scheme=http previous=""
 for word in "$@"; do
-    case "$previous=$word" in
-        --host=*) host=$word ;;
-        --port=*) port=$word ;;
+    case "$previous" in
+        --host) host=$word ;;
+        --port) port=$word ;;
     esac
     case "$word" in
         --host=*) host=${word#*=} ;;
         --port=*) port=${word#*=} ;;
         --ssl[-_]certfile*) scheme=https ;;
     esac
-    previous=${word%%=*}
-    [ "$previous" = "$word" ] || previous=""
+    previous=$word
 done
 # With no arguments at all, the command's own message says what is missing.
 if [ $# -gt 1 ]; then

@@ -97,6 +97,10 @@ CASES = {
         ("it is loading its model", {UP: "0x20 1x9"}, 19, False),
         ("one scrape failed", {UP: "1 1 0 1 1"}, 2, False),
     ],
+    "InferpulseNotScraped": [
+        ("the job has another name", {series("up", job="vllm"): "1x20"}, 16, True),
+        ("a target is down", {UP: "0x20"}, 16, False),
+    ],
 }
 
 
@@ -121,8 +125,8 @@ def promtool_test(tmp_path, inputs, **expectation):
     ],
 )
 def test_an_alert_fires_once_or_stays_quiet(tmp_path, alert, inputs, minute, fires):
-    query = f'count by (instance) (ALERTS{{alertname="{alert}", alertstate="firing"}})'
-    samples = [{"labels": '{instance="a:8000"}', "value": 1}] if fires else []
+    query = f'count by (job) (ALERTS{{alertname="{alert}", alertstate="firing"}})'
+    samples = [{"labels": '{job="inferpulse"}', "value": 1}] if fires else []
     expected = {"expr": query, "eval_time": f"{minute}m", "exp_samples": samples}
     promtool_test(tmp_path, inputs, promql_expr_test=[expected])
 

@@ -107,6 +107,18 @@ def test_a_new_volume_takes_a_mode_that_group_0_can_write_to(proxy_image):
     assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == (2000, 0, 0o770)
 
 
+def test_the_build_takes_only_what_it_needs_from_the_checkout(proxy_image):
+    copied = {path.name for path in (proxy_image.root / "usr/src/inferpulse").iterdir()}
+    assert copied == {
+        "README.md",
+        "app",
+        "constraints.txt",
+        "docker",
+        "middleware",
+        "pyproject.toml",
+    }
+
+
 @pytest.mark.parametrize(
     ("arguments", "env", "message"),
     [
@@ -138,8 +150,10 @@ def test_the_vllm_image_stops_when_there_is_no_gpu(vllm_image, tmp_path):
 
 def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm_image, tmp_path):
     """With the variables of Compose's cpu profile, and a user that the image does not know."""
-    config = huggingface_hub.hf_hub_download(MODEL, "config.json")
-    huggingface_hub.snapshot_download(MODEL, allow_patterns=["*token*", "gen*.json", "vocab.json"])
+    no_weights = ["*config.json", "tokenizer.json"]
+    huggingface_hub.snapshot_download(
+        MODEL, allow_patterns=no_weights, local_dir=tmp_path / "model"
+    )
     variables = compose_config("cpu")["services"]["cpu"]["environment"]
     env = {
         **{name: value for name, value in variables.items() if value},
@@ -153,16 +167,14 @@ def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm
     (tmp_path / "tmp").mkdir()
     worker = Controls(tmp_path / "tmp/worker")
     (worker.folder / "steps").chmod(0o666)
-    model_folder = Path(config).parents[2]
-    model = Path("/model", Path(config).parent.relative_to(model_folder))
     with Container(
         vllm_image,
         tmp_path,
-        [model, "--served-model-name", MODEL, *SCRIPTED, *LOOPBACK],
+        ["/model", "--served-model-name", MODEL, *SCRIPTED, *LOOPBACK],
         env=env,
         user=f"{OPENSHIFT_USER}:0",
         mounts=VLLM_MOUNTS,
-        ro=[f"{ROOT}/tests:/checkout/tests:ro", f"{model_folder}:/model:ro"],
+        ro=[f"{ROOT}/tests:/checkout/tests:ro", f"{tmp_path}/model:/model:ro"],
     ) as server:
         server.wait_until_ready()
         assert server.check_health().returncode == 0

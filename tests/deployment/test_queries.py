@@ -36,10 +36,10 @@ class Prometheus(ProcessServer):
             folder,
         )
 
-    def query(self, expression):
+    def query(self, expression, **options):
         """The samples that are numbers."""
         with contextlib.suppress(httpx.TransportError):
-            response = self.http.post("/api/v1/query", data={"query": expression})
+            response = self.http.post("/api/v1/query", data={"query": expression, **options})
             if response.status_code != 503:  # it is still starting
                 assert response.status_code == 200, (expression, response.text)
                 return [s for s in response.json()["data"]["result"] if s["value"][1] != "NaN"]
@@ -146,4 +146,5 @@ def test_every_alerts_query_is_empty_on_a_healthy_node_and_finds_a_real_fault(
         collector.mode = "accept"
         node.close()
         expect("Down")
+        assert prometheus.query(queries.pop("InferpulseNotScraped"), time="2020-01-01T00:00:00Z")
     assert not queries

@@ -104,3 +104,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer."
           description: "If it crashed, `inferpulse report` on its state folder says why."
+
+      # Without a target, every other rule is silent.
+      - alert: InferpulseNotScraped
+        expr: absent(up{job="inferpulse"})
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Prometheus has no target in the job {{ $labels.job }}."
+          description: "Either no pod is running, or the scrape configuration does not find them."
