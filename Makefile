@@ -11,7 +11,7 @@ INSTALL := $(UV) pip install --compile-bytecode
 export VLLM_NO_USAGE_STATS ?= 1
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 
-.PHONY: run test lint bench reference lock
+.PHONY: run test lint bench soak fuzz reference lock
 
 run: .venv/ready ## Serve MODEL on 127.0.0.1; pass vLLM flags in FLAGS
 	@$(BIN)/inferpulse serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(FLAGS)
@@ -31,6 +31,12 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
+soak: .venv/ready ## Mixed requests under faults, on loopback; REQUESTS=N changes the 100,000
+	$(BIN)/python -m soak $(REQUESTS)
+
+fuzz: .venv/ready ## Fuzz the stream and journal parsers, for a minute each
+	$(BIN)/python -m fuzz $(ONLY)
+
 reference: .venv/ready ## Rewrite the generated parts of docs/
 	$(BIN)/python scripts/write_reference.py
 
@@ -49,7 +55,7 @@ $(UV):
 .venv/ready: pyproject.toml constraints.txt | $(UV)
 	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB; compiling it takes a minute or two)"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	@$(INSTALL) --python .venv -c constraints.txt -e '.[vllm,training]' --group dev
+	@$(INSTALL) --python .venv -c constraints.txt -e '.[vllm,training,ray]' --group dev
 	@touch $@
 
 .venv-newest/ready: pyproject.toml constraints-newest.txt | $(UV)

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from inferpulse.state_dir import open_state_dir, staged_file
@@ -23,7 +24,8 @@ def load_or_create_token(state_dir: Path | None) -> tuple[str, Path]:
             except OSError:  # some volumes have no hard links
                 staged.rename(path)
     if path.stat().st_mode & 0o077:
-        path.chmod(0o600)
+        with suppress(PermissionError):  # another user's, on a volume that a group shares
+            path.chmod(0o600)
     token = path.read_text(encoding="utf-8-sig", errors="replace").strip()
     if not token:
         raise OSError(f"{path} is empty; delete it to get a new token")

@@ -21,7 +21,7 @@ from inferpulse.export.console import Fields, serving_fields
 from inferpulse.export.device_metrics import collect_devices
 from inferpulse.export.exports import Exports
 from inferpulse.export.incidents import Incidents
-from inferpulse.export.node_metrics import collect_node, count_requests
+from inferpulse.export.node_metrics import collect_node, count_requests, date_incidents
 from inferpulse.export.request_metrics import RequestMetrics
 from inferpulse.export.series import Series
 from inferpulse.export.sources import Sources
@@ -201,6 +201,7 @@ class Runtime:
             *count_requests(self.state.books()),
             *self.metrics.collect(),
             *collect_node(self.node, self.cache_counts(), self.pipeline),
+            date_incidents(self.incidents.listed.values()),
         ]
 
     def _console_fields(self) -> tuple[Fields, Fields]:

@@ -1,12 +1,13 @@
 """Metrics that are read from the node's state when someone asks."""
 
-from collections.abc import Mapping
-from typing import get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
 
 from inferpulse.events.codes import Condition, Status
 from inferpulse.events.self_report import SelfReport
 from inferpulse.events.state import Books
-from inferpulse.export.series import Metric, Series, known
+from inferpulse.export.incident_summary import CAUSES
+from inferpulse.export.series import Labels, Metric, Series, known
 from inferpulse.node.controller import Node
 
 
@@ -36,6 +37,23 @@ EVENTS = _counter("events", "Events published.")
 COALESCED = _counter("events_coalesced", "Progress updates superseded before being published.")
 DROPPED = _counter("events_dropped", "Events that a reader lost, or that were limited.", "class")
 ERRORS = _counter("internal_errors", "Errors in inferpulse or in a subscriber.", "site")
+LAST_INCIDENT = Metric(
+    "inferpulse.last_incident_timestamp",
+    "gauge",
+    "s",
+    "Unix time of the newest incident in `state_dir`, an earlier run's too.",
+    ("cause",),
+)
+
+
+def date_incidents(listed: Iterable[Mapping[str, Any]]) -> Series:
+    """A fault that ends the process is seldom scraped, so the next process tells of it."""
+    newest: dict[Labels, float] = {}
+    for entry in listed:
+        cause, time = entry["cause"], entry["time"]
+        if cause in CAUSES.values() and isinstance(time, int | float):
+            newest[cause,] = max(time, newest.get((cause,), time))
+    return Series(LAST_INCIDENT, newest)
 
 
 def count_requests(books: Books) -> list[Series]:

@@ -13,12 +13,14 @@ groups:
           description: "`inferpulse report` shows the stuck requests. Restart the node if it does not recover."
 
       # A success clears the condition, maybe between two scrapes, so failed requests count too.
-      # Their series begins with the first of them, which increase() cannot see.
+      # Their series begins with the first of them, which increase() cannot see. An OOM that
+      # ends the process shows only in the next one's incidents, so that gets time to start.
       - alert: InferpulseOutOfMemory
         expr: |
-          count without (condition, outcome, reason) (
+          count without (cause, condition, outcome, reason) (
             max_over_time(inferpulse_node_condition{job="inferpulse", condition="out_of_memory"}[10m]) == 1
             or increase(inferpulse_requests_total{job="inferpulse", reason="out_of_memory"}[10m]) > 0
+            or time() - inferpulse_last_incident_timestamp_seconds{job="inferpulse", cause="out_of_memory"} < 1800
             or (
               max_over_time(inferpulse_requests_total{job="inferpulse", reason="out_of_memory"}[10m]) > 0
               unless max_over_time(inferpulse_requests_total{job="inferpulse", reason="out_of_memory"}[5m] offset 10m)
@@ -27,7 +29,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} ran out of memory in the last 10 minutes."
+          summary: "{{ $labels.instance }} has run out of memory."
           description: "`inferpulse report` shows which memory it was, and the requests in flight."
 
       - alert: InferpulseDeviceFault
