@@ -12,8 +12,9 @@ from benchmarks.report import row, target
 from benchmarks.rounds import answer_rounds, contenders, resident_bytes
 
 MANY, FEW = 5000, 500
-ROUNDS = 7
-CHUNKS = 400_000
+ROUNDS = 4
+# The same for both, since some of the work is by the second. 5,000 streams then fill half a core.
+STEPS, STEP_S = 30, 0.2
 WARM_UP_CHUNKS = 4
 
 
@@ -48,8 +49,10 @@ def contend(name: str) -> None:
         calls = [asyncio.create_task(call(app, chunks)) for _ in range(streams)]
         for _ in range(WARM_UP_CHUNKS):
             await pace.step(streams)
-        began = time.process_time()
-        for _ in range(steps):
+        gc.collect()  # or the opening would decide whether a full collection falls in the round
+        began, started = time.process_time(), time.monotonic()
+        for step in range(steps):
+            await asyncio.sleep(started + step * STEP_S - time.monotonic())
             await pace.step(streams)
         took, held = time.process_time() - began, resident_bytes() - before
         await pace.step(streams)
@@ -65,13 +68,13 @@ def run() -> None:
     with contenders(__name__, ["bare", "inferpulse"]) as rounds:
         sizes = {}
         for name, run_round in rounds.items():
-            run_round(10, 10)
+            run_round(10, 1)
             # Only the first time, since freed memory is used again.
-            sizes[name] = run_round(MANY, CHUNKS // MANY)[0]
+            sizes[name] = run_round(MANY, STEPS)[0]
         for _ in range(ROUNDS):
             for streams in (FEW, MANY):
                 for name, run_round in rounds.items():
-                    costs[name, streams].append(run_round(streams, CHUNKS // streams)[1])
+                    costs[name, streams].append(run_round(streams, STEPS)[1])
 
     def median(name: str, streams: int) -> float:
         return statistics.median(costs[name, streams])
@@ -84,13 +87,7 @@ def run() -> None:
         row(
             f"added to a chunk, {streams} streams", f"{added[streams] * 1e6:.2f} µs (to {bare:.2f})"
         )
-    row(f"added at {MANY} / at {FEW}", f"{added[MANY] / added[FEW]:.2f}")
-    row(
-        f"the bare app's own, at {MANY} / at {FEW}",
-        f"{median('bare', MANY) / median('bare', FEW):.2f}",
-    )
-    shares = [added[streams] / median("bare", streams) for streams in (FEW, MANY)]
-    target("the first ratio / the second", shares[1] / shares[0], 1.1)
+    target(f"added at {MANY} / at {FEW}", added[MANY] / added[FEW], 1.1)
 
 
 if __name__ == "__main__":

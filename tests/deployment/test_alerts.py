@@ -20,6 +20,10 @@ def ended(outcome, reason, **labels):
     return series("inferpulse_requests_total", outcome=outcome, reason=reason, **labels)
 
 
+def incident(cause):
+    return series("inferpulse_last_incident_timestamp_seconds", cause=cause)
+
+
 def device(state, **labels):
     return series("hw_status", hw_id="GPU-0", hw_state=state, **labels)
 
@@ -52,6 +56,9 @@ CASES = {
         ("a later one", {OOM: "1x30 2x20"}, 35, True),
         ("the process then died", {OOM: "_ _ 3 stale"}, 8, True),
         ("seen both ways", {condition("out_of_memory"): "0 1 0x20", OOM: "_ 1 2x20"}, 5, True),
+        ("an earlier process had it", {incident("out_of_memory"): "_x9 60x40"}, 15, True),
+        ("an earlier process, long ago", {incident("out_of_memory"): "_x9 60x40"}, 45, False),
+        ("another kind of incident", {incident("engine_dead"): "_x9 60x40"}, 15, False),
         ("long ago", {condition("out_of_memory"): "0 1 0x20", OOM: "_ 1x20"}, 15, False),
         ("long ago, and a scrape failed", {OOM: "1x19 stale 1x20"}, 30, False),
         ("other failures", {condition("out_of_memory"): "0x9", BAD: "0+5x9"}, 5, False),

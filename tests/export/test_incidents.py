@@ -46,6 +46,8 @@ def test_a_lost_device_leaves_the_requests_events_and_readings_and_the_next_star
     assert str(path) in warning
     third = serve(state_dir=tmp_path, devices="off")
     assert wait_until(lambda: third.state()["incidents"])[0]["cause"] == "device_lost"
+    when = third.metric("inferpulse_last_incident_timestamp_seconds", cause="device_lost")
+    assert when == incident["time"]
     assert not third.events.of("warning_raised")
 
 

@@ -88,7 +88,18 @@ class Patcher:
                 run(after, (result, *args), kwargs)
             return result
 
-        chosen = async_wrapper if inspect.iscoroutinefunction(original) else wrapper
+        def after_only(*args: Any, **kwargs: Any) -> Any:
+            """For the hooks that run at every step, where each further call shows."""
+            result = original(*args, **kwargs)
+            try:
+                after(result, *args, **kwargs)  # type: ignore[misc]
+            except Exception as error:
+                on_error(target, error)
+            return result
+
+        chosen = after_only if after and not (before or failed) else wrapper
+        if inspect.iscoroutinefunction(original):
+            chosen = async_wrapper
         try:
             setattr(owner, name, functools.wraps(original)(chosen))
         except (AttributeError, TypeError):

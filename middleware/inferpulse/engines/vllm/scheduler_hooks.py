@@ -16,7 +16,7 @@ from inferpulse.engines.vllm.carrier import Fact, make_sender
 from inferpulse.engines.vllm.patching import Patcher
 from inferpulse.events.faults import Faults
 
-SAMPLE_INTERVAL_S = 0.1
+SAMPLE_INTERVAL_S = 0.2
 
 
 class SchedulerHooks:
@@ -182,17 +182,19 @@ class SchedulerHooks:
 
     def _flush(self, now: float) -> None:
         """Send the facts, each batch with a sample of the load that also counts the steps."""
-        self._counts = self._scheduler.get_request_counts()
-        usage = self._scheduler.get_kv_cache_usage()
-        steps, self._step_times = self._step_times, []
-        times = (len(steps), sum(steps), min(steps), max(steps)) if steps else None
-        sample = ("sample", None, now, times, *self._counts, usage, self._evicted)
-        if steps:
+        self._counts = counts = self._scheduler.get_request_counts()
+        usage, times = self._scheduler.get_kv_cache_usage(), None
+        if steps := self._step_times:
+            times = len(steps), sum(steps), min(steps), max(steps)
             self._sample_due = now + SAMPLE_INTERVAL_S
+            steps.clear()
+        sample = ("sample", None, now, times, *counts, usage, self._evicted)
         self._evicted = 0
-        pending, self._pending = self._pending, defaultdict(list)
-        for client in self.clients:
-            self._send(client, [sample, *pending[client]])
+        try:
+            for client in self.clients:
+                self._send(client, [sample, *self._pending.get(client, ())])
+        finally:
+            self._pending.clear()
 
 
 def _raised_in_step(error: BaseException | None) -> bool:

@@ -1,0 +1,87 @@
+"""What must be true when it is over. Each check yields the problems that it finds."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from inferpulse.export.journal_reader import JournalReader
+from soak.client import Answer
+from soak.mix import Plan
+from tests.support.servers import ProcessServer
+from tests.support.waiting import wait_until
+
+_REFUSALS = {429: ("overloaded",), 503: ("draining", "unavailable")}
+_DEADLINES = ("timed_out queue_timeout", "timed_out request_timeout", "timed_out drain_timeout")
+_OUR_ERROR = re.compile(rb"did not finish in time|drained before|waited too long")
+
+
+class Seen(NamedTuple):
+    """What a client made of its request, and the endings that agree with that."""
+
+    what: str
+    endings: tuple[str, ...]
+
+
+def judge(plan: Plan, got: Answer, unwrapped: Answer | None) -> Seen:
+    if got == unwrapped:
+        # A deadline can pass while the last bytes of an answer that breaks off are on their way.
+        return Seen(
+            "served as by the unwrapped app", plan.outcomes + (() if got.whole else _DEADLINES)
+        )
+    if got.status in (429, 503, 504) and _OUR_ERROR.search(got.body):
+        return Seen("timed out before any answer", _DEADLINES)
+    if got.status in _REFUSALS:
+        return Seen("refused", tuple(f"rejected {reason}" for reason in _REFUSALS[got.status]))
+    if plan.leaves:
+        unread = ("rejected", *_DEADLINES) if got.status is None else _DEADLINES
+        return Seen("left", ("cancelled client_disconnected", *unread))
+    if got.status == 200 and (not got.whole or _OUR_ERROR.search(got.body[-400:])):
+        frames = re.split(rb"(?<=\n)(?=event: error|data: |\{)", got.body)
+        served = b"".join(frames[:-2] if got.whole else frames)
+        if unwrapped is None or unwrapped.body.startswith(served):
+            return Seen("cut off", _DEADLINES)
+    return Seen(f"{plan.kind} request {plan.body[:200]!r} got {got}", ())
+
+
+def each_request(seen: dict[str, Seen], endings: dict[str, list[str]]) -> Iterator[str]:
+    for client_id, (what, allowed) in seen.items():
+        found = endings.get(client_id, [])
+        if len(found) != 1 or not found[0].startswith(allowed):
+            yield f"request {client_id}: {what}, and its outcomes are {found}"
+
+
+def books(node: ProcessServer, sent: int, endings: dict[str, list[str]]) -> Iterator[str]:
+    outcomes = Counter(ending.split()[0] for found in endings.values() for ending in found)
+    state = node.state()
+    if +Counter(state["totals"]) != {"received": sent, **outcomes} or state["in_flight"]:
+        yield f"{sent} were sent and ended as {outcomes}, but the totals are {state['totals']}"
+    for outcome, count in outcomes.items():
+        if (scraped := node.metric("inferpulse_requests_total", outcome=outcome)) != count:
+            yield f"{count} {outcome}, but /metrics has {scraped}"
+    if errors := state["events"]["internal_errors"].keys() - {"subscriber"}:
+        yield f"inferpulse had errors of its own in {errors}: {node.log[-2000:]}"
+
+
+def census(node: ProcessServer) -> dict[str, int]:
+    return dict(node.http.get("/soak/census").json())
+
+
+def leaks(node: ProcessServer, before: dict[str, int]) -> Iterator[str]:
+    def grown() -> list[str]:
+        now = census(node)
+        return [
+            f"{name} went from {n} to {now[name]}" for name, n in before.items() if now[name] > n
+        ]
+
+    with suppress(TimeoutError):
+        wait_until(lambda: not grown(), 30)
+    yield from grown()
+
+
+def journal(reader: JournalReader) -> Iterator[str]:
+    kinds = [event["kind"] for event in reader]
+    if kinds[-1:] != ["node_stopped"]:
+        yield f"the journal ends with {kinds[-3:]}"
+    yield from map(str, reader.problems)

@@ -1,0 +1,62 @@
+"""A client that keeps every byte that it got, also of an answer that broke off."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import h11
+
+from soak.mix import Plan
+
+_VARYING_HEADERS = (b"date", b"x-pulse-request-id")
+
+
+@dataclass
+class Answer:
+    status: int | None = None
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    body: bytes = b""
+    whole: bool = False
+
+
+class Client:
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def ask(self, plan: Plan, client_id: str) -> Answer:
+        self._connection = self._connection or await asyncio.open_connection(
+            "127.0.0.1", self._port
+        )
+        (reader, writer), http, answer = self._connection, h11.Connection(h11.CLIENT), Answer()
+        headers = {"host": "x", "x-request-id": client_id, "content-length": str(len(plan.body))}
+        head = http.send(
+            h11.Request(method="POST", target=plan.path, headers=list(headers.items()))
+        )
+        request = head + http.send(h11.Data(plan.body)) + http.send(h11.EndOfMessage())
+        writer.write(request[:-5] if plan.leaves == "during the upload" else request)
+        with suppress(h11.RemoteProtocolError, ConnectionError):
+            while not (answer.whole or _has_left(plan, answer)):
+                event = http.next_event()
+                if event is h11.NEED_DATA:
+                    http.receive_data(await reader.read(65536))
+                elif isinstance(event, h11.Response):
+                    answer.status = event.status_code
+                    answer.headers = [h for h in event.headers if h[0] not in _VARYING_HEADERS]
+                elif isinstance(event, h11.Data):
+                    answer.body += event.data
+                else:
+                    answer.whole = True
+        # The server closes the connection after an exception, and without saying so.
+        if not (answer.whole and answer.status == 200 and plan.outcomes):
+            self.close()
+        return answer
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection[1].close()
+        self._connection = None
+
+
+def _has_left(plan: Plan, answer: Answer) -> bool:
+    return plan.leaves is not None and (plan.leaves != "after the headers" or bool(answer.status))
