@@ -1,0 +1,159 @@
+"""Runs a page's commands against real nodes. Each port on the page becomes a free one."""
+
+import os
+import re
+import shutil
+import subprocess
+from urllib.parse import urlsplit
+
+import yaml
+
+from inferpulse_app.exits import Exit
+from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_here
+from tests.docs import dry_runs
+from tests.proxy.tiny_model import write_model
+from tests.support.frames import DONE, STOP, TOKEN
+from tests.support.servers import BIN, ROOT, ProcessServer
+from tests.support.waiting import free_port, wait_until
+
+EVERY_PHASE = [
+    {"hook": "tokenization_started"},
+    {"hook": "tokenization_completed", "prompt_tokens": 194},
+    {"hook": "queued", "ahead": 4},
+    {"hook": "prefill_started", "prompt_tokens": 194, "cached_tokens": 0},
+    {"hook": "tokens", "n": 1},
+    TOKEN,
+    {"hook": "preempted", "kv_usage": 1.0},
+    {"hook": "resumed"},
+    {"hook": "tokens", "n": 109},
+    STOP,
+    DONE,
+]
+
+
+def labels_in(shown):
+    """What a sample of output has apart from its data: column heads and each line's first word."""
+    return {*re.findall(r"\b[A-Z]{2,}\b", shown), *re.findall(r"(?m)^[A-Za-z]+\b(?!:\d)", shown)}
+
+
+class Terminal:
+    def __init__(self, serve, folder, resources):
+        self.serve, self.folder, self.resources = serve, folder, resources
+        self.ports, self._node = {}, None
+
+    @property
+    def node(self):
+        """As a user starts it: with a generated token, in the home folder."""
+        if self._node is None:
+            self._node = self.serve(admin_token=None, journal_dir=self.folder / "journal")
+            self.token = (self.folder / ".local/state/inferpulse/admin-token").read_text().strip()
+            self._node.admin.headers["authorization"] = f"Bearer {self.token}"
+            self.ports["8000"] = self._node.port
+        return self._node
+
+    def moved(self, text):
+        def free(port):
+            return str(self.ports.setdefault(port[0], free_port()))
+
+        return re.sub(r"\b8\d{3}\b", free, text)
+
+    def shell(self, command):
+        assert self.node.health()[0] == 200
+        line = self.moved(command.line)
+        hosts = re.findall(r"([\w.-]+):(\d+)", line)
+        assert hosts == [("localhost", str(self.node.port))], "it must name the node, and no other"
+        options = {"capture_output": True, "text": True, "timeout": 60, "check": True}
+        return subprocess.run(["sh", "-c", line], env={**os.environ, "no_proxy": "*"}, **options)
+
+    def curl(self, command):
+        assert '"status":"accepting"' in self.shell(command).stdout
+
+    def echo(self, command):
+        link = urlsplit(self.shell(command).stdout.strip())
+        assert link.fragment == f"token={self.token}"
+        assert "<title>" in self.node.http.get(link.path).raise_for_status().text
+
+    def _start(self, program, arguments):
+        port = self.moved(arguments[arguments.index("--port") + 1])
+        server = ProcessServer([program, *map(self.moved, arguments)], self.folder, port=int(port))
+        return self.resources.enter_context(server).wait_until_ready(60)
+
+    def llama_server(self, command):
+        name, *arguments = command.words
+        program = shutil.which(name, path=f"{ROOT}/.tools/llama.cpp/bin:{os.environ['PATH']}")
+        assert program, f"{name} is missing: run scripts/install-test-programs.sh"
+        write_model(self.folder / arguments[arguments.index("--model") + 1])
+        self._start(program, [*arguments, "--offline", "--threads", "1", "--ctx-size", "256"])
+
+    def inferpulse(self, command):
+        name, *arguments = command.words[1:]
+        given = dry_runs.parse_ours(name, *arguments)
+        if name == "serve":
+            return dry_runs.serve(command)
+        if name in ("proxy", "tail"):
+            return getattr(self, f"_{name}")(command, arguments)
+        self._play_requests(given.get("any_id") or "chat")
+        expected = 0
+        if name == "report":
+            self._crash()
+        elif given.get("urls"):
+            expected = self._start_fleet(given["urls"])
+            arguments = map(self.moved, arguments)
+        else:
+            assert not given.get("url"), "only `top` may name a node"
+            arguments += ["--url", self.node.url]
+        result = run_here(name, *arguments, INFERPULSE_ADMIN_TOKEN=None, TZ="UTC")
+        assert result.code == expected, result
+        missing = labels_in(command.shown) - set(re.findall(r"\w+", result.out))
+        assert not missing, result.out
+        return None
+
+    def _play_requests(self, client_id):
+        node = self.node
+        if not node.state()["totals"]["received"]:
+            fail_request(node)
+        if node.health()[0] == 200:
+            headers = {"x-request-id": client_id}
+            node.ended(node.post(request_headers=headers, stream=True, script=EVERY_PHASE))
+
+    def _crash(self):
+        node = self.node
+        hold_request(node, "struck")
+        node.pulse.engine.died(RuntimeError())
+        wait_until(lambda: node.state()["incidents"], what="the incident")
+        node.open_gate("struck")
+        journal = (self.folder / "journal").glob
+        wait_until(
+            lambda: any("node_unavailable" in path.read_text() for path in journal("*.jsonl"))
+        )
+
+    def _start_fleet(self, urls):
+        """All but the last are up. Returns the exit code for that."""
+        for url in urls[:-1]:
+            self.ports[url.removeprefix("localhost:")] = self.serve(admin_token=None).port
+        self.ports[urls[-1].removeprefix("localhost:")] = self._refusing_port()
+        return Exit.NO_NODE
+
+    def _refusing_port(self):
+        return self.resources.enter_context(nothing_listening()).rpartition(":")[2]
+
+    def _proxy(self, command, arguments):
+        upstream = urlsplit(arguments[arguments.index("--upstream") + 1])
+        assert (upstream.hostname, str(upstream.port) in self.ports) == ("127.0.0.1", True)
+        proxy = self._start(BIN / "inferpulse", ["proxy", *arguments])
+        timeline = proxy.ended(proxy.post("/completion", prompt="a b c", n_predict=2))
+        assert timeline["outcome"] == "completed"
+        assert "llamacpp:" in proxy.http.get("/metrics").text
+
+    def _tail(self, command, arguments):
+        """The node is made to emit the events that the page shows, and they must read the same."""
+        node = self.node
+        lines = re.findall(r"(?m)\b[a-z_]+(?: \w+=\S+)+$", command.shown)
+        assert len(lines) == len(command.shown.splitlines()) > 0
+        for line in lines:
+            kind, *pairs = line.split()
+            node.pulse.emit(kind, **yaml.safe_load("\n".join(pairs).replace("=", ": ")))
+        arguments = [*arguments, "--replay", "--url", node.url]
+        with Running("tail", *arguments, INFERPULSE_ADMIN_TOKEN=None) as tail:
+            for line in lines:
+                tail.says(f" {line}\n")
