@@ -19,7 +19,7 @@ run: .venv/ready ## Serve MODEL on 127.0.0.1; pass vLLM flags in FLAGS
 test: .venv/ready .venv-newest/ready ## Everything under vLLM's FastAPI, then the middleware under the newest
 	@scripts/install-test-programs.sh
 	.venv-newest/bin/pytest -q tests/asgi
-	$(BIN)/pytest -q --require-every-kind
+	$(BIN)/pytest -q --require-every-kind -n 2 --dist loadgroup
 
 lint: .venv/ready
 	$(BIN)/ruff check .

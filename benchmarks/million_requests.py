@@ -44,7 +44,7 @@ def contend(name: str, collector: str, folder: str) -> None:
     if name == "inferpulse":
         import inferpulse
 
-        export = inferpulse.ExportConfig(endpoint=collector)
+        export = inferpulse.ExportConfig(endpoint=collector, sample_ratio=0.1)
         settings: Any = {"journal_dir": folder, "state_dir": folder, "app_health_path": None}
         app = inferpulse.Middleware(bare, inferpulse.Config(export=export, **settings))
         current_request = inferpulse.current_request

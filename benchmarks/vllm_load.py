@@ -19,8 +19,9 @@ from tests.support.vllm_server import HELLO, MODEL, PORTABLE, STOCK_COMMAND, Vll
 
 STREAMS = 64
 STEP_MS = 20
-ROUNDS = 10
-RAMP_S, ROUND_S = 2.0, 8.0
+ROUNDS = 30
+RAMP_S, ROUND_S = 1.5, 2.5
+LONE_REQUESTS = 300
 READING_S = 30.0
 FLAGS = (
     *("--worker-cls", "benchmarks.stamping_worker.StampingWorker", "--enforce-eager"),
@@ -29,6 +30,8 @@ FLAGS = (
 )
 _numbers = itertools.count()
 
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
 
 @dataclass
 class Tally:
@@ -36,32 +39,47 @@ class Tally:
     first_token_s: list[float] = field(default_factory=list)
 
 
+async def ask(connection: Connection, tally: Tally, max_tokens: int) -> None:
+    reader, writer = connection
+    body = json.dumps({"model": MODEL, "messages": HELLO, "max_tokens": max_tokens, "stream": True})
+    head = f"POST {PATH} HTTP/1.1\r\nHost: x\r\nX-Request-Id: r{next(_numbers)}\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    began: float | None = time.perf_counter()
+    writer.write((head + body).encode())
+    data = b""
+    while not data.endswith(b"0\r\n\r\n"):
+        data = await reader.read(65536)
+        assert data
+        # Each token is one word, and a chunk may hold several.
+        texts = (part.partition(b'"')[0] for part in data.split(b'"content":"')[1:])
+        if tokens := sum(text.count(b" ") for text in texts):
+            tally.tokens += tokens
+            if began is not None:
+                tally.first_token_s.append(time.perf_counter() - began)
+                began = None
+
+
 async def keep_asking(port: int, tally: Tally, chance: random.Random) -> None:
     await asyncio.sleep(chance.uniform(0, RAMP_S / 2))
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    connection = await asyncio.open_connection("127.0.0.1", port)
     try:
         while True:
             # Otherwise each request would arrive at the same point of a step.
             await asyncio.sleep(chance.uniform(0, STEP_MS / 1000))
-            asked = {"model": MODEL, "messages": HELLO, "max_tokens": chance.randint(32, 96)}
-            body = json.dumps({**asked, "stream": True})
-            head = f"POST {PATH} HTTP/1.1\r\nHost: x\r\nX-Request-Id: r{next(_numbers)}\r\n"
-            head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-            began: float | None = time.perf_counter()
-            writer.write((head + body).encode())
-            data = b""
-            while not data.endswith(b"0\r\n\r\n"):
-                data = await reader.read(65536)
-                assert data
-                # Each token is one word, and a chunk may hold several.
-                texts = (part.partition(b'"')[0] for part in data.split(b'"content":"')[1:])
-                if tokens := sum(text.count(b" ") for text in texts):
-                    tally.tokens += tokens
-                    if began is not None:
-                        tally.first_token_s.append(time.perf_counter() - began)
-                        began = None
+            await ask(connection, tally, chance.randint(32, 96))
     finally:
+        connection[1].close()
+
+
+async def ask_in_turn(*ports: int) -> list[float]:
+    """Each server's median time to first token, with one request at a time between them."""
+    turns = [(await asyncio.open_connection("127.0.0.1", port), Tally()) for port in ports]
+    for _ in range(LONE_REQUESTS):
+        for connection, tally in turns:
+            await ask(connection, tally, 2)
+    for (_, writer), _ in turns:
         writer.close()
+    return [statistics.median(tally.first_token_s) for _, tally in turns]
 
 
 async def apply_load(port: int, seconds: float, seed: int) -> Tally:
@@ -104,7 +122,8 @@ def run() -> None:
     tallies: dict[str, list[Tally]] = defaultdict(list)
     with ExitStack() as stack:
         hooked = start(stack, "--middleware", "inferpulse.Middleware", engine_hooks=1)
-        servers = [("stock", start(stack)), ("inferpulse", hooked)]
+        stock = start(stack)
+        servers = [("stock", stock), ("inferpulse", hooked)]
         for _, server in servers:
             asyncio.run(apply_load(server.wait_until_ready().port, 1, 0))
         assert hooked.state()["engine"]["hooks"] == "scheduler"
@@ -112,20 +131,27 @@ def run() -> None:
             servers.reverse()
             for name, server in servers:
                 tallies[name].append(asyncio.run(apply_load(server.port, ROUND_S, seed)))
+        alone = asyncio.run(ask_in_turn(stock.port, hooked.port))
         read_at = asyncio.run(read_facts(hooked.port))
         stamps = dict(map(str.split, (hooked.folder / "scheduled").read_text().splitlines()))
         assert hooked.state()["events"]["internal_errors"] == {}
 
     rates, waits = {}, {}
     for name, rounds in tallies.items():
-        rates[name] = statistics.median(tally.tokens for tally in rounds) / ROUND_S
+        rates[name] = statistics.mean(tally.tokens for tally in rounds) / ROUND_S
         samples = [wait for tally in rounds for wait in tally.first_token_s]
         waits[name] = statistics.median(samples) * 1e3
         row(name, f"{rates[name]:.0f} tokens/s; first token {waits[name]:.1f} ms ({len(samples)})")
+    by_round = [
+        (statistics.median(ours.first_token_s) - statistics.median(theirs.first_token_s)) * 1e3
+        for ours, theirs in zip(tallies["inferpulse"], tallies["stock"], strict=True)
+    ]
     at_least("tokens a second, inferpulse / stock", rates["inferpulse"] / rates["stock"], 0.98)
     target(
         "added to the median time to first token", waits["inferpulse"] - waits["stock"], 1, " ms"
     )
+    row("its standard error, from the rounds", f"{statistics.stdev(by_round) / ROUNDS**0.5:.2f} ms")
+    row("added with one request at a time", f"{(alone[1] - alone[0]) * 1e3:.2f} ms")
     delays = [(at - float(stamps[name])) * 1e3 for name, at in read_at.items()]
     row(f"scheduler to reader, median of {len(delays)}", f"{statistics.median(delays):.2f} ms")
     target("scheduler to reader, p99", percentile(delays, 0.99), 20, " ms")

@@ -83,6 +83,8 @@ def soak(requests: int, folder: Path) -> list[str]:
         settings = {**SETTINGS, "endpoint": collector.endpoint, "journal_dir": folder / "journal"}
         node = ProcessServer(uvicorn("soak.server:soaked_app"), folder, env=env, **settings)
         stack.enter_context(node)
+        for client in (node.http, node.admin):  # or the census would count our own connections
+            client.headers["connection"] = "close"
         with ProcessServer(uvicorn("tests.support.scripted_app:create_app"), folder) as bare:
             node.wait_until_ready()
             wait_until(lambda: _listens(bare), 60)

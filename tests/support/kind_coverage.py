@@ -27,8 +27,15 @@ def pytest_configure():
     CapturedEvents._add = add_and_count
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    seen.update(getattr(node, "workeroutput", {}).get("kinds", ()))
+
+
 def pytest_sessionfinish(session):
-    if session.config.getoption("--require-every-kind") and AUTOMATIC - seen:
+    if hasattr(session.config, "workeroutput"):  # one of pytest-xdist's processes
+        session.config.workeroutput["kinds"] = sorted(seen)
+    elif session.config.getoption("--require-every-kind") and AUTOMATIC - seen:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 

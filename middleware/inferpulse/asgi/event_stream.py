@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import re
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -85,6 +86,7 @@ class _Stream:
     ) -> None:
         self._streams = streams
         self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         self._ready = asyncio.Event()
         self._closed = asyncio.Event()
         self._feed = make_feed(self._wake)
@@ -148,7 +150,10 @@ class _Stream:
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._ready.set)
+            if threading.get_ident() == self._thread:
+                self._ready.set()  # a turn sooner, and a busy loop's turns are long
+            else:
+                self._loop.call_soon_threadsafe(self._ready.set)
             if self._subscription.closed:
                 self._loop.call_soon_threadsafe(self._closed.set)
 

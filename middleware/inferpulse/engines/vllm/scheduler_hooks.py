@@ -34,6 +34,7 @@ class SchedulerHooks:
         # When the step in progress began; 0 while the engine is idle.
         self._step_began = 0.0
         self._sample_due = 0.0
+        self._sample_owed = False
         self._counts = (0, 0)
 
         patcher = Patcher(self._on_error)
@@ -62,8 +63,12 @@ class SchedulerHooks:
 
     def _on_schedule(self, output: Any, *_: Any, **__: Any) -> None:
         self._step_began = self._step_began or monotonic()
-        if not (output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs):
-            return
+        if output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs:
+            self._note_changes(output)
+        if self._pending or self._sample_owed:
+            self._flush(monotonic())
+
+    def _note_changes(self, output: Any) -> None:
         requests = self._scheduler.requests
         for new in output.scheduled_new_reqs:
             if new.req_id not in self._preempted:
@@ -76,8 +81,6 @@ class SchedulerHooks:
             del self._preempted[request_id]
         for request_id, inputs in output.scheduled_encoder_inputs.items():
             self._note(requests[request_id], "media_started", len(inputs))
-        if self._pending:
-            self._flush(monotonic())
 
     def _note_scheduled(self, request: Any, computed: int) -> None:
         scheduler, stats = self._scheduler, request.prefill_stats
@@ -96,7 +99,9 @@ class SchedulerHooks:
         now, counts = monotonic(), self._scheduler.get_request_counts()
         self._step_times.append(now - (self._step_began or now))
         self._step_began = now if counts[0] else 0.0
-        if self._pending or now >= self._sample_due or counts != self._counts:
+        self._sample_owed = now >= self._sample_due or counts != self._counts
+        # Facts must come before the step's tokens. A sample can follow them, if a step follows.
+        if self._pending or (self._sample_owed and not counts[0]):
             self._flush(now)
 
     def _note_prefill_chunks(self) -> None:
@@ -189,7 +194,7 @@ class SchedulerHooks:
             self._sample_due = now + SAMPLE_INTERVAL_S
             steps.clear()
         sample = ("sample", None, now, times, *counts, usage, self._evicted)
-        self._evicted = 0
+        self._evicted, self._sample_owed = 0, False
         try:
             for client in self.clients:
                 self._send(client, [sample, *self._pending.get(client, ())])
