@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from inferpulse.export.journal_reader import JournalReader
@@ -75,9 +74,10 @@ def leaks(node: ProcessServer, before: dict[str, int]) -> Iterator[str]:
             f"{name} went from {n} to {now[name]}" for name, n in before.items() if now[name] > n
         ]
 
-    with suppress(TimeoutError):
+    try:  # an export or an incident may be under way
         wait_until(lambda: not grown(), 30)
-    yield from grown()
+    except TimeoutError:
+        yield from grown() or ["something had grown each time that it was counted"]
 
 
 def journal(reader: JournalReader) -> Iterator[str]:

@@ -47,8 +47,8 @@ class Client:
                     answer.body += event.data
                 else:
                     answer.whole = True
-        # The server closes the connection after an exception, and without saying so.
-        if not (answer.whole and answer.status == 200 and plan.outcomes):
+        # Uvicorn closes the connection after an exception, even one that follows a whole answer.
+        if not (answer.whole and answer.status == 200) or plan.kind == "raising":
             self.close()
         return answer
 
