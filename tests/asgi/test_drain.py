@@ -1,4 +1,5 @@
 import concurrent.futures
+import subprocess
 
 import openai
 import pytest
@@ -106,6 +107,17 @@ def test_the_process_exits_even_if_its_event_loop_is_blocked(tmp_path):
         node.terminate()
         assert node.process.wait(30) == 1
         assert "still running" in node.log
+
+
+def test_an_idle_tls_client_does_not_cost_the_app_its_shutdown(tmp_path):
+    make_key = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -keyout key -out cert"
+    subprocess.run(make_key.split(), cwd=tmp_path, check=True, capture_output=True)
+    command = [*UVICORN, "--ssl-keyfile", "key", "--ssl-certfile", "cert"]
+    with ProcessServer([*command, "--timeout-keep-alive", "60"], tmp_path, drain_timeout=0) as node:
+        node.http.base_url = node.url.replace("http", "https")
+        node.wait_until_ready().terminate()
+        assert node.process.wait(30) in (0, -15)
+        assert "Application shutdown complete" in node.log
 
 
 def test_ctrl_c_is_not_held_up_by_an_open_event_stream(tmp_path):

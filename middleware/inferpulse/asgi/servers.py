@@ -18,6 +18,9 @@ class Server(Protocol):
 
     def stop(self) -> None: ...
 
+    def drop_closing_connections(self) -> None:
+        """An idle TLS client does not answer the goodbye, and the server waits 30 s for it."""
+
 
 class Uvicorn:
     """Also gunicorn's uvicorn worker. Uvicorn puts the earlier handler back when it ends."""
@@ -40,6 +43,9 @@ class Uvicorn:
 
     def stop(self) -> None:
         self._handle_exit(signal.SIGTERM, None)
+
+    def drop_closing_connections(self) -> None:
+        _abort_closing(self._handle_exit.__self__)
 
 
 class Vllm:
@@ -64,6 +70,15 @@ class Vllm:
         if getattr(config, "shutdown_timeout", 0) > self.ENGINE_EXIT_S and config is not None:
             config.shutdown_timeout = self.ENGINE_EXIT_S
         signal.raise_signal(signal.SIGINT)
+
+    def drop_closing_connections(self) -> None:
+        _abort_closing(self._server)
+
+
+def _abort_closing(uvicorn_server: Any) -> None:
+    for connection in list(uvicorn_server.server_state.connections):
+        if connection.transport.is_closing():
+            connection.transport.abort()
 
 
 def find_server(app_state: Any) -> Server | None:

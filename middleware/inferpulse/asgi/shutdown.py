@@ -77,6 +77,8 @@ class Shutdown:
             await self._finish(self._exit_by - time.monotonic() - SERVER_EXIT_S)
         finally:
             self._server.stop()
+            last_moment = self._exit_by - time.monotonic() - SERVER_EXIT_S
+            self._loop.call_later(max(last_moment, 0.25), self._server.drop_closing_connections)
 
     async def _drain_with_others(self, member: Member) -> bool:
         """Returns false once it is clear that the node goes on, as in a reload. Refusing requests

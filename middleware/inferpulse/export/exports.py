@@ -32,7 +32,7 @@ class Exports:
         self._journal: Journal | None = None
         self._console: Console | None = None
         self._console_timer: Timer | None = None
-        self._closed = False
+        self._closed = self._closes_at_exit = False
         if config.journal_dir is not None:
             self._journal = Journal(bus, self.health, config.journal_dir, config.journal_max_bytes)
             sources.requests.on_settled.append(self._journal.request_ended)
@@ -83,7 +83,9 @@ class Exports:
 
     def _close_at_exit(self) -> None:
         """For a server that sends no lifespan. By weak reference, so that a closed one is freed."""
-        atexit.register(_close_if_open, weakref.ref(self), os.getpid())
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
+            atexit.register(_close_if_open, weakref.ref(self), os.getpid())
 
     def _print(self) -> None:
         try:

@@ -9,7 +9,7 @@ from inferpulse.events.kinds.request import RequestExecutionStarted, RequestQueu
 from inferpulse.events.payload import Payload
 from inferpulse.requests import cache_use
 from inferpulse.requests.record import MAX_SEQUENCES, Record
-from inferpulse.requests.sequence import ENDINGS, TRANSITIONS, Sequence, Stage
+from inferpulse.requests.sequence import ALLOWED_IN, ENDINGS, Sequence, Stage
 
 CONTEXT_WARNING_SHARE = 0.9
 
@@ -246,7 +246,7 @@ def _admit_report(record: Record, at: float, index: int, report: str) -> Sequenc
         sequence = Sequence(index, prompt=index)
     if sequence.halted:
         return None
-    if (sequence.stage, report) not in TRANSITIONS:
+    if sequence.stage not in ALLOWED_IN[report]:
         late = sequence.stage is Stage.DONE
         violation(record, at, index, "after_finish" if late else "out_of_order", report)
         return None

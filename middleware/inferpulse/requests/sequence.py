@@ -19,15 +19,15 @@ _BEFORE_PREFILL = (Stage.NEW, Stage.QUEUED)
 _RUNNING = (Stage.PREFILL, Stage.DECODE)
 _UNFINISHED = (*_BEFORE_PREFILL, *_RUNNING)
 
-# (stage, report) -> next stage. An engine may skip stages; any other pair is a violation.
-TRANSITIONS: dict[tuple[Stage, str], Stage] = {
-    **{(stage, "queued"): Stage.QUEUED for stage in _BEFORE_PREFILL},
-    **{(stage, "prefill_started"): Stage.PREFILL for stage in _BEFORE_PREFILL},
-    (Stage.PREFILL, "prefill_progress"): Stage.PREFILL,
-    **{(stage, "preempted"): stage for stage in _RUNNING},
-    **{(stage, "resumed"): stage for stage in _RUNNING},
-    **{(stage, "tokens"): Stage.DECODE for stage in _UNFINISHED},
-    **{(stage, "finished"): Stage.DONE for stage in _UNFINISHED},
+# The stages in which each report may come. An engine may skip stages; all else is a violation.
+ALLOWED_IN: dict[str, tuple[Stage, ...]] = {
+    "queued": _BEFORE_PREFILL,
+    "prefill_started": _BEFORE_PREFILL,
+    "prefill_progress": (Stage.PREFILL,),
+    "preempted": _RUNNING,
+    "resumed": _RUNNING,
+    "tokens": _UNFINISHED,
+    "finished": _UNFINISHED,
 }
 
 # What engines call their endings, in our codes. `abort` and `error` are failures, not endings.
