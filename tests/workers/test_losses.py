@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import os
 import signal
 import threading
 
@@ -179,3 +180,42 @@ def test_a_worker_at_its_limit_of_requests_leaves_quietly_though_it_holds_a_stre
         other.admin.post("/pulse/drain")
         kinds = [event["kind"] for _, event in read_until(frames, "node_draining")]
         assert [kind for kind in kinds if kind.startswith(("node_", "gap"))] == ["node_draining"]
+
+
+def test_a_retiring_workers_checks_and_deadline_stay_its_own(tmp_path):
+    with crew(UVICORN, tmp_path) as (server, leaving, staying):
+        gate = tmp_path / "go"
+        running = leaving.begin(script=[ANSWER[0], {"file": str(gate)}, *ANSWER]).getresponse()
+        os.kill(leaving.pid, signal.SIGTERM)
+        wait_until(lambda: "Shutting down" in server.log)
+        (tmp_path / f"broken-{leaving.pid}").touch()
+        wait_until(lambda: staying.state()["node"]["failed_checks"])
+        assert staying.health()[0] == 200
+
+        frames = staying.events("kind=request_timed_out,request_completed")
+        staying.admin.post("/pulse/drain?timeout=2").raise_for_status()
+        staying.admin.delete("/pulse/drain").raise_for_status()
+        resumed_at = staying.state()["time"]
+        wait_until(lambda: staying.state()["time"] > resumed_at + 2.5)
+        gate.touch()
+        assert next(frames)[1]["kind"] == "request_completed"
+        assert running.read().endswith(b"[DONE]\n\n")
+
+
+def test_a_stop_just_after_a_worker_was_replaced_is_still_a_drain(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, signal\n"
+        "from tests.workers.app import steerable_app\n"
+        "if os.path.exists('load-for-ever'):\n"
+        "    open('loading', 'w').close(), signal.pause()\n"
+    )
+    command = [str(word).replace("tests.workers.app", "slow") for word in GUNICORN]
+    with crew(command, tmp_path) as (server, victim, busy):
+        running = busy.begin().getresponse()
+        (tmp_path / "load-for-ever").touch()
+        victim.kill()
+        wait_until((tmp_path / "loading").exists)
+        server.terminate()
+        wait_until(lambda: busy.health()[1] == "draining")
+        busy.open_gate("go")
+        assert running.read().endswith(b"[DONE]\n\n")

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from inferpulse.asgi.responses import HttpError, Query
 from inferpulse.events.catalogue import FAMILIES, find_kind
+from inferpulse.events.clock import call_on
 from inferpulse.events.event import Event
 from inferpulse.events.feed import Feed, Wish
 from inferpulse.events.subscription import Filter
@@ -149,13 +150,12 @@ class _Stream:
         await asyncio.sleep(LAST_WORDS_S)
 
     def _wake(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            if threading.get_ident() == self._thread:
-                self._ready.set()  # a turn sooner, and a busy loop's turns are long
-            else:
-                self._loop.call_soon_threadsafe(self._ready.set)
-            if self._subscription.closed:
-                self._loop.call_soon_threadsafe(self._closed.set)
+        if threading.get_ident() == self._thread and self._loop.is_running():
+            self._ready.set()  # a turn sooner, and a busy loop's turns are long
+        else:
+            call_on(self._loop, self._ready.set)
+        if self._subscription.closed:
+            call_on(self._loop, self._closed.set)
 
 
 async def wait_for_disconnect(receive: Receive) -> None:

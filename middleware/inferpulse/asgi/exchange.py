@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from inferpulse.asgi.inbox import Inbox
 from inferpulse.asgi.outbox import CLIENT_LEFT, Outbox
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
-from inferpulse.events.clock import Timer
+from inferpulse.events.clock import Timer, call_on
 from inferpulse.events.codes import FailReason, TimeoutReason
 from inferpulse.events.text import clean_text
 from inferpulse.node.admission import Ticket
@@ -300,5 +300,4 @@ class Exchange:
             if self._task is not None:
                 callback()
 
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(run_if_open)
+        call_on(self._loop, run_if_open)

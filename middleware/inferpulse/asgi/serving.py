@@ -22,7 +22,6 @@ from inferpulse.node.load_reports import haproxy_reply
 from inferpulse.pulse import Pulse
 from inferpulse.workers.member import Member
 from inferpulse.workers.overview import NodeOverview
-from inferpulse.workers.seat import Leaving
 from inferpulse.workers.supervisor import find_supervisor
 
 APP_CHECK = "app:health"
@@ -145,7 +144,8 @@ class Serving:
 
     async def _finish(self, timeout: float) -> None:
         with self.runtime.faults.guard("shutdown"):
-            self._begin_exit()
+            if self._member is not None:
+                self._member.departure.leave_unsignalled()
             self.runtime.stop()
             await asyncio.to_thread(self.runtime.flush, max(timeout, 0))
             await self.admin.streams.finish()
@@ -176,20 +176,13 @@ class Serving:
         self.admin.overview = NodeOverview(self.runtime, self._member)
         self._member.show_life()
 
-    def _begin_exit(self) -> None:
-        """Without a SIGTERM, as after a worker's last allowed request."""
-        member, drain = self._member, self.runtime.node.drain
-        if member is not None and not drain.final:
-            member.announce_leaving(Leaving.RETIRING)
-            if not member.others_are_leaving():
-                drain.retire(None)
-
     def _tie_to_server(self, app_state: Any) -> None:
         self._server = find_server(app_state)
         if self.runtime.config.handle_signals == "off":
             return
         if self._server is not None:
-            self._shutdown = Shutdown(self.runtime, self._server, self._member, self.finish)
+            departure = self._member.departure if self._member else None
+            self._shutdown = Shutdown(self.runtime, self._server, departure, self.finish)
         else:
             message = (
                 "SIGTERM will not drain: this is not uvicorn or vLLM on the main thread, or the "
@@ -206,7 +199,8 @@ class Serving:
     def _tick(self, now: float) -> None:
         # Ctrl-C or an engine's death: the server now waits for our streams to end.
         if self._server is not None and self._server.exiting and not self.admin.streams.closing:
-            self._begin_exit()
+            if self._member is not None:
+                self._member.departure.leave_unsignalled()
             if not self.runtime.node.drain.retiring:
                 self.runtime.node.drain.begin(final=True)
             self.admin.streams.close_all()

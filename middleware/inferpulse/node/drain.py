@@ -38,12 +38,17 @@ class Drain:
         self._counts_before = self._counts_after = (0, 0)
         self._notice = notice
         self._refuse_at = self._cut_at = math.inf
+        self._retired_at = math.inf
         self._was_cut: set[OpenRequest] = set()
         self._waiters: set[Callable[[], object]] = set()
 
     @property
     def refusing(self) -> bool:
         return self.active and self._bus.clock.monotonic() >= self._refuse_at
+
+    @property
+    def stopping(self) -> bool:
+        return self.final or self.retiring
 
     @property
     def deadlines(self) -> tuple[float, float]:
@@ -77,10 +82,9 @@ class Drain:
     def retire(self, timeout: float | None) -> None:
         """Running requests get as long as in a drain."""
         with self._bus.lock:
-            self.final = self.retiring = True
+            self.retiring = True
             if timeout is not None:
-                cut_at = self._bus.clock.monotonic() + self._notice + timeout
-                self._cut_at = min(self._cut_at, cut_at)
+                self._retired_at = self._bus.clock.monotonic() + self._notice + timeout
 
     def hurry(self) -> None:
         """End the notice and cut what runs, now."""
@@ -113,7 +117,7 @@ class Drain:
 
     def tick(self, now: float) -> None:
         """The caller holds the lock."""
-        if now >= self._cut_at:
+        if now >= min(self._cut_at, self._retired_at):
             for request in self._open - self._was_cut:
                 request.cut_off("drain_timeout")
             self._was_cut = set(self._open)

@@ -8,7 +8,7 @@ import os
 import time
 from pathlib import Path
 
-from inferpulse.workers.seat import Leaving, Seat
+from inferpulse.workers.seat import Death, Seat
 
 MAX_WORKERS = 128
 # Without a word for this long, a whole process is frozen: stopped, or stuck with the GIL.
@@ -59,12 +59,12 @@ class Board:
         now, own = time.monotonic(), self.own
         return [s for s in self.used() if s.pid and s is not own and not self.is_hung(s, now)]
 
-    def reap(self) -> list[tuple[int, int]]:
-        """Vacate dead workers' seats. Returns the pid and lost requests of each that crashed."""
+    def reap(self) -> list[Death]:
+        """Vacate the seats of workers that are gone."""
         deaths = []
         for number, seat in self.taken().items():
             if seat is not self.own and self._lock(number):
-                deaths += vacate(seat)
+                deaths += seat.vacate()
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, number)
         return deaths
 
@@ -88,10 +88,3 @@ class Board:
                 raise
             return False
         return True
-
-
-def vacate(seat: Seat) -> list[tuple[int, int]]:
-    """The caller holds the seat's lock. One death, if its last holder did not leave in order."""
-    pid, expected = seat.pid, seat.leaving != Leaving.NO
-    lost = seat.vacate()
-    return [(pid, lost)] if pid and (lost or not expected) else []

@@ -11,28 +11,29 @@ import time
 import zlib
 from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from inferpulse.events.clock import call_on
 from inferpulse.overview import Overview
 from inferpulse.runtime import Runtime
 from inferpulse.version import __version__
 from inferpulse.workers import calls
-from inferpulse.workers.board import Board, vacate
+from inferpulse.workers.board import Board
+from inferpulse.workers.departure import Departure
+from inferpulse.workers.export_share import own_share
 from inferpulse.workers.folder import NodeFolder
 from inferpulse.workers.peers import BoardPeers
 from inferpulse.workers.relay import EventSource
 from inferpulse.workers.reports import Reports
-from inferpulse.workers.seat import LAYOUT, Leaving, Seat
-from inferpulse.workers.supervisor import young_children
+from inferpulse.workers.seat import LAYOUT, Seat
 from inferpulse.workers.upkeep import Upkeep
 
 BEAT_S = 0.25
 BEATS_PER_REPORT = 4
 # A worker that has been quiet for this long is not waited for.
 QUIET_S = 1.5
-# gunicorn starts the new workers of a reload just before it signals the old ones.
-SUCCESSOR_AGE_S = 2.0
 
 
 def is_quiet(seat: Seat) -> bool:
@@ -43,14 +44,13 @@ class Member:
     def __init__(self, runtime: Runtime, supervisor: int, ordinal: int) -> None:
         """`ordinal` tells apart the wrapped apps of one process. Blocks; raises `OSError`."""
         self._runtime = runtime
-        self._supervisor = supervisor
         with ExitStack() as opened:
             variant = zlib.crc32(f"{__version__} {LAYOUT} {ordinal}".encode())
             folder = NodeFolder(supervisor, f"{variant:08x}")
             opened.callback(folder.close)
             self.board = board = Board(folder.path, runtime.config.stall_timeout)
             opened.callback(board.close)
-            deaths = vacate(board.own)
+            deaths = board.own.vacate()
             self._listener = opened.enter_context(socket.socket(socket.AF_UNIX))
             Path(board.socket_of(board.number)).unlink(missing_ok=True)
             self._listener.bind(board.socket_of(board.number))
@@ -64,6 +64,11 @@ class Member:
         self._answering: set[asyncio.Task[Any]] = set()
         runtime.node.join(peers := BoardPeers(runtime, board, self._nudge))
         self.upkeep = Upkeep(runtime, board, peers, self.reports)
+        self.departure = Departure(
+            board, runtime.node.drain, supervisor, lambda: self._nudge([board.own, *board.others()])
+        )
+        runtime.collect_for_export = partial(own_share, runtime)
+        runtime.output = self.reports.output
         self._events = EventSource(runtime, lambda: self.upkeep.is_reporter)
         self._thread = threading.Thread(target=self._run, name="inferpulse-workers", daemon=True)
 
@@ -100,26 +105,9 @@ class Member:
         """Afterwards every worker that answers has acted on the board, and we have its report."""
         await self._on_thread(self._sync())
 
-    def announce_leaving(self, how: Leaving) -> None:
-        self.board.own.leaving = how
-        self._nudge([self.board.own, *self.board.others()])
-
-    def others_are_leaving(self) -> bool:
-        return all(seat.leaving for seat in self.board.others())
-
-    def another_stays(self, since: float) -> bool:
-        """Whether one has run its loop since then, and so is known to have had no signal."""
-        return any(s.loop_ran_at > since and not s.leaving for s in self.board.others())
-
-    def successors_are_starting(self) -> bool:
-        """Reads `/proc`."""
-        seated = {seat.pid for seat in self.board.taken().values()}
-        return bool(young_children(self._supervisor, SUCCESSOR_AGE_S) - seated)
-
     def leave(self) -> None:
         """Blocks while the last events and counts are handed on."""
-        with suppress(RuntimeError):  # it has left already
-            self._loop.call_soon_threadsafe(self._left.set)
+        call_on(self._loop, self._left.set)
         self._thread.join(2 * calls.TIMEOUT_S)
 
     def _run(self) -> None:
@@ -196,7 +184,6 @@ class Member:
 
     def _nudge(self, seats: list[Seat]) -> None:
         """From the thread, since the caller may hold the bus's lock."""
-        with suppress(RuntimeError):  # we have left
-            for number, seat in enumerate(self.board.used() if seats else ()):
-                if seat in seats:
-                    self._loop.call_soon_threadsafe(calls.nudge, self.board.socket_of(number))
+        for number, seat in enumerate(self.board.used() if seats else ()):
+            if seat in seats:
+                call_on(self._loop, partial(calls.nudge, self.board.socket_of(number)))

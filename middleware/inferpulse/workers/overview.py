@@ -10,11 +10,11 @@ from inferpulse.export import health, node_metrics
 from inferpulse.export.series import Series, known
 from inferpulse.overview import Overview, Timeline
 from inferpulse.requests.search import Found, Search
-from inferpulse.runtime import Output, Runtime
+from inferpulse.runtime import Runtime
 from inferpulse.workers import calls
 from inferpulse.workers.feed import NodeFeed
 from inferpulse.workers.member import Member
-from inferpulse.workers.reports import Report, add_all, adds_up, series_from
+from inferpulse.workers.reports import Report, adds_up, series_from
 
 # An engine that the workers share tells each of them these in full.
 _ENGINE_COUNTS = ("evicted_blocks", "resets")
@@ -25,8 +25,6 @@ class NodeOverview(Overview):
         super().__init__(runtime)
         self._member = member
         self._reports = member.reports
-        runtime.collect_for_export = self._own_share
-        runtime.output = self._output
 
     async def state(self) -> dict[str, Any]:
         await self._member.sync()
@@ -107,21 +105,6 @@ class NodeOverview(Overview):
             for name in _ENGINE_COUNTS:
                 counts[name] = max((c[name] for c in each if c[name] is not None), default=None)
         return counts
-
-    def _own_share(self) -> list[Series]:
-        """A back end adds up what the workers send, so only one sends the node's readings."""
-        runtime = self._runtime
-        if self._member.upkeep.is_reporter:
-            return runtime.collect()
-        repeated = node_metrics.EVICTIONS if runtime.node.engine.shared else None
-        return [
-            one
-            for one in runtime.collect()
-            if (adds_up(one) and one.metric is not repeated) or one.metric is health.EXPORTER_UP
-        ]
-
-    def _output(self) -> Output:
-        return Output(**add_all([Output()._asdict(), self._reports.total("output")]))
 
 
 def _exporters(reports: list[Report]) -> dict[str, bool]:

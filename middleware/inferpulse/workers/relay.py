@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 
 import msgspec
 
+from inferpulse.events.clock import call_on
 from inferpulse.events.event import Event
 from inferpulse.events.subscription import Subscription
 from inferpulse.runtime import Runtime
@@ -41,16 +42,14 @@ class EventSource:
         if follow.instance != bus.instance:
             return
 
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ready.set)
-
         def wanted(event: Event) -> bool:
             if event.kind == "node_stopped":  # a stream ends with its host, whoever reports
                 return follow.is_host and follow.only.accepts(event)
             return follow.only.accepts(event) and (self._is_reporter() or not self._is_echo(event))
 
-        subscription = Subscription("worker_relay", wake, wanted, internal=True)
+        subscription = Subscription(
+            "worker_relay", partial(call_on, loop, ready.set), wanted, internal=True
+        )
         with bus.lock:
             past, forgotten = bus.replay(follow.after)
             bus.attach(subscription)

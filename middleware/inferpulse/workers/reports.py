@@ -14,7 +14,7 @@ import msgspec
 from inferpulse.devices.monitor import SharedDevice
 from inferpulse.export.device_metrics import is_about_hardware
 from inferpulse.export.series import Histogram, Series
-from inferpulse.runtime import Runtime
+from inferpulse.runtime import Output, Runtime
 from inferpulse.workers.board import Board
 
 # Nested dictionaries and lists of numbers, where `None` is unknown.
@@ -80,6 +80,9 @@ class Reports:
 
     def total(self, section: str) -> Counts:
         return add_all(report.counts.get(section) for report in self.by_seat.values())
+
+    def output(self) -> Output:
+        return Output(**self.total("output"))
 
     def _describe(self) -> Report:
         runtime = self._runtime

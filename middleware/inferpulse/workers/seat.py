@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from inferpulse.events import codes
 from inferpulse.events.codes import Condition, Outcome
@@ -34,10 +34,17 @@ class Leaving(IntEnum):
     RETIRING = 2
 
 
+class Death(NamedTuple):
+    pid: int
+    lost_requests: int
+
+
 class Seat(ctypes.Structure):
     """Every field is 8 aligned bytes, so a read never sees half a write. Times are monotonic,
     a clock that all processes share."""
 
+    pid: int
+    leaving: int
     _fields_ = (
         # The holder. `pid` is written last, and is 0 in a vacant seat.
         ("pid", ctypes.c_int64),
@@ -91,15 +98,16 @@ class Seat(ctypes.Structure):
         bits = self.conditions
         return {name for n, name in enumerate(SHARED_CONDITIONS) if bits >> n & 1}
 
-    def vacate(self) -> int:
-        """Returns the number of requests that went down with the holder."""
-        self.count_ending("failed", "worker_died", lost := self.in_flight)
+    def vacate(self) -> list[Death]:
+        """The caller holds its lock. One death, if the last holder did not leave in order."""
+        death, expected = Death(self.pid, self.in_flight), self.leaving != Leaving.NO
+        self.count_ending("failed", "worker_died", death.lost_requests)
         self.pid = self.leaving = self.seq = self.conditions = 0
         self.open = self.active = self.queued = 0
         self.reporting_since = self.waiting_since = 0.0
         self.running = self.waiting = self.kv_usage = UNKNOWN
         self.batch_slots = self.kv_capacity_tokens = UNKNOWN
-        return lost
+        return [death] if death.pid and (death.lost_requests or not expected) else []
 
 
 # Workers from before and after an upgrade must not read each other's rows.

@@ -38,7 +38,7 @@ def process_key(pid: int) -> str:
 
 
 def young_children(pid: int, max_age_s: float) -> set[int]:
-    """Empty where the system does not say."""
+    """Those that still run. Empty where the system does not say."""
     try:
         children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
     except OSError:
@@ -48,8 +48,10 @@ def young_children(pid: int, max_age_s: float) -> set[int]:
 
 
 def _start_ticks(pid: int) -> int | None:
+    """`None` for a process that has ended."""
     try:
-        # The name before the bracket may hold spaces. The start time is the 22nd field.
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+        # The name before the bracket may hold spaces. The state and the start time follow it.
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if fields[0] == b"Z" else int(fields[19])
     except (OSError, IndexError):
         return None

@@ -7,7 +7,7 @@ from inferpulse.runtime import Runtime
 from inferpulse.workers.board import Board
 from inferpulse.workers.peers import BoardPeers
 from inferpulse.workers.reports import Report, Reports
-from inferpulse.workers.seat import Leaving, Seat
+from inferpulse.workers.seat import Death, Leaving, Seat
 
 DEATH_WARNING_S = 60.0
 
@@ -32,11 +32,13 @@ class Upkeep:
         self.mourn(board.reap())
         others = board.others()
         self._choose_reporter(others)
+        # One that retires takes no requests, and its checks fail as its app shuts down.
+        staying = [seat for seat in others if seat.leaving != Leaving.RETIRING]
         with runtime.bus.lock:
             board.own.seq = runtime.bus.seq
             self._peers.post_engine()
             self._obey_order()
-            node.availability.set_elsewhere({c for seat in others for c in seat.held_conditions()})
+            node.availability.set_elsewhere({c for seat in staying for c in seat.held_conditions()})
             node.reconsider(runtime.clock.monotonic())
             runtime.set_reporting(self.is_reporter)
 
@@ -63,7 +65,7 @@ class Upkeep:
             own.refuse_at, own.cut_at = drain.deadlines
             own.ordered_at = self._obeyed_order_at = time.monotonic()
 
-    def mourn(self, deaths: list[tuple[int, int]]) -> None:
+    def mourn(self, deaths: list[Death]) -> None:
         notices, now = self._runtime.notices, time.monotonic()
         if now - self._death_warned_at > DEATH_WARNING_S:
             notices.clear("worker_died", "node")

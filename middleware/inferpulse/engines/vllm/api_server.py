@@ -214,7 +214,7 @@ class Adapter:
         node = self._runtime.node
         if getattr(resources, "stop_requested", False) or node.health.status == "stopped":
             return
-        if not node.drain.final or self._state.has_work():
+        if not node.drain.stopping or self._state.has_work():
             own_fault = error is not None and type(error).__name__ != "EngineDeadError"
             self._runtime.failures.engine_died(diagnose(error if own_fault else None))
 
