@@ -1,6 +1,13 @@
+import contextlib
+import itertools
+import os
+import random
 import socket
 import threading
 import time
+
+FIRST_PORT, PORTS_EACH = 20000, 3000
+_numbers = itertools.count(random.SystemRandom().randrange(PORTS_EACH))
 
 
 def wait_until(condition, timeout=20, what=None):
@@ -14,5 +21,12 @@ def wait_until(condition, timeout=20, what=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the ports that the kernel hands out, or another process could get it before its use.
+    Each of pytest-xdist's processes has a range of its own."""
+    share = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4
+    for number in itertools.islice(_numbers, PORTS_EACH):
+        port = FIRST_PORT + share * PORTS_EACH + number % PORTS_EACH
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
