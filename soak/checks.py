@@ -29,13 +29,14 @@ def judge(plan: Plan, got: Answer, unwrapped: Answer | None) -> Seen:
         return Seen(
             "served as by the unwrapped app", plan.outcomes + (() if got.whole else _DEADLINES)
         )
+    if plan.leaves:  # before any body, so the status is all that it knows
+        left, refused = "cancelled client_disconnected", "rejected"
+        by_status = {None: (left, refused), 200: (left,), 429: (refused,), 503: (refused,)}
+        return Seen("left", (*by_status.get(got.status, ()), *_DEADLINES))
     if got.status in (429, 503, 504) and _OUR_ERROR.search(got.body):
         return Seen("timed out before any answer", _DEADLINES)
     if got.status in _REFUSALS:
         return Seen("refused", tuple(f"rejected {reason}" for reason in _REFUSALS[got.status]))
-    if plan.leaves:
-        unread = ("rejected", *_DEADLINES) if got.status is None else _DEADLINES
-        return Seen("left", ("cancelled client_disconnected", *unread))
     if got.status == 200 and (not got.whole or _OUR_ERROR.search(got.body[-400:])):
         frames = re.split(rb"(?<=\n)(?=event: error|data: |\{)", got.body)
         served = b"".join(frames[:-2] if got.whole else frames)

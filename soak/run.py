@@ -106,7 +106,7 @@ def soak(requests: int, folder: Path) -> list[str]:
         _show("faults", rounds)
         _show("as clients saw them", Counter(seen.what[:60] for seen in load.seen.values()))
         _show("outcomes", Counter(ending for found in endings.values() for ending in found))
-        print(f"before: {before}\nafter:  {checks.census(node)}")
+        print(f"at rest, before the faults: {before}")
         node.terminate()
         if (status := node.process.wait(60)) not in (0, -15):
             problems.append(f"the server exited with {status}")
