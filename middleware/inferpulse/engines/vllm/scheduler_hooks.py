@@ -97,7 +97,8 @@ class SchedulerHooks:
         if self._prefilling:
             self._note_prefill_chunks()
         now, counts = monotonic(), self._scheduler.get_request_counts()
-        self._step_times.append(now - (self._step_began or now))
+        if self._step_began:  # else it only empties the pipeline, and its start is not known
+            self._step_times.append(now - self._step_began)
         self._step_began = now if counts[0] else 0.0
         self._sample_owed = now >= self._sample_due or counts != self._counts
         # Facts must come before the step's tokens. A sample can follow them, if a step follows.
