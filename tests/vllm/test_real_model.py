@@ -132,9 +132,9 @@ def test_several_prompts_and_choices_are_one_request_with_the_responses_indexes(
 @pytest.mark.parametrize("stream", [True, False])
 def test_the_responses_and_anthropic_apis_are_tracked_too(server, stream):
     response = server.openai().responses.create(
-        model=MODEL, input=HELLO, max_output_tokens=4, stream=stream
+        model=MODEL, input=HELLO, max_output_tokens=4, stream=stream, temperature=0
     )
-    message = server.claude(max_tokens=4, stream=stream)
+    message = server.claude(max_tokens=4, stream=stream, extra_body={"temperature": 0})
     if stream:
         response, events = list(response)[-1].response, list(message)
         message = events[0].message.model_copy(update={"usage": events[-2].usage})
