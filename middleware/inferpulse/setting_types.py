@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from inferpulse.events.codes import Condition
+from inferpulse.events.codes import FAULT_CONDITIONS, Condition
 
 _NUMBER_AND_UNIT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS_PER_UNIT = {
@@ -160,9 +160,6 @@ def optional(parse: Callable[[object], object]) -> BeforeValidator:
     return BeforeValidator(parse_optional)
 
 
-# A node that starts, drains or has stopped must not be restarted for it.
-_FAULTS = [name for name in get_args(Condition) if name not in ("starting", "draining", "stopped")]
-
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[float, BeforeValidator(parse_positive_duration)]
 Deadline = Annotated[float | None, optional(parse_positive_duration)]
@@ -172,4 +169,5 @@ Limit = Annotated[int | None, optional(whole_number(1))]
 Route = Annotated[str, BeforeValidator(parse_route)]
 Routes = Annotated[tuple[str, ...], BeforeValidator(list_of(parse_route))]
 Folder = Annotated[Path | None, optional(parse_folder)]
-Conditions = Annotated[tuple[Condition, ...], BeforeValidator(list_of(one_of(*_FAULTS)))]
+# A node that starts, drains or has stopped must not be restarted for it.
+Conditions = Annotated[tuple[Condition, ...], BeforeValidator(list_of(one_of(*FAULT_CONDITIONS)))]

@@ -58,8 +58,7 @@ class Bus:
         data = asdict(payload)
         if self.faults.strict:
             check_declared(payload.kind, source, data)
-        with self.lock:
-            return self.publish_locked(payload.kind, data, source, request_id, at)
+        return self.publish_data(payload.kind, data, source, request_id, at)
 
     def publish_data(
         self,

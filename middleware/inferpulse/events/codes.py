@@ -61,6 +61,10 @@ Condition = Literal[
     "draining",
     "stopped",
 ]
+# The other three are stages in the life of one process, and say nothing of its health.
+FAULT_CONDITIONS: tuple[Condition, ...] = tuple(
+    name for name in get_args(Condition) if name not in ("starting", "draining", "stopped")
+)
 Resource = Literal["requests", "batch_slots", "kv_cache"]
 PressureLevel = Literal["normal", "high", "saturated"]
 

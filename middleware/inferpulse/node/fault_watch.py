@@ -38,7 +38,7 @@ class FaultWatch:
         self._clear([name for name, expiry in list(self._expiries.items()) if now >= expiry])
 
     def forget_device(self, device: str) -> None:
-        self._availability.update({n: False for n in _DEVICE_CONDITIONS.values() if n}, device)
+        self._set_device(device, None)
 
     def _on_success(self, event: Event) -> None:
         self._failures = 0
@@ -61,8 +61,11 @@ class FaultWatch:
         current = _DEVICE_CONDITIONS[event.kind]
         if current is not None and event.source == "nvml" and not self.devices_certain():
             current = "device_degraded"
+        self._set_device(event.data["device"] or "", current)
+
+    def _set_device(self, device: str, current: Condition | None) -> None:
         changes = {name: name == current for name in _DEVICE_CONDITIONS.values() if name}
-        self._availability.update(changes, event.data["device"] or "")
+        self._availability.update(changes, device)
 
     def _raise(self, condition: Condition) -> None:
         self._expiries[condition] = self._now() + COOL_DOWN_S

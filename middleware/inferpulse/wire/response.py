@@ -150,7 +150,7 @@ class StreamReader(BodyReader):
         answer = self.answer
         data = self._framer.only_frame(chunk) if len(chunk) < MAX_FRAME_BYTES else None
         if data is None or answer.ended or answer.error is not None:
-            self._take_all(self._framer.feed(chunk) if data is None else (), now)
+            self._take_all(self._framer.feed(chunk), now)
         elif self._is_ordinary(data):
             wanted = self._surround < 0 and len(chunk) <= _MAX_TEMPLATE_BYTES
             if wanted and (text := _TEXT_VALUE.search(data)):

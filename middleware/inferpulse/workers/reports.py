@@ -13,7 +13,8 @@ import msgspec
 
 from inferpulse.devices.monitor import SharedDevice
 from inferpulse.export.device_metrics import is_about_hardware
-from inferpulse.export.series import Histogram, Series
+from inferpulse.export.request_metrics import DURATION
+from inferpulse.export.series import Histogram, Metric, Series
 from inferpulse.runtime import Output, Runtime
 from inferpulse.workers.board import Board
 
@@ -48,7 +49,7 @@ class Reports:
         self._versions: dict[int, int] = {}
         self.load()
         self._carried = self.by_seat.get(board.number, Report()).counts
-        runtime.metrics.inherit_labels(_points(self._carried, "gen_ai.server.request.duration"))
+        runtime.metrics.inherit_labels(_points(self._carried.get("series", {}), DURATION))
 
     def save(self) -> None:
         """Raises `OSError`."""
@@ -121,7 +122,7 @@ def add_all(parts: Iterable[Counts | None]) -> Counts:
 
 def series_from(totals: Counts, like: Series) -> Series:
     points: dict[tuple[str, ...], float | Histogram] = {}
-    for labels, value in _points({"series": totals}, like.metric.name).items():
+    for labels, value in _points(totals, like.metric).items():
         if isinstance(value, list):
             histogram = points[labels] = Histogram(like.metric.bounds)
             *histogram.counts, histogram.total = value
@@ -139,8 +140,8 @@ def _numbers(series: Series) -> Counts:
     }
 
 
-def _points(counts: Counts, name: str) -> dict[tuple[str, ...], Any]:
-    saved = counts.get("series", {}).get(name, {})
+def _points(series: Counts, metric: Metric) -> dict[tuple[str, ...], Any]:
+    saved = series.get(metric.name, {})
     return {tuple(key.split(_SEPARATOR)[1:]): value for key, value in saved.items()}
 
 

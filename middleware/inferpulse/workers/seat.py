@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import NamedTuple, get_args
 
 from inferpulse.events import codes
-from inferpulse.events.codes import Condition, Outcome
+from inferpulse.events.codes import FAULT_CONDITIONS, Condition, Outcome
 from inferpulse.events.state import Books
 
 _REASONS: dict[Outcome, tuple[str, ...]] = {
@@ -20,10 +20,6 @@ _REASONS: dict[Outcome, tuple[str, ...]] = {
 }
 _ENDINGS = [(outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")]
 _ENDING_CELLS = {ending: cell for cell, ending in enumerate(_ENDINGS)}
-# The other three belong to one process: a worker that starts or stops does not stop the node.
-SHARED_CONDITIONS: tuple[Condition, ...] = tuple(
-    name for name in get_args(Condition) if name not in ("starting", "draining", "stopped")
-)
 UNKNOWN = -1
 
 
@@ -91,12 +87,13 @@ class Seat(ctypes.Structure):
         self.ended[cell] += requests
 
     def set_conditions(self, conditions: Iterable[Condition]) -> None:
+        """Faults only: a worker that starts or stops does not stop the node."""
         held = set(conditions)
-        self.conditions = sum(1 << n for n, name in enumerate(SHARED_CONDITIONS) if name in held)
+        self.conditions = sum(1 << n for n, name in enumerate(FAULT_CONDITIONS) if name in held)
 
     def held_conditions(self) -> set[Condition]:
         bits = self.conditions
-        return {name for n, name in enumerate(SHARED_CONDITIONS) if bits >> n & 1}
+        return {name for n, name in enumerate(FAULT_CONDITIONS) if bits >> n & 1}
 
     def vacate(self) -> list[Death]:
         """The caller holds its lock. One death, if the last holder did not leave in order."""
@@ -112,7 +109,7 @@ class Seat(ctypes.Structure):
 
 # Workers from before and after an upgrade must not read each other's rows.
 LAYOUT = zlib.crc32(
-    repr(([field[0] for field in Seat._fields_], _ENDINGS, SHARED_CONDITIONS)).encode()
+    repr(([field[0] for field in Seat._fields_], _ENDINGS, FAULT_CONDITIONS)).encode()
 )
 
 

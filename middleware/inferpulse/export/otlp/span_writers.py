@@ -1,7 +1,7 @@
 """Two ways from a request's planned spans to OTLP, which must give the same result.
 
 Through the SDK, the spans pass the provider's sampler, limits and processors. Where all three are
-our own defaults, they are written straight to protobuf, which takes a fifth of the time.
+our own defaults, they are written straight to protobuf, which costs much less.
 """
 
 import os
