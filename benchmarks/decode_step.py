@@ -35,7 +35,7 @@ def contend(name: str) -> None:
     from vllm import EngineArgs, LLMEngine, SamplingParams
 
     from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
-    from inferpulse.events.faults import Faults
+    from inferpulse.events.internal_errors import InternalErrors
 
     arguments = EngineArgs(
         MODEL,
@@ -51,7 +51,7 @@ def contend(name: str) -> None:
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, -1))
     if name == "hooked":
-        hooks = SchedulerHooks(core, Faults())
+        hooks = SchedulerHooks(core, InternalErrors())
         hooks.clients.add(0)
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, 1))

@@ -14,9 +14,9 @@ from inferpulse import Config, Event, ExportConfig
 from inferpulse.events import codes
 from inferpulse.events.catalogue import CUSTOM_NAME, FAMILIES, KINDS
 from inferpulse.events.event import SCHEMA_VERSION
-from inferpulse.export import device_metrics, health, node_metrics, request_metrics
-from inferpulse.export.prometheus import family_name
-from inferpulse.export.series import Metric
+from inferpulse.export.metrics import device, node, request
+from inferpulse.export.metrics.series import Metric
+from inferpulse.export.prometheus.exposition import family_name
 from inferpulse.training import telemetry
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -107,7 +107,7 @@ def metrics_reference() -> str:
             ticked(label.replace(".", "_") for label in metric.labels),
             metric.help,
         )
-        for module in (request_metrics, node_metrics, device_metrics, health, telemetry)
+        for module in (request, node, device, telemetry)
         for metric in vars(module).values()
         if isinstance(metric, Metric)
     ]

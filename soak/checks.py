@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inferpulse.export.journal_reader import JournalReader
+from inferpulse.storage.journal_reader import JournalReader
 from soak.client import Answer
 from soak.mix import Plan
 from tests.support.servers import ProcessServer

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from inferpulse.export.journal_reader import JournalReader
+from inferpulse.storage.journal_reader import JournalReader
 from soak import checks
 from soak.client import Answer, Client
 from soak.faults import FAULTS, Surroundings

@@ -87,7 +87,7 @@ def serve():
         if prepare:
             prepare(pulse)
         capture = capture_events(pulse)
-        events, faults = capture.__enter__(), pulse._get_runtime().faults
+        events, faults = capture.__enter__(), pulse._get_runtime().errors
         server = ThreadServer(app, **(uvicorn or {}))
         server.pulse, server.events, server.capture = pulse, events, capture
         servers.append((server, None if expect_errors else faults))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import click
 
 from inferpulse import Config, ConfigError
-from inferpulse.settings import read_environment
+from inferpulse.config.base import read_environment
 from inferpulse_app import cpu_worker
 from inferpulse_app.served import ServedMiddleware
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from fuzz import saved
 from fuzz.targets import take_header, with_header
-from inferpulse.export import journal_reader
-from inferpulse.export.journal_reader import MAX_PROBLEMS, JournalReader
-from inferpulse.export.saved_files import FormatError
+from inferpulse.storage import journal_reader
+from inferpulse.storage.journal_reader import MAX_PROBLEMS, JournalReader
+from inferpulse.storage.saved_files import FormatError
 
 MAX_INPUT_BYTES = 8192
 _FIRST, _LAST = saved.JOURNAL_LINES[0], saved.JOURNAL_LINES[-1]

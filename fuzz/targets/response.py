@@ -11,7 +11,7 @@ import msgspec
 
 from fuzz.targets import take_header, with_header
 from inferpulse.events.text import clean_text
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect, Problem
 from inferpulse.wire.response import open_reader
 from inferpulse.wire.routes import DIALECTS, RouteTable
@@ -49,7 +49,7 @@ def check(data: bytes) -> None:
     dialect = DIALECTS[header[0] % len(DIALECTS)]
     content_type = CONTENT_TYPES[header[1] % len(CONTENT_TYPES)]
     whole = answer, _ = _read(dialect, content_type, [body])
-    assert msgspec.convert(msgspec.to_builtins(answer), Answer) == answer
+    assert msgspec.convert(msgspec.to_builtins(answer), ParsedResponse) == answer
     for text in (answer.response_id, answer.model):
         assert text == clean_text(text), text
     for cuts in _ways_to_cut(body, random.Random(header[2:])):
@@ -71,9 +71,9 @@ def _ways_to_cut(body: bytes, chance: random.Random) -> Iterator[list[int]]:
 
 def _read(
     dialect: Dialect, content_type: bytes, pieces: list[bytes]
-) -> tuple[Answer, bytes | None]:
+) -> tuple[ParsedResponse, bytes | None]:
     """The answer, and what a cut-off would append to the stream."""
-    answer = Answer()
+    answer = ParsedResponse()
     reader = open_reader(dialect, answer, content_type, b"")
     for piece in pieces:
         reader.feed(piece, 0.0)

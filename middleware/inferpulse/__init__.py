@@ -4,11 +4,11 @@ from inferpulse import testing, training
 from inferpulse.asgi.instrument import instrument
 from inferpulse.asgi.middleware import Middleware
 from inferpulse.config import Config
+from inferpulse.config.base import ConfigError
+from inferpulse.config.export import ExportConfig
 from inferpulse.events.event import Event
-from inferpulse.export_config import ExportConfig
 from inferpulse.pulse import Pulse
 from inferpulse.requests.handle import Request, current_request
-from inferpulse.settings import ConfigError
 from inferpulse.version import __version__
 
 __all__ = [

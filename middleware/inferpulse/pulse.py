@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from inferpulse.config import Config
-from inferpulse.engine_handle import Engine
+from inferpulse.config.parsers import parse_positive_duration
+from inferpulse.engines.engine import Engine
 from inferpulse.events.catalogue import check_emitted, find_kind
 from inferpulse.events.clock import Clock
 from inferpulse.events.event import Event
 from inferpulse.events.listener import Listener
 from inferpulse.events.subscription import Filter
 from inferpulse.node.checks import Check
-from inferpulse.origins import Origin, Origins
 from inferpulse.runtime import Runtime
-from inferpulse.setting_types import parse_positive_duration
+from inferpulse.runtime.origins import Origin, Origins
 
 MAX_SUBSCRIBERS = 32
 MAX_CHECKS = 32

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from inferpulse.export.journal_reader import MAX_DEPTH
+from inferpulse.storage.journal_reader import MAX_DEPTH
 from tests.cli.running import run_here
 from tests.support.servers import ROOT
 

@@ -4,8 +4,8 @@ import pytest
 from fastapi import FastAPI, HTTPException
 
 import inferpulse
+from inferpulse.devices.diagnosis import diagnose
 from inferpulse.devices.host import HostMemory
-from inferpulse.devices.oom import diagnose
 from tests.support.client import CHAT, ending
 from tests.support.fake_nvml import GIB, uuid
 from tests.support.frames import TOKEN

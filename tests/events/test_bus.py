@@ -7,18 +7,18 @@ import pytest
 import inferpulse
 from inferpulse.events import bus as bus_module
 from inferpulse.events.bus import Bus
-from inferpulse.events.faults import Faults
+from inferpulse.events.bus_monitor import BusMonitor
+from inferpulse.events.internal_errors import InternalErrors
 from inferpulse.events.kinds.diagnostic import WarningCleared, WarningRaised
 from inferpulse.events.kinds.generation import GenerationCompleted, GenerationProgress
 from inferpulse.events.kinds.kv_cache import CacheReset
-from inferpulse.events.self_report import SelfReport
 from inferpulse.events.subscription import QUEUE_LIMIT, Subscription
 from tests.support.waiting import wait_until
 
 
 @pytest.fixture
 def bus(clock):
-    return Bus(clock, Faults(strict=True))
+    return Bus(clock, InternalErrors(strict=True))
 
 
 def stuck_reader(bus, **options):
@@ -43,7 +43,7 @@ def test_a_full_queue_still_takes_a_clearing_event_and_the_report_of_its_losses(
     for _ in range(9):
         bus.publish(GenerationCompleted(), "engine")
     bus.publish(WarningCleared("disk"), "node")
-    SelfReport(bus).report()
+    BusMonitor(bus).report()
     *_, cleared, told = reader.take()
     assert cleared.kind == "warning_cleared"
     assert told.data == {"dropped": {"stuck": {"terminal": 2}}}

@@ -9,8 +9,8 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import inferpulse
-from inferpulse.export.incident_files import MAX_INCIDENTS, read_incident
-from inferpulse.export.saved_files import FormatError
+from inferpulse.storage.incident_files import MAX_INCIDENTS, read_incident
+from inferpulse.storage.saved_files import FormatError
 from inferpulse.testing import capture_events
 from tests.support.fake_nvml import GIB, LOST, uuid
 from tests.support.frames import TOKEN

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from inferpulse.export.incident_files import read_incident
-from inferpulse.export.journal_reader import MAX_LINE_CHARS, JournalReader
-from inferpulse.export.saved_files import FormatError
+from inferpulse.storage.incident_files import read_incident
+from inferpulse.storage.journal_reader import MAX_LINE_CHARS, JournalReader
+from inferpulse.storage.saved_files import FormatError
 from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 

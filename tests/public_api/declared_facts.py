@@ -12,8 +12,8 @@ from inferpulse import export, training
 from inferpulse.events import codes
 from inferpulse.events.catalogue import FAMILIES, KINDS
 from inferpulse.events.event import SCHEMA_VERSION
-from inferpulse.export.prometheus import family_name
-from inferpulse.export.series import Metric
+from inferpulse.export.metrics.series import Metric
+from inferpulse.export.prometheus.exposition import family_name
 from inferpulse_app.cli import main
 from inferpulse_app.exits import Exit
 from tests.public_api.spelling import codes_in, spell
@@ -59,7 +59,7 @@ def declared_metrics():
     return {
         value
         for package in (export, training)
-        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         for value in vars(importlib.import_module(found.name)).values()
         if isinstance(value, Metric)
     }

@@ -249,7 +249,7 @@ def test_any_order_of_inputs_gives_one_outcome_last_and_ends_each_phase_once(ste
     assert times == sorted(times)
     assert all(phase["duration_s"] >= 0 and not phase["open"] for phase in timeline["phases"])
     assert tracked.runtime.node.books().in_flight == 0
-    assert not tracked.runtime.faults.counts
+    assert not tracked.runtime.errors.counts
 
 
 def test_many_choices_keep_their_endings_and_fewer_such_requests_are_kept(tracked):

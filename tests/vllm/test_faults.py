@@ -8,7 +8,7 @@ import openai
 import pytest
 from PIL import Image
 
-from inferpulse.export.incident_files import read_incident
+from inferpulse.storage.incident_files import read_incident
 from tests.support.client import captured, data_of, ending, in_order, kinds
 from tests.support.fake_nvml import GIB, uuid
 from tests.support.servers import BIN

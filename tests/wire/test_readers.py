@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.framing import MAX_FRAME_BYTES
 from inferpulse.wire.response import StreamReader, open_reader
 from inferpulse.wire.routes import RouteTable
@@ -16,7 +16,7 @@ from tests.wire.streams import CASES, CHAT, JSON, NDJSON, SSE, STREAMS
 
 
 def read(path, content_type, pieces, encoding=b""):
-    answer = Answer()
+    answer = ParsedResponse()
     reader = open_reader(RouteTable([]).match(path).dialect, answer, content_type, encoding)
     for piece in pieces:
         reader.feed(piece.encode() if isinstance(piece, str) else piece, 0.0)
@@ -103,7 +103,7 @@ def test_json_of_any_shape_gives_a_well_typed_answer(name, message):
     path, content_type, pieces, _ = STREAMS[name]
     odd = sse(message) if content_type == SSE else sse(message).removeprefix("data: ")
     answer = read(path, content_type, [pieces[0], odd])
-    assert msgspec.convert(msgspec.to_builtins(answer), Answer) == answer
+    assert msgspec.convert(msgspec.to_builtins(answer), ParsedResponse) == answer
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ class Tool(click.Command):
 
 
 def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float:
-    from inferpulse.setting_types import parse_duration
+    from inferpulse.config.parsers import parse_duration
 
     try:
         seconds = parse_duration(text)

@@ -6,7 +6,7 @@ import pynvml
 
 from inferpulse.devices.health import DeviceHealth
 from inferpulse.devices.monitor import Device
-from inferpulse.devices.nvml import DriverError, Nvml
+from inferpulse.devices.nvidia.nvml import DriverError, Nvml
 from inferpulse_app.diagnosis.child import answer_with
 
 

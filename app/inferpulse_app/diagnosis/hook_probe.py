@@ -7,22 +7,22 @@ from queue import Queue
 from types import SimpleNamespace
 from typing import Any
 
-from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.sequences import Sequences
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
-from inferpulse.events.faults import Faults
+from inferpulse.events.internal_errors import InternalErrors
 from inferpulse_app.diagnosis.child import answer_with
 
 
 def try_hooks() -> dict[str, Any]:
     import vllm  # noqa: F401 - a broken installation is an error, and not a list of targets
 
-    faults = Faults()
-    patcher = Patcher(faults.note)
+    errors = InternalErrors()
+    patcher = Patcher(errors.note)
     api = _try_api_server(patcher)
-    scheduler = _try_engine_core(patcher, faults)
+    scheduler = _try_engine_core(patcher, errors)
     hooks = None if not api else "scheduler" if scheduler else "api"
     return {"hooks": hooks, "missing": sorted(set(patcher.missing))}
 
@@ -40,7 +40,7 @@ def _try_api_server(patcher: Patcher) -> bool:
     return Sequences(no_runtime, engine, patcher).working
 
 
-def _try_engine_core(patcher: Patcher, faults: Faults) -> bool:
+def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
     client = patcher.find("vllm.v1.engine.core_client", "AsyncMPClient")
     core = patcher.find("vllm.v1.engine.core", "EngineCoreProc")
     scheduler = patcher.find("vllm.v1.core.sched.scheduler", "Scheduler")
@@ -50,7 +50,7 @@ def _try_engine_core(patcher: Patcher, faults: Faults) -> bool:
     pool = patcher.find("vllm.v1.core.block_pool", "BlockPool")
     scheduler.connector, scheduler.kv_cache_manager = None, SimpleNamespace(block_pool=pool)
     core.scheduler, core.output_queue = scheduler, Queue()
-    hooks = SchedulerHooks(core, faults)
+    hooks = SchedulerHooks(core, errors)
     patcher.missing += hooks.missing
     return hooks.working
 

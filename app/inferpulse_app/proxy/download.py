@@ -3,7 +3,7 @@
 import aiohttp
 from starlette.types import Send
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect
 from inferpulse.wire.response import BodyReader, open_reader
 from inferpulse_app.proxy.headers import Headers
@@ -46,7 +46,7 @@ def _stream_reader(headers: Headers, dialect: Dialect | None) -> BodyReader | No
     if dialect is None or b"content-length" in found:
         return None
     described = found.get(b"content-type", b""), found.get(b"content-encoding", b"")
-    reader = open_reader(dialect, Answer(), *described)
+    reader = open_reader(dialect, ParsedResponse(), *described)
     return reader if reader.streams else None
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from inferpulse.export.incident_files import FORMAT, read_incident
-from inferpulse.export.journal_reader import MAX_DEPTH, is_too_deep
-from inferpulse.export.saved_files import FormatError, open_text
+from inferpulse.storage.incident_files import FORMAT, read_incident
+from inferpulse.storage.journal_reader import MAX_DEPTH, is_too_deep
+from inferpulse.storage.saved_files import FormatError, open_text
 from inferpulse_app.exits import Exit, Failure
 from inferpulse_app.local import state_folders
 from inferpulse_app.records.shapes import Event, Incident, Parsed, parse

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from inferpulse.events.catalogue import KINDS
-from inferpulse.export.journal_reader import JournalReader
-from inferpulse.export.saved_files import FormatError
+from inferpulse.storage.journal_reader import JournalReader
+from inferpulse.storage.saved_files import FormatError
 from inferpulse_app.records.files import reading
 from inferpulse_app.records.shapes import Event, Parsed, RequestData, Timeline, parse
 

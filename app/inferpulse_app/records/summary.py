@@ -7,7 +7,7 @@ from typing import Any
 
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.codes import OUTCOMES
-from inferpulse.export.incident_summary import CAUSES
+from inferpulse.storage.incident_summary import CAUSES
 from inferpulse_app.records.journal import Journal, Line
 from inferpulse_app.records.rebuild import rebuild
 from inferpulse_app.records.shapes import Parsed, RequestLists, Timeline, lists_json

@@ -2,7 +2,7 @@
 
 import time
 
-from inferpulse.export.incident_summary import format_bytes
+from inferpulse.storage.incident_summary import format_bytes
 
 UNKNOWN = "?"
 _STYLES = {

@@ -10,15 +10,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from inferpulse.admin_token import TOKEN_FILE, load_or_create_token
 from inferpulse.asgi.dashboard import Dashboard
 from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
 from inferpulse.asgi.responses import HttpError, Query, json_response
+from inferpulse.config.parsers import one_of, parse_duration, parse_switch, whole_number
 from inferpulse.events.codes import OUTCOMES
-from inferpulse.overview import Overview
+from inferpulse.export.node_api import NodeApi
 from inferpulse.requests.search import Search
 from inferpulse.runtime import Runtime
-from inferpulse.setting_types import one_of, parse_duration, parse_switch, whole_number
+from inferpulse.storage.admin_token import TOKEN_FILE, load_or_create_token
 
 DEFAULT_LISTED = 100
 MAX_LISTED = 1000
@@ -30,7 +30,7 @@ Handler = Callable[[Request, str], Awaitable[ASGIApp]]
 
 class Admin:
     def __init__(self, runtime: Runtime) -> None:
-        self.overview = Overview(runtime)
+        self.api = NodeApi(runtime)
         self.streams = EventStreams()
         self.token_file: Path | None = None
         self._runtime = runtime
@@ -94,10 +94,10 @@ class Admin:
 
     async def _state(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
-        return json_response(await self.overview.state())
+        return json_response(await self.api.state())
 
     async def _events(self, request: Request, _: str) -> ASGIApp:
-        return await self.streams.respond_to(request, self.overview)
+        return await self.streams.respond_to(request, self.api)
 
     async def _list_requests(self, request: Request, _: str) -> Response:
         filters = ("outcome", "model", "client_id", "min_duration")
@@ -110,11 +110,11 @@ class Admin:
             slowest_first=query.one("sort", one_of("newest", "slowest")) == "slowest",
             limit=query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED,
         )
-        return json_response(await self.overview.search(search))
+        return json_response(await self.api.search(search))
 
     async def _one_request(self, request: Request, request_id: str) -> Response:
         Query(request.query_params, ())
-        timeline, silent_workers = await self.overview.find(request_id)
+        timeline, silent_workers = await self.api.find(request_id)
         if timeline is not None:
             return json_response(timeline)
         message = f"No request in flight or in recent history has the id {request_id[:128]!r}."
@@ -124,7 +124,7 @@ class Admin:
 
     async def _one_incident(self, request: Request, incident_id: str) -> Response:
         Query(request.query_params, ())
-        if (entry := await self.overview.incident(incident_id)) is None:
+        if (entry := await self.api.incident(incident_id)) is None:
             message = f"No incident that is kept has the id {incident_id[:128]!r}."
             raise HttpError(404, "not_found", message)
         try:
@@ -138,7 +138,7 @@ class Admin:
     async def _drain(self, request: Request, _: str) -> Response:
         query = Query(request.query_params, ("wait", "timeout"))
         wait, timeout = query.one("wait", parse_switch), query.one("timeout", parse_duration)
-        await self.overview.drain(timeout)
+        await self.api.drain(timeout)
         if wait:
             waits = [asyncio.create_task(self._runtime.node.drain.wait())]
             waits.append(asyncio.create_task(wait_for_disconnect(request.receive)))
@@ -151,7 +151,7 @@ class Admin:
 
     async def _resume(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
-        if not await self.overview.resume():
+        if not await self.api.resume():
             raise HttpError(409, "stopping", "The server was told to stop, and cannot resume.")
         return self._drain_report()
 

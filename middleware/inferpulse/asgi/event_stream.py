@@ -13,13 +13,13 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from inferpulse.asgi.responses import HttpError, Query
+from inferpulse.config.parsers import one_of, parse_switch
 from inferpulse.events.catalogue import FAMILIES, find_kind
 from inferpulse.events.clock import call_on
 from inferpulse.events.event import Event
-from inferpulse.events.feed import Feed, Wish
+from inferpulse.events.feed import Feed, FeedOptions
 from inferpulse.events.subscription import Filter
-from inferpulse.overview import Overview
-from inferpulse.setting_types import one_of, parse_switch
+from inferpulse.export.node_api import NodeApi
 
 MAX_STREAMS = 32
 KEEP_ALIVE_S = 15.0
@@ -49,25 +49,25 @@ class EventStreams:
         for feed in list(self.open):
             feed.subscription.close()
 
-    async def respond_to(self, request: Request, overview: Overview) -> "_Stream":
+    async def respond_to(self, request: Request, api: NodeApi) -> "_Stream":
         query = Query(request.query_params, ("kind", "family", "request_id", "replay"))
         kinds = query.many("kind", lambda name: find_kind(name).name)
         families = query.many("family", one_of(*FAMILIES))
         position = _parse_position(request.headers.get("last-event-id", "").strip())
         replay = position is None and bool(query.one("replay", parse_switch))
-        ids = [await _our_id(overview, any_id) for any_id in query.many("request_id", str)]
+        ids = [await _our_id(api, any_id) for any_id in query.many("request_id", str)]
         if self.closing:
             raise HttpError(503, "stopping", "The server is stopping.")
         if len(self.open) >= MAX_STREAMS:
             raise HttpError(
                 429, "too_many_streams", f"{MAX_STREAMS} event streams are open already."
             )
-        wish = Wish(Filter(kinds, families, frozenset(ids)), position, replay)
-        return _Stream(self, partial(overview.feed, f"stream#{next(self._numbers)}", wish))
+        options = FeedOptions(Filter(kinds, families, frozenset(ids)), position, replay)
+        return _Stream(self, partial(api.feed, f"stream#{next(self._numbers)}", options))
 
 
-async def _our_id(overview: Overview, any_id: str) -> str:
-    timeline, _ = await overview.find(any_id)
+async def _our_id(api: NodeApi, any_id: str) -> str:
+    timeline, _ = await api.find(any_id)
     return any_id if timeline is None else str(timeline["id"])
 
 

@@ -7,14 +7,14 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from inferpulse.asgi.inbox import Inbox
-from inferpulse.asgi.outbox import CLIENT_LEFT, Outbox
+from inferpulse.admission.gate import Ticket
+from inferpulse.asgi.receive_wrapper import ReceiveWrapper
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
+from inferpulse.asgi.send_wrapper import CLIENT_LEFT, SendWrapper
 from inferpulse.events.clock import Timer, call_on
 from inferpulse.events.codes import FailReason, TimeoutReason
 from inferpulse.events.text import clean_text
-from inferpulse.node.admission import Ticket
-from inferpulse.node.traffic import Flow
+from inferpulse.node.traffic import StreamActivity
 from inferpulse.requests import wire_reports
 from inferpulse.requests.handle import CURRENT, Request
 from inferpulse.requests.outcome import Verdict, judge_failure
@@ -73,7 +73,7 @@ class Exchange:
         self._cancelled_app = self._client_left = False
         self._activity = 0
         self._ticket = Ticket()
-        self._inbox = Inbox(receive, self, loop)
+        self._inbox = ReceiveWrapper(receive, self, loop)
         named = self._headers.get(b"x-request-id")
         client_id = clean_text(named.decode(errors="replace")) if named else None
         self._record = runtime.requests.open(clean_text(path) or "/", route.operation, client_id)
@@ -81,9 +81,11 @@ class Exchange:
             try:
                 self._record.trace_parent = find_parent(scope.get("headers", ()))
             except Exception as error:
-                runtime.faults.record("tracing", error)
+                runtime.errors.record("tracing", error)
         load_format = self._headers.get(b"endpoint-load-metrics-format")
-        self._outbox = Outbox(send, send_chunk, runtime, self._record, route.dialect, load_format)
+        self._outbox = SendWrapper(
+            send, send_chunk, runtime, self._record, route.dialect, load_format
+        )
 
     async def run(self, app: ASGIApp) -> None:
         runtime, record, store = self._runtime, self._record, self._runtime.requests
@@ -100,7 +102,7 @@ class Exchange:
                 raise
             self._cancelled_app = False
         except BaseException as error:
-            with runtime.faults.guard("diagnosis"):
+            with runtime.errors.guard("diagnosis"):
                 runtime.failures.app_raised(record, error)
             self._settle_failure("exception")
             raise
@@ -117,19 +119,19 @@ class Exchange:
     def undecided(self) -> bool:
         return self._record.outcome is None
 
-    def flow(self, elapsed: float) -> Flow:
+    def flow(self, elapsed: float) -> StreamActivity:
         record, answer = self._record, self._record.answer
         before = self._activity
         self._activity = answer.chunks + answer.other_pieces + record.progress_updates
         was_blocked, record.client_blocked = record.client_blocked, self._outbox.sending > 0
         if record.outcome is not None or record.handed_at is None:
-            return Flow.UNKNOWN
+            return StreamActivity.UNKNOWN
         if self._activity != before:
-            return Flow.ADVANCED
+            return StreamActivity.ADVANCED
         if record.client_blocked:
             record.client_blocked_s += elapsed if was_blocked else 0
-            return Flow.UNKNOWN
-        return Flow.WAITING if record.stream else Flow.UNKNOWN
+            return StreamActivity.UNKNOWN
+        return StreamActivity.WAITING if record.stream else StreamActivity.UNKNOWN
 
     def cut_off(self, reason: TimeoutReason) -> None:
         self._on_loop(partial(self._time_out, reason))
@@ -282,7 +284,7 @@ class Exchange:
         try:
             asked = None if body is None else read_request(body)
         except Exception as error:
-            self._runtime.faults.note("wire_reader", error)
+            self._runtime.errors.note("wire_reader", error)
             return
         if asked is not None:
             record.requested_model, stream = asked

@@ -10,7 +10,7 @@ from inferpulse.asgi.middleware import Middleware
 from inferpulse.asgi.server_spans import needs_server_span, with_server_span
 from inferpulse.config import Config
 from inferpulse.events.clock import Clock
-from inferpulse.events.faults import Faults
+from inferpulse.events.internal_errors import InternalErrors
 from inferpulse.pulse import Pulse
 
 _ATTRIBUTE = "_inferpulse_middleware"
@@ -78,5 +78,5 @@ class _StackBuilder:
                 self._traced = with_server_span(self._app, middleware, middleware.pulse)
                 middleware._makes_server_span = True
         except Exception as error:
-            Faults(strict=middleware.pulse.config.strict).record("tracing", error)
+            InternalErrors(strict=middleware.pulse.config.strict).record("tracing", error)
         return self._traced or middleware

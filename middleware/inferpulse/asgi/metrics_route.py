@@ -9,9 +9,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from inferpulse.asgi.subrequest import Reply, fetch
-from inferpulse.export import prometheus
-from inferpulse.export.series import Series
-from inferpulse.overview import Overview
+from inferpulse.export.metrics.series import Series
+from inferpulse.export.node_api import NodeApi
+from inferpulse.export.prometheus import exposition
 from inferpulse.runtime import Runtime
 
 APP_TIMEOUT_S = 5.0
@@ -19,9 +19,7 @@ _WARNING = "app_metrics"
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 
 
-async def serve_metrics(
-    runtime: Runtime, overview: Overview, app: ASGIApp, request: Request
-) -> Response:
+async def serve_metrics(runtime: Runtime, api: NodeApi, app: ASGIApp, request: Request) -> Response:
     accept = request.headers.get("accept", "").lower()
     as_openmetrics = "application/openmetrics-text" in accept
     reply = await _ask_app(runtime, app, request, as_openmetrics)
@@ -31,15 +29,15 @@ async def serve_metrics(
         if reply.status != 200:
             return _relay(reply)
         if content_type.startswith(("text/plain", "application/openmetrics-text")):
-            if prometheus.is_exposition(body := _decoded(reply)):
+            if exposition.is_exposition(body := _decoded(reply)):
                 theirs, as_openmetrics = body, "openmetrics" in content_type
         elif "json" in content_type and not as_openmetrics and "text/plain" not in accept:
             return _relay(reply)  # not a scraper: it came for the app's own format
     compress = _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")) is not None
-    ours = await overview.series()
+    ours = await api.series()
     body = await asyncio.to_thread(_encode, ours, theirs, as_openmetrics, compress)
     headers = {
-        "content-type": prometheus.OPENMETRICS_TYPE if as_openmetrics else prometheus.TEXT_TYPE,
+        "content-type": exposition.OPENMETRICS_TYPE if as_openmetrics else exposition.TEXT_TYPE,
         "vary": "accept, accept-encoding",
         **({"content-encoding": "gzip"} if compress else {}),
     }
@@ -51,7 +49,7 @@ async def _ask_app(
 ) -> Reply | None:
     """`None` if the app failed. Ours are then served alone: that is when they are needed most."""
     replaced = (b"accept", b"accept-encoding", b"if-none-match", b"if-modified-since", b"range")
-    wanted = prometheus.OPENMETRICS_TYPE if as_openmetrics else prometheus.TEXT_TYPE
+    wanted = exposition.OPENMETRICS_TYPE if as_openmetrics else exposition.TEXT_TYPE
     headers = [header for header in request.scope["headers"] if header[0] not in replaced]
     headers += [(b"accept", wanted.encode() + b", */*;q=0.1"), (b"accept-encoding", b"identity")]
     try:
@@ -76,7 +74,7 @@ def _decoded(reply: Reply) -> bytes:
 
 
 def _encode(series: list[Series], theirs: bytes, as_openmetrics: bool, compress: bool) -> bytes:
-    body = prometheus.render(series, as_openmetrics=as_openmetrics, theirs=theirs)
+    body = exposition.render(series, as_openmetrics=as_openmetrics, theirs=theirs)
     return gzip.compress(body, compresslevel=1) if compress else body
 
 

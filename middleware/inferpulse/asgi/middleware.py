@@ -59,7 +59,7 @@ class Middleware:
             else:
                 handler = await self._choose_handler(serving, scope, receive, path)
         except Exception as error:
-            serving.runtime.faults.record("routing", error)
+            serving.runtime.errors.record("routing", error)
         return await (exchange.run(self.app) if exchange else handler(scope, receive, send))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,8 +79,8 @@ class Middleware:
             if (liveness := self._probes.get(path.rstrip("/"))) is not None:
                 return await serving.health(scope, liveness=liveness)
             if path.rstrip("/") == config.metrics_path:
-                overview = serving.admin.overview
-                return await serve_metrics(serving.runtime, overview, self.app, Request(scope))
+                api = serving.admin.api
+                return await serve_metrics(serving.runtime, api, self.app, Request(scope))
         if path.startswith(config.pulse_path):
             rest = path.removeprefix(config.pulse_path)
             return await serving.admin.respond_to(Request(scope, receive), rest) or self.app
@@ -88,24 +88,24 @@ class Middleware:
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         serving = self._get_serving()
-        faults = serving.runtime.faults
+        errors = serving.runtime.errors
 
         async def watch_receive() -> Message:
             message = await receive()
             if message["type"] == "lifespan.startup":
-                with faults.guard("start_up"):
+                with errors.guard("start_up"):
                     serving.runtime.start()
             return message
 
         async def watch_send(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
-                with faults.guard("start_up"):
+                with errors.guard("start_up"):
                     await serving.open(scope)
                     await serving.admin.load_token()
                     await serving.first_answers()
                     self._on_ready(serving, scope)
             else:
-                with faults.guard("shutdown"):
+                with errors.guard("shutdown"):
                     if message["type"] == "lifespan.startup.failed":
                         # Starlette sends this from inside its `except`.
                         serving.runtime.failures.startup_failed(sys.exception())

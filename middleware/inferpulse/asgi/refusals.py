@@ -3,7 +3,7 @@
 import msgspec
 from starlette.types import Send
 
-from inferpulse.asgi.outbox import Headers
+from inferpulse.asgi.send_wrapper import Headers
 from inferpulse.events.codes import Reason
 from inferpulse.wire.dialect import Dialect, Problem
 

@@ -15,13 +15,13 @@ from inferpulse.asgi.responses import json_response
 from inferpulse.asgi.server_spans import share_provider
 from inferpulse.asgi.servers import Server, find_server
 from inferpulse.asgi.shutdown import Shutdown
-from inferpulse.events.faults import logger
+from inferpulse.events.internal_errors import logger
 from inferpulse.node.agent import serve_agent
 from inferpulse.node.checks import Check, CheckRunner
 from inferpulse.node.load_reports import haproxy_reply
 from inferpulse.pulse import Pulse
-from inferpulse.workers.member import Member
-from inferpulse.workers.overview import NodeOverview
+from inferpulse.workers.node_api import MultiWorkerApi
+from inferpulse.workers.peer_server import Member
 from inferpulse.workers.supervisor import find_supervisor
 
 APP_CHECK = "app:health"
@@ -67,15 +67,15 @@ class Serving:
             self._app_health = AppHealth(self._app, scope, config.app_health_path)
         for check in self._all_checks():
             runtime.node.availability.set("starting", True, check.name)
-        with runtime.faults.guard("start_up"):
+        with runtime.errors.guard("start_up"):
             await self._join_workers()
-        with runtime.faults.guard("start_up"):
+        with runtime.errors.guard("start_up"):
             self._tie_to_server(state)
-        with runtime.faults.guard("start_up"):
+        with runtime.errors.guard("start_up"):
             await self._attach_engine(state)
-        with runtime.faults.guard("start_up"):
+        with runtime.errors.guard("start_up"):
             runtime.watch_hardware()
-        with runtime.faults.guard("start_up"):
+        with runtime.errors.guard("start_up"):
             await asyncio.to_thread(runtime.open_exports)
             traces = runtime.exports.otlp and runtime.exports.otlp.traces
             if self.shares_provider and traces and traces.is_ours:
@@ -143,7 +143,7 @@ class Serving:
         await asyncio.to_thread(self._pulse._retire, self.runtime, SUBSCRIBER_FLUSH_S)
 
     async def _finish(self, timeout: float) -> None:
-        with self.runtime.faults.guard("shutdown"):
+        with self.runtime.errors.guard("shutdown"):
             if self._member is not None:
                 self._member.departure.leave_unsignalled()
             self.runtime.stop()
@@ -173,7 +173,7 @@ class Serving:
             message = f"this worker cannot join the others, and is a node of its own: {error}"
             self.runtime.notices.warn("workers", message, "node")
             return
-        self.admin.overview = NodeOverview(self.runtime, self._member)
+        self.admin.api = MultiWorkerApi(self.runtime, self._member)
         self._member.show_life()
 
     def _tie_to_server(self, app_state: Any) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from inferpulse.asgi.servers import Server
 from inferpulse.runtime import Runtime
-from inferpulse.workers.departure import Departure
+from inferpulse.workers.shutdown import WorkerShutdown
 
 # Kept back from the flush, for the server's own shutdown.
 SERVER_EXIT_S = 2.0
@@ -23,7 +23,7 @@ class Shutdown:
         self,
         runtime: Runtime,
         server: Server,
-        departure: Departure | None,
+        departure: WorkerShutdown | None,
         finish: Callable[[float], Awaitable[None]],
     ) -> None:
         """`finish` flushes and closes our own streams, within the seconds that it is given."""

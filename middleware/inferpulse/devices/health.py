@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from inferpulse.devices.nvidia.xids import XidAction, action_for
 from inferpulse.devices.reading import Reading
-from inferpulse.devices.xids import XidAction, action_for
 from inferpulse.events.codes import DeviceReason
 from inferpulse.events.kinds import resource
 from inferpulse.events.kinds.diagnostic import WarningCleared, WarningRaised

@@ -13,9 +13,9 @@ import msgspec
 from msgspec.structs import asdict
 
 from inferpulse.devices.health import DeviceHealth, DeviceStatus
+from inferpulse.devices.nvidia.selection import DeviceSelection, is_ambiguous, select
+from inferpulse.devices.nvidia.xids import XidAction
 from inferpulse.devices.reading import Identity, Reading
-from inferpulse.devices.selection import Wanted, is_ambiguous, select
-from inferpulse.devices.xids import XidAction
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import DeviceReason
 from inferpulse.events.kinds.resource import DeviceSelected, Memory
@@ -23,7 +23,7 @@ from inferpulse.events.notices import Notices
 from inferpulse.events.payload import Payload
 
 if TYPE_CHECKING:
-    from inferpulse.devices.nvml import Nvml
+    from inferpulse.devices.nvidia.nvml import Nvml
 
 SILENT_AFTER_S = 5.0
 HISTORY_READINGS = 120
@@ -87,7 +87,7 @@ class GpuMonitor:
         # Real time, whatever the node's clock: it is the driver that is being timed.
         self._heard_at: float | None = None
 
-    def start(self, wanted: Wanted) -> None:
+    def start(self, wanted: DeviceSelection) -> None:
         if wanted.entries == () or self.thread is not None:
             self.first_round.set()
             return
@@ -163,9 +163,9 @@ class GpuMonitor:
     def _fresh_health(self, identity: Identity) -> DeviceHealth:
         return DeviceHealth(identity.id, self._xid_actions)
 
-    def _run(self, wanted: Wanted) -> None:
+    def _run(self, wanted: DeviceSelection) -> None:
         try:
-            from inferpulse.devices.nvml import DriverError, Nvml
+            from inferpulse.devices.nvidia.nvml import DriverError, Nvml
 
             try:
                 nvml = Nvml()
@@ -179,13 +179,13 @@ class GpuMonitor:
                 self._heard_at = None
                 nvml.close()
         except Exception as error:
-            self._bus.faults.note("gpu_monitor", error)
+            self._bus.errors.note("gpu_monitor", error)
         finally:
             self._heard_at = None
             self._notices.clear("driver_silent", "nvml")
             self.first_round.set()
 
-    def _watch(self, nvml: "Nvml", wanted: Wanted) -> None:
+    def _watch(self, nvml: "Nvml", wanted: DeviceSelection) -> None:
         self._choose(wanted, nvml.find_devices())
         identities = [device.identity for device in self.devices]
         if identities and not nvml.watch_xids(identities):
@@ -200,7 +200,7 @@ class GpuMonitor:
             self.first_round.set()
             self._wait_for_xids(nvml, time.monotonic() + self._interval)
 
-    def _choose(self, wanted: Wanted, found: list[Identity]) -> None:
+    def _choose(self, wanted: DeviceSelection, found: list[Identity]) -> None:
         chosen, bad_entry = select(wanted, found)
         if bad_entry is not None and bad_entry != "-1":
             message = f"no single GPU matches {bad_entry[:80]!r}: the device list ends there"
@@ -233,7 +233,7 @@ class GpuMonitor:
             self._notices.warn(key, f"{device.identity.id} no longer gives readings", "nvml")
 
     def _wait_for_xids(self, nvml: "Nvml", until: float) -> None:
-        from inferpulse.devices.nvml import DriverError
+        from inferpulse.devices.nvidia.nvml import DriverError
 
         while (left := until - time.monotonic()) > 0 and not self._stopped.is_set():
             pause = min(left, _LONGEST_WAIT_S)

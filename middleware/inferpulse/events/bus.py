@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from inferpulse.events.clock import Clock
 from inferpulse.events.codes import Delivery, Source
 from inferpulse.events.event import SCHEMA_VERSION, Event
-from inferpulse.events.faults import Faults
+from inferpulse.events.internal_errors import InternalErrors
 from inferpulse.events.payload import Kind, Payload
 from inferpulse.events.subscription import Subscription
 
@@ -26,9 +26,9 @@ Consumer = Callable[[Event], None]
 
 
 class Bus:
-    def __init__(self, clock: Clock, faults: Faults) -> None:
+    def __init__(self, clock: Clock, errors: InternalErrors) -> None:
         self.clock = clock
-        self.faults = faults
+        self.errors = errors
         self.instance = secrets.token_hex(4)
         # Trackers and consumers share this lock, so that a reader who holds it sees whole
         # transitions. Nothing that holds it does I/O or calls a user's code.
@@ -56,7 +56,7 @@ class Bus:
     ) -> Event | None:
         """`at` is a monotonic time. Returns `None` if the event was rate-limited."""
         data = asdict(payload)
-        if self.faults.strict:
+        if self.errors.strict:
             check_declared(payload.kind, source, data)
         return self.publish_data(payload.kind, data, source, request_id, at)
 
@@ -98,7 +98,7 @@ class Bus:
             except Exception as error:
                 self.reducer_errors += 1
                 self.last_reducer_error = (name, type(error).__name__)
-                self.faults.record("reducer", error)
+                self.errors.record("reducer", error)
         return event
 
     def consume(self, kinds: Iterable[str], consumer: Consumer) -> None:

@@ -42,10 +42,10 @@ class Clock:
 
     def repeat(self, interval: float, method: Callable[[], None]) -> Timer:
         """Run a bound method every `interval`, off the event loop, while its object lives."""
-        return Repeater(interval, method)
+        return PeriodicThread(interval, method)
 
 
-class Repeater:
+class PeriodicThread:
     def __init__(
         self, interval: float, method: Callable[[], None], *, at_once: bool = False
     ) -> None:

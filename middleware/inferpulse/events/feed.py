@@ -8,7 +8,7 @@ from inferpulse.events.event import Event
 from inferpulse.events.subscription import Filter, Subscription
 
 
-class Wish(NamedTuple):
+class FeedOptions(NamedTuple):
     only: Filter
     # The last `seq` that the reader had, by instance.
     position: dict[str, int] | None
@@ -16,18 +16,22 @@ class Wish(NamedTuple):
 
 
 class Feed:
-    def __init__(self, bus: Bus, name: str, wish: Wish, wake: Callable[[], object]) -> None:
-        self.subscription = Subscription(name, wake, wish.only.accepts, disconnect_when_full=True)
+    def __init__(
+        self, bus: Bus, name: str, options: FeedOptions, wake: Callable[[], object]
+    ) -> None:
+        self.subscription = Subscription(
+            name, wake, options.only.accepts, disconnect_when_full=True
+        )
         self._bus = bus
-        self._wish = wish
+        self._options = options
         self._gaps: list[str] = []
 
     async def open(self) -> list[Event]:
         """Returns the past. All that follows it is in `subscription`."""
-        bus, wish = self._bus, self._wish
-        after = 0 if wish.replay else None
-        if wish.position is not None:
-            after = wish.position.get(bus.instance)
+        bus, options = self._bus, self._options
+        after = 0 if options.replay else None
+        if options.position is not None:
+            after = options.position.get(bus.instance)
             if after is None or after > bus.seq:
                 after, self._gaps = 0, ["restarted"]
         with bus.lock:
@@ -35,7 +39,7 @@ class Feed:
             bus.attach(self.subscription)
         if forgotten and not self._gaps:
             self._gaps.append("expired")
-        return list(filter(wish.only.accepts, past))
+        return list(filter(options.only.accepts, past))
 
     def id_after(self, event: Event) -> bytes:
         """The position of a reader who has had this event. Call it for each, in order."""

@@ -19,7 +19,7 @@ class Listener:
         only: Filter,
         serving_loop: Callable[[], asyncio.AbstractEventLoop | None],
     ) -> None:
-        self._faults = bus.faults
+        self._errors = bus.errors
         self._callback = callback
         self._serving_loop = serving_loop
         self._ready = threading.Event()
@@ -45,7 +45,7 @@ class Listener:
             try:
                 thread.start()
             except RuntimeError as error:
-                self._faults.note("subscriber", error)
+                self._errors.note("subscriber", error)
             else:
                 self._thread = thread
 
@@ -71,7 +71,7 @@ class Listener:
                 else:
                     asyncio.run(_await(result))
         except Exception as error:
-            self._faults.note("subscriber", error)
+            self._errors.note("subscriber", error)
 
 
 async def _await(result: Awaitable[object]) -> None:

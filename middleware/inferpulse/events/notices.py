@@ -2,7 +2,7 @@
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Source
-from inferpulse.events.faults import logger
+from inferpulse.events.internal_errors import logger
 from inferpulse.events.kinds.diagnostic import FallbackApplied, WarningCleared, WarningRaised
 
 

@@ -20,7 +20,7 @@ _CACHE_COUNTERS = {
 }
 
 
-class Books(NamedTuple):
+class RequestTotals(NamedTuple):
     received: int
     # By outcome and reason.
     ended: Counter[tuple[Outcome, str]]
@@ -61,9 +61,9 @@ class State:
         for kind, reduce in self._reducers.items():
             bus.consume([kind], reduce)
 
-    def books(self) -> Books:
+    def books(self) -> RequestTotals:
         """The caller holds the bus's lock."""
-        return Books(self._received, self._ended.copy())
+        return RequestTotals(self._received, self._ended.copy())
 
     def _count_arrival(self, event: Event) -> None:
         self._received += 1

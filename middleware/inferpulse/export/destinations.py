@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any, Literal, NamedTuple
 
-from inferpulse.export_config import ExportConfig, Protocol, guess_protocol
+from inferpulse.config.export import ExportConfig, Protocol, guess_protocol
 
 Signal = Literal["traces", "metrics", "logs"]
 SIGNALS: tuple[Signal, ...] = ("traces", "metrics", "logs")

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from inferpulse.config import Config
 from inferpulse.events.bus import Bus
-from inferpulse.events.clock import Repeater, Timer
+from inferpulse.events.clock import PeriodicThread, Timer
+from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.export.console import Console, Fields
 from inferpulse.export.destinations import SIGNALS, find_destination
-from inferpulse.export.health import ExporterHealth
-from inferpulse.export.journal import Journal
 from inferpulse.export.sources import Sources
+from inferpulse.storage.journal import Journal
 
 if TYPE_CHECKING:
     from inferpulse.export.otlp.exporter import OtlpExport
@@ -49,7 +49,7 @@ class Exports:
         found = {signal: where for signal in SIGNALS if (where := find_destination(export, signal))}
         if export.console and not any(where.protocol for where in found.values()):
             self._console = Console(describe)
-            self._console_timer = Repeater(export.export_interval, self._print)
+            self._console_timer = PeriodicThread(export.export_interval, self._print)
         if found:
             from inferpulse.export.otlp.exporter import OtlpExport
 
@@ -92,7 +92,7 @@ class Exports:
             if self._console is not None:
                 self._console.flush()
         except Exception as error:
-            self._bus.faults.note("console", error)
+            self._bus.errors.note("console", error)
 
 
 def _close_if_open(reference: weakref.ref[Exports], pid: int) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from inferpulse.export.request_metrics import RequestMetrics
-from inferpulse.export.series import Series
-from inferpulse.node.step_windows import StepWindows
+from inferpulse.export.metrics.request import RequestMetrics
+from inferpulse.export.metrics.series import Series
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.windows import StepWindows
 
 
 class Sources(NamedTuple):

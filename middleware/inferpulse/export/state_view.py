@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from inferpulse.devices.hardware import Hardware
 from inferpulse.events.state import State
-from inferpulse.hardware import Hardware
 from inferpulse.node.controller import Node
 
 

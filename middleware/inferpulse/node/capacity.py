@@ -2,11 +2,11 @@
 
 import msgspec
 
+from inferpulse.admission.gate import Admission
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import PressureLevel, Resource, Source
 from inferpulse.events.kinds import node
 from inferpulse.events.payload import Payload
-from inferpulse.node.admission import Admission
 from inferpulse.node.conditions import Health
 from inferpulse.node.engine import EngineFacts, Load
 

@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from inferpulse.admission.gate import Admission, Refusal, Ticket
 from inferpulse.config import Config
 from inferpulse.events.bus import Bus
 from inferpulse.events.kinds.node import NodeStopped
-from inferpulse.events.state import Books, State
-from inferpulse.node.admission import Admission, Refusal, Ticket
+from inferpulse.events.state import RequestTotals, State
 from inferpulse.node.availability import Availability
 from inferpulse.node.capacity import Capacity, CapacityEvents, measure
 from inferpulse.node.conditions import Health
 from inferpulse.node.drain import Drain
 from inferpulse.node.engine import EngineFacts, EngineState, Load, combine, sum_known
-from inferpulse.node.fault_watch import FaultWatch
+from inferpulse.node.fault_conditions import FaultConditions
 from inferpulse.node.peers import PeerEngine, Peers, Worker
 from inferpulse.node.stall import StallTimer
-from inferpulse.node.traffic import Flow, OpenRequest
+from inferpulse.node.traffic import OpenRequest, StreamActivity
 
 RATE_WINDOW_S = 10.0
 
@@ -56,7 +56,7 @@ class Node:
         )
         self.requests_per_s = self.errors_per_s = 0.0
         self._bus = bus
-        self.fault_watch = FaultWatch(bus, self.availability)
+        self.fault_watch = FaultConditions(bus, self.availability)
         self._capacity_events = CapacityEvents(bus)
         self._streams_timer = StallTimer(config.stall_timeout)
         self._ticked_at = bus.clock.monotonic()
@@ -77,7 +77,7 @@ class Node:
             self.peers = peers
             self._totals_at_tick = self.books().totals  # the others' past is not a burst
 
-    def books(self) -> Books:
+    def books(self) -> RequestTotals:
         with self._bus.lock:
             return self.peers.books() or self._state.books()
 
@@ -166,11 +166,13 @@ class Node:
     def report_capacity(self) -> None:
         self._capacity_events.report(self.capacity(), self.facts())
 
-    def _watch_streams(self, now: float, flows: set[Flow]) -> None:
-        waiting = Flow.WAITING in flows and not self.engine.reports_steps
+    def _watch_streams(self, now: float, flows: set[StreamActivity]) -> None:
+        waiting = StreamActivity.WAITING in flows and not self.engine.reports_steps
         waiting &= not self.availability.holds("engine_asleep")
         completed = self._state.books().totals["completed"]
-        advanced = Flow.ADVANCED in flows or completed != self._completed_at_tick or not waiting
+        advanced = (
+            StreamActivity.ADVANCED in flows or completed != self._completed_at_tick or not waiting
+        )
         self._completed_at_tick = completed
         stalled = self._streams_timer.stalled(now, has_work=waiting, advanced=advanced)
         self.availability.set("streams_stalled", stalled)

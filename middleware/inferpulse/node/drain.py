@@ -7,7 +7,7 @@ from functools import partial
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.kinds.node import NodeDraining
-from inferpulse.events.state import Books
+from inferpulse.events.state import RequestTotals
 from inferpulse.node.availability import Availability
 from inferpulse.node.traffic import OpenRequest
 
@@ -21,7 +21,7 @@ class Drain:
         bus: Bus,
         availability: Availability,
         open_requests: set[OpenRequest],
-        books: Callable[[], Books],
+        books: Callable[[], RequestTotals],
         busy_elsewhere: Callable[[], bool],
         notice: float,
     ) -> None:

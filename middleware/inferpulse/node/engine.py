@@ -10,7 +10,7 @@ from inferpulse.events.kinds.kv_cache import CachePressureCleared, CachePressure
 from inferpulse.events.kinds.node import AvailableModelSetChanged, AvailableStageSetChanged
 from inferpulse.node.availability import Availability
 from inferpulse.node.stall import StallTimer
-from inferpulse.node.step_windows import StepTimes, StepWindows
+from inferpulse.steps.windows import StepTimes, StepWindows
 
 KV_HIGH_MARK = 0.9
 KV_LOW_MARK = 0.75

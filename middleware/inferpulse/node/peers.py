@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from inferpulse.events.state import Books
+from inferpulse.events.state import RequestTotals
 from inferpulse.node.engine import Load
 
 
@@ -45,7 +45,7 @@ class Peers:
         """Those that the others have to themselves."""
         return []
 
-    def books(self) -> Books | None:
+    def books(self) -> RequestTotals | None:
         """Of the whole node, this worker and dead ones included."""
         return None
 

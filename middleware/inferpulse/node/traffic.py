@@ -6,7 +6,7 @@ from typing import Protocol
 from inferpulse.events.codes import TimeoutReason
 
 
-class Flow(Enum):
+class StreamActivity(Enum):
     ADVANCED = auto()
     WAITING = auto()
     # Not a stream, not yet handed to the app, or held up by its own client.
@@ -16,7 +16,7 @@ class Flow(Enum):
 class OpenRequest(Protocol):
     """Its methods may be called from any thread."""
 
-    def flow(self, elapsed: float) -> Flow:
+    def flow(self, elapsed: float) -> StreamActivity:
         """What happened in the `elapsed` seconds since the last call."""
 
     def cut_off(self, reason: TimeoutReason) -> None: ...

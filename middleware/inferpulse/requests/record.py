@@ -11,7 +11,7 @@ from inferpulse.events.event import Event
 from inferpulse.events.kinds.generation import GenerationProgress
 from inferpulse.events.kinds.prefill import PrefillProgress
 from inferpulse.events.payload import Kind, Payload
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.requests.sequence import Phase, Sequence, Stage
 
 MAX_EVENTS = 128
@@ -45,7 +45,7 @@ class Record:
     path: str
     operation: Operation
     received_at: float
-    answer: Answer
+    answer: ParsedResponse
     events: list[Event]
     phases: list[Phase]
     sequences: dict[int, Sequence]
@@ -94,7 +94,7 @@ class Record:
         if at > self.latest_at:
             self.latest_at = at
         bus, kind, data = self.context.bus, payload.kind, asdict(payload)
-        if bus.faults.strict:
+        if bus.errors.strict:
             check_declared(kind, source, data)
         event = bus.publish_locked(kind, data, source, self.id, self.latest_at)
         if event is not None and kind.delivery != "progress" and len(self.events) < MAX_EVENTS:

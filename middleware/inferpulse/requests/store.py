@@ -9,7 +9,7 @@ from typing import TypeVarTuple
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import OUTCOMES, Operation, Outcome
 from inferpulse.requests import outcome, wire_reports
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.requests.record import Context, Record
 
 # Each outcome has its own history, so a flood of refusals cannot push out the failures.
@@ -55,7 +55,7 @@ class RequestStore:
         request_id = f"{next(self._numbers) * 0x9E3779B97F4B & 0xFFFFFFFFFFFF:012x}{bus.instance}"
         now = bus.clock.monotonic()
         record = Record(
-            self.context, request_id, path, operation, now, Answer(), [], [], {}, client_id
+            self.context, request_id, path, operation, now, ParsedResponse(), [], [], {}, client_id
         )
         with bus.lock:
             self.in_flight[request_id] = record
@@ -78,7 +78,7 @@ class RequestStore:
                     stamp = now if at is None else min(now, max(at, record.received_at))
                     transition(record, stamp, *args)
         except Exception as error:
-            bus.faults.record("tracker", error)
+            bus.errors.record("tracker", error)
 
     def settle(self, record: Record, verdict: outcome.Verdict | None = None) -> None:
         """With no verdict, the answer has ended and is judged by what it held."""

@@ -12,11 +12,11 @@ from typing import Self, SupportsFloat
 from msgspec.structs import replace
 
 from inferpulse.config import Config
+from inferpulse.config.parsers import whole_number
 from inferpulse.events.clock import Clock
 from inferpulse.events.kinds import training
 from inferpulse.events.text import clean_text
 from inferpulse.pulse import Pulse
-from inferpulse.setting_types import whole_number
 from inferpulse.training.telemetry import OpenSpan, Telemetry
 from inferpulse.training.window import Window
 

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from inferpulse.devices.selection import Wanted, parse_visible
+from inferpulse.devices.nvidia.selection import DeviceSelection, parse_visible
 from inferpulse.events.payload import Payload
 from inferpulse.export.console import Fields, gpu_fields
-from inferpulse.export.series import Metric, Series, known
+from inferpulse.export.metrics.series import Metric, Series, known
 from inferpulse.pulse import Pulse
 
 ITERATIONS = Metric(
@@ -111,12 +111,12 @@ class Telemetry:
         )
 
 
-def _own_device() -> Wanted | None:
+def _own_device() -> DeviceSelection | None:
     """Under a launcher, each process has the one GPU that its local rank names."""
     local_rank = os.environ.get("LOCAL_RANK", "").strip()
     if not local_rank.isdecimal():
         return None
     visible = parse_visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if visible is None:
-        return Wanted((local_rank,))
-    return Wanted(visible[int(local_rank) :][:1] or visible)
+        return DeviceSelection((local_rank,))
+    return DeviceSelection(visible[int(local_rank) :][:1] or visible)

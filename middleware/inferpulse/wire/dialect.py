@@ -8,7 +8,7 @@ import msgspec
 
 from inferpulse.events.codes import FinishReason, StopCondition
 from inferpulse.events.text import clean_text
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 
 Json = dict[str, Any]
 Ending = tuple[FinishReason, StopCondition | None]
@@ -37,7 +37,7 @@ class Dialect(ABC):
         """Whether a frame or a whole body is in this dialect."""
 
     @abstractmethod
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         """Copy a frame's or a body's facts into `answer`. Returns whether it held output."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Dialect(ABC):
         return b"data: " + msgspec.json.encode(self.error_body(problem)) + b"\n\n"
 
 
-def read_error(error: object, answer: Answer) -> None:
+def read_error(error: object, answer: ParsedResponse) -> None:
     """Note an error object or string. Its text is not kept: it may quote the request."""
     answer.error = answer.error or "error_frame"
     details = as_object(error)
@@ -61,13 +61,16 @@ def read_error(error: object, answer: Answer) -> None:
     )
 
 
-def read_identity(message: Json, answer: Answer) -> None:
+def read_identity(message: Json, answer: ParsedResponse) -> None:
     answer.response_id = answer.response_id or clean_text(message.get("id"))
     answer.model = answer.model or clean_text(message.get("model"))
 
 
 def read_counts(
-    answer: Answer, input_tokens: object, output_tokens: object, cached_tokens: object = None
+    answer: ParsedResponse,
+    input_tokens: object,
+    output_tokens: object,
+    cached_tokens: object = None,
 ) -> None:
     """A count that is absent or not a count leaves the earlier one in place."""
     if (count := as_count(input_tokens)) is not None:
@@ -78,7 +81,7 @@ def read_counts(
         answer.cached_tokens = count
 
 
-def read_ending(word: object, endings: dict[str, Ending], answer: Answer) -> None:
+def read_ending(word: object, endings: dict[str, Ending], answer: ParsedResponse) -> None:
     if not isinstance(word, str) or not word:
         return
     if word in ("abort", "error"):

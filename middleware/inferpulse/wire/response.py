@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from inferpulse.events.codes import Unparsed
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect, Json, Problem, read_error
 from inferpulse.wire.framing import MAX_FRAME_BYTES, Frame, Framer, SseFramer
 from inferpulse.wire.routes import DIALECTS
@@ -29,7 +29,7 @@ class BodyReader:
     __slots__ = ("_parts", "_size", "answer", "dialect", "recognised")
     streams = False
 
-    def __init__(self, dialect: Dialect, answer: Answer) -> None:
+    def __init__(self, dialect: Dialect, answer: ParsedResponse) -> None:
         self.dialect = dialect
         self.answer = answer
         self.recognised = False
@@ -93,7 +93,7 @@ class StreamReader(BodyReader):
     __slots__ = ("_expected", "_framer", "_head", "_notable", "_surround", "_tail")
     streams = True
 
-    def __init__(self, dialect: Dialect, answer: Answer, framer: Framer) -> None:
+    def __init__(self, dialect: Dialect, answer: ParsedResponse, framer: Framer) -> None:
         super().__init__(dialect, answer)
         self._expected = dialect
         self._framer = framer
@@ -228,7 +228,7 @@ class StreamReader(BodyReader):
 
 
 def open_reader(
-    dialect: Dialect, answer: Answer, content_type: bytes, content_encoding: bytes
+    dialect: Dialect, answer: ParsedResponse, content_type: bytes, content_encoding: bytes
 ) -> BodyReader:
     media_type = content_type.partition(b";")[0].strip().lower()
     if content_encoding.strip().lower() not in (b"", b"identity"):

@@ -1,8 +1,7 @@
 """What one of several workers sends over OTLP, where a back end adds them all up."""
 
-from inferpulse.export.health import EXPORTER_UP
-from inferpulse.export.node_metrics import EVICTIONS
-from inferpulse.export.series import Series
+from inferpulse.export.metrics.node import EVICTIONS, EXPORTER_UP
+from inferpulse.export.metrics.series import Series
 from inferpulse.runtime import Runtime
 from inferpulse.workers.reports import adds_up
 

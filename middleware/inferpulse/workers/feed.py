@@ -9,9 +9,9 @@ from operator import attrgetter
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import find_kind
 from inferpulse.events.event import Event
-from inferpulse.events.feed import Feed, Wish
-from inferpulse.workers import calls
-from inferpulse.workers.member import BEAT_S, Member, is_quiet
+from inferpulse.events.feed import Feed, FeedOptions
+from inferpulse.workers import rpc
+from inferpulse.workers.peer_server import BEAT_S, Member, is_quiet
 from inferpulse.workers.relay import Batch
 
 # For the relays to read what is already in their sockets.
@@ -22,9 +22,9 @@ class NodeFeed(Feed):
     """A position names the node, and then how far the reader has come with each worker."""
 
     def __init__(
-        self, bus: Bus, member: Member, name: str, wish: Wish, wake: Callable[[], object]
+        self, bus: Bus, member: Member, name: str, options: FeedOptions, wake: Callable[[], object]
     ) -> None:
-        super().__init__(bus, name, wish, wake)
+        super().__init__(bus, name, options, wake)
         # The relays fill it. It is on the bus only so that its losses are reported.
         self.subscription.accepts = lambda event: False
         self._member = member
@@ -37,23 +37,23 @@ class NodeFeed(Feed):
         self._watcher: asyncio.Task[None] | None = None
 
     async def open(self) -> list[Event]:
-        member, wish = self._member, self._wish
+        member, options = self._member, self._options
         self._bus.attach(self.subscription)
         await member.sync()
-        seats = {seat.instance_id: seat for seat in member.board.taken().values()}
-        resumed = dict(wish.position or {})
+        rows = {row.instance_id: row for row in member.table.taken().values()}
+        resumed = dict(options.position or {})
         if resumed and resumed.pop(member.node_id, None) is None:
             self._gaps.append("restarted")
             resumed = {}
-        elif resumed.keys() - seats.keys():
+        elif resumed.keys() - rows.keys():
             self._gaps.append("worker_gone")
-        from_now = wish.position is None and not wish.replay
+        from_now = options.position is None and not options.replay
         self._position = {
-            name: seat.seq if from_now else resumed.get(name, 0) for name, seat in seats.items()
+            name: row.seq if from_now else resumed.get(name, 0) for name, row in rows.items()
         }
-        quiet = {name for name, seat in seats.items() if is_quiet(seat)}
+        quiet = {name for name, row in rows.items() if is_quiet(row)}
         if begun := [first for name, first in self._start_relays().items() if name not in quiet]:
-            await asyncio.wait(begun, timeout=calls.TIMEOUT_S)
+            await asyncio.wait(begun, timeout=rpc.TIMEOUT_S)
         self._watcher = asyncio.create_task(self._watch())
         kept, self._kept = self._kept or [], None
         return list(heapq.merge(*kept, key=attrgetter("time")))
@@ -84,25 +84,25 @@ class NodeFeed(Feed):
 
     def _start_relays(self) -> dict[str, asyncio.Future[None]]:
         """For each new one, a future that is done once its first batch is in."""
-        seated = {seat.instance_id: n for n, seat in self._member.board.taken().items()}
-        for name in [n for n, task in self._relays.items() if task.done() and n not in seated]:
+        joined = {row.instance_id: n for n, row in self._member.table.taken().items()}
+        for name in [n for n, task in self._relays.items() if task.done() and n not in joined]:
             del self._relays[name]
         begun = {}
-        for name in seated.keys() - self._relays.keys():
+        for name in joined.keys() - self._relays.keys():
             begun[name] = asyncio.get_running_loop().create_future()
-            self._relays[name] = asyncio.create_task(self._relay(name, seated[name], begun[name]))
+            self._relays[name] = asyncio.create_task(self._relay(name, joined[name], begun[name]))
         return begun
 
     async def _relay(self, instance: str, number: int, begun: asyncio.Future[None]) -> None:
-        board = self._member.board
-        seat, after = board.used()[number], self._position.setdefault(instance, 0)
-        follow = calls.Follow(instance, after, self._wish.only, seat is board.own)
+        table = self._member.table
+        row, after = table.used()[number], self._position.setdefault(instance, 0)
+        follow = rpc.Follow(instance, after, self._options.only, row is table.own)
         whole = False
-        while not whole and seat.pid and seat.instance_id == instance:
-            with suppress(*calls.NO_ANSWER):
-                async with calls.dial(board.socket_of(number), follow) as line:
+        while not whole and row.pid and row.instance_id == instance:
+            with suppress(*rpc.NO_ANSWER):
+                async with rpc.connect(table.socket_of(number), follow) as connection:
                     while not whole:
-                        batch: Batch = await line.receive(Batch)
+                        batch: Batch = await connection.receive(Batch)
                         self._take(batch, is_first=not begun.done())
                         follow.after = batch.events[-1].seq if batch.events else follow.after
                         whole = batch.last

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from inferpulse.state_dir import is_open_to_others
+from inferpulse.storage.state_dir import is_open_to_others
 from inferpulse.workers.supervisor import process_key
 
 # A socket's whole path must fit in 104 bytes on some systems.

@@ -10,7 +10,7 @@ from inferpulse.events.clock import call_on
 from inferpulse.events.event import Event
 from inferpulse.events.subscription import Subscription
 from inferpulse.runtime import Runtime
-from inferpulse.workers.calls import Follow, Line
+from inferpulse.workers.rpc import Follow, PeerConnection
 
 _ABOUT_THE_NODE = ("degraded_operation_entered", "degraded_operation_exited")
 # Each worker's names that worker's requests.
@@ -37,7 +37,7 @@ class EventSource:
         for subscription in self._open:
             subscription.close()
 
-    async def serve(self, line: Line, follow: Follow) -> None:
+    async def serve(self, connection: PeerConnection, follow: Follow) -> None:
         bus, loop, ready = self._bus, asyncio.get_running_loop(), asyncio.Event()
         if follow.instance != bus.instance:
             return
@@ -54,10 +54,10 @@ class EventSource:
             past, forgotten = bus.replay(follow.after)
             bus.attach(subscription)
         self._open.add(subscription)
-        hung_up = asyncio.create_task(line.closed_by_peer())
+        hung_up = asyncio.create_task(connection.closed_by_peer())
         hung_up.add_done_callback(lambda _: subscription.close())
         try:
-            await line.send(Batch(list(filter(wanted, past)), forgotten=forgotten))
+            await connection.send(Batch(list(filter(wanted, past)), forgotten=forgotten))
             del past
             closed, told = False, 0
             while not closed:
@@ -66,8 +66,8 @@ class EventSource:
                 closed = subscription.closed
                 while events := subscription.take():
                     lost, told = subscription.lost - told, subscription.lost
-                    await line.send(Batch(events, lost))
-            await line.send(Batch([], subscription.lost - told, last=True))
+                    await connection.send(Batch(events, lost))
+            await connection.send(Batch([], subscription.lost - told, last=True))
         finally:
             self._open.discard(subscription)
             hung_up.cancel()

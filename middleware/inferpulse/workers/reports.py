@@ -1,4 +1,4 @@
-"""Each seat's file of counts and readings, which can be read whatever became of its worker.
+"""Each row's file of counts and readings, which can be read whatever became of its worker.
 
 A sum is made only from files, one's own included, and a file's counts only rise. So no worker can
 show a total that another would later fall short of.
@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 
 from inferpulse.devices.monitor import SharedDevice
-from inferpulse.export.device_metrics import is_about_hardware
-from inferpulse.export.request_metrics import DURATION
-from inferpulse.export.series import Histogram, Metric, Series
-from inferpulse.runtime import Output, Runtime
-from inferpulse.workers.board import Board
+from inferpulse.export.metrics.device import is_about_hardware
+from inferpulse.export.metrics.request import DURATION
+from inferpulse.export.metrics.series import Histogram, Metric, Series
+from inferpulse.runtime import Runtime
+from inferpulse.runtime.process import Output
+from inferpulse.workers.table import WorkerTable
 
 # Nested dictionaries and lists of numbers, where `None` is unknown.
 Counts = dict[str, Any]
@@ -26,7 +27,7 @@ _SEPARATOR = "\n"
 
 class Report(msgspec.Struct):
     instance: str = ""
-    # Of all the seat's holders so far.
+    # Of all the row's holders so far.
     counts: Counts = {}
     # The rest holds only while that instance lives.
     warnings: dict[str, str | None] = {}
@@ -40,47 +41,47 @@ class Report(msgspec.Struct):
 
 
 class Reports:
-    """Used on one thread, but `by_seat` can be read from any. It is replaced, never changed."""
+    """Used on one thread, but `by_row` can be read from any. It is replaced, never changed."""
 
-    def __init__(self, runtime: Runtime, board: Board) -> None:
-        self.by_seat: dict[int, Report] = {}
+    def __init__(self, runtime: Runtime, table: WorkerTable) -> None:
+        self.by_row: dict[int, Report] = {}
         self._runtime = runtime
-        self._board = board
+        self._table = table
         self._versions: dict[int, int] = {}
         self.load()
-        self._carried = self.by_seat.get(board.number, Report()).counts
+        self._carried = self.by_row.get(table.number, Report()).counts
         runtime.metrics.inherit_labels(_points(self._carried.get("series", {}), DURATION))
 
     def save(self) -> None:
         """Raises `OSError`."""
-        board, report = self._board, self._describe()
-        if report != self.by_seat.get(board.number):
-            path = board.report_of(board.number)
+        table, report = self._table, self._describe()
+        if report != self.by_row.get(table.number):
+            path = table.report_of(table.number)
             staged = path.with_suffix(".new")
             staged.write_bytes(msgspec.json.encode(report))
             staged.replace(path)
-            board.own.report_version += 1
-            self._versions[board.number] = board.own.report_version
-            self.by_seat = {**self.by_seat, board.number: report}
+            table.own.report_version += 1
+            self._versions[table.number] = table.own.report_version
+            self.by_row = {**self.by_row, table.number: report}
 
     def load(self) -> None:
-        for number, seat in enumerate(self._board.used()):
-            if (version := seat.report_version) != self._versions.get(number, 0):
+        for number, row in enumerate(self._table.used()):
+            if (version := row.report_version) != self._versions.get(number, 0):
                 try:
-                    content = self._board.report_of(number).read_bytes()
+                    content = self._table.report_of(number).read_bytes()
                 except OSError:
                     continue  # the last one that was read stands
-                self.by_seat = {**self.by_seat, number: msgspec.json.decode(content, type=Report)}
+                self.by_row = {**self.by_row, number: msgspec.json.decode(content, type=Report)}
                 self._versions[number] = version
 
     def current(self) -> list[Report]:
         """Of the workers that are alive and not hung, this one first."""
-        seats = self._board.own, *self._board.others()
-        by_instance = {report.instance: report for report in self.by_seat.values()}
-        return [by_instance[s.instance_id] for s in seats if s.instance_id in by_instance]
+        rows = self._table.own, *self._table.others()
+        by_instance = {report.instance: report for report in self.by_row.values()}
+        return [by_instance[s.instance_id] for s in rows if s.instance_id in by_instance]
 
     def total(self, section: str) -> Counts:
-        return add_all(report.counts.get(section) for report in self.by_seat.values())
+        return add_all(report.counts.get(section) for report in self.by_row.values())
 
     def output(self) -> Output:
         return Output(**self.total("output"))

@@ -4,11 +4,11 @@ import asyncio
 import sys
 from typing import Any
 
-from inferpulse.devices.oom import diagnose
-from inferpulse.engines.vllm import carrier
+from inferpulse.devices.diagnosis import diagnose
+from inferpulse.engines.patching import Patcher
+from inferpulse.engines.vllm import transport
 from inferpulse.engines.vllm.assignment import assigned_devices
 from inferpulse.engines.vllm.core_facts import CoreFacts
-from inferpulse.engines.vllm.patching import Patcher
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.sequences import Sequences
 from inferpulse.engines.vllm.startup_incident import publish_startup
@@ -33,7 +33,7 @@ async def attach(runtime: Runtime, app_state: Any) -> None:
     except Exception as error:
         adapter.on_error(type(app_state.engine_client).__name__, error)
     adapter.report()
-    with runtime.faults.guard("vllm_hook"):
+    with runtime.errors.guard("vllm_hook"):
         adapter.poll(runtime.clock.monotonic())
     runtime.on_tick.append(adapter.poll)
     runtime.on_second.append(adapter.report)
@@ -77,7 +77,7 @@ class Adapter:
 
     def on_error(self, target: str, error: Exception) -> None:
         """A hook found other data than it expects. Half a timeline would mislead, so stop."""
-        self._runtime.faults.note("vllm_hook", error)
+        self._runtime.errors.note("vllm_hook", error)
         self._patcher.missing.append(target)
         self._fall_back_to_wire()
 
@@ -155,19 +155,19 @@ class Adapter:
         client = self._engine.engine_core
         if not self._runtime.config.engine_hooks:
             return "INFERPULSE_ENGINE_HOOKS is not set"
-        if not getattr(client, carrier.UNPACKS, False):
+        if not getattr(client, transport.UNPACKS, False):
             return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
         self._core = CoreFacts(self._runtime, sequences, self._on_scheduler_broken)
-        setattr(client, carrier.RECEIVER, self._core.receive)
+        setattr(client, transport.RECEIVER, self._core.receive)
         try:
             async with asyncio.timeout(ATTACH_TIMEOUT_S):
                 replies = await client.call_utility_all_async(
-                    carrier.ATTACH_METHOD, client.client_index, carrier.PROTOCOL
+                    transport.ATTACH_METHOD, client.client_index, transport.PROTOCOL
                 )
         except Exception:
-            self._patcher.missing.append(f"EngineCore.{carrier.ATTACH_METHOD}")
+            self._patcher.missing.append(f"EngineCore.{transport.ATTACH_METHOD}")
             return "the engine core does not have the plugin, or could not attach it"
-        if any(reply["protocol"] != carrier.PROTOCOL for reply in replies):
+        if any(reply["protocol"] != transport.PROTOCOL for reply in replies):
             self._patcher.missing.append("inferpulse protocol")
             return "the engine core runs another version of inferpulse"
         for reply in replies:

@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-from inferpulse.devices.selection import Wanted, parse_visible
+from inferpulse.devices.nvidia.selection import DeviceSelection, parse_visible
 
 
-def assigned_devices(config: Any, *, on_cpu: bool) -> Wanted:
+def assigned_devices(config: Any, *, on_cpu: bool) -> DeviceSelection:
     """Never asks CUDA, which would take memory on a card from the API server."""
     if on_cpu:
-        return Wanted(())
+        return DeviceSelection(())
     parallel = config.parallel_config
     # vLLM takes an empty variable as unset.
     visible = parse_visible(os.environ.get("CUDA_VISIBLE_DEVICES")) or None
@@ -22,6 +22,8 @@ def assigned_devices(config: Any, *, on_cpu: bool) -> Wanted:
         or (replicas > 1 and parallel.data_parallel_size_local != replicas)
     )
     if placed_by_others:
-        return Wanted(visible, certain=visible is not None and len(visible) <= parallel.world_size)
+        return DeviceSelection(
+            visible, certain=visible is not None and len(visible) <= parallel.world_size
+        )
     count = getattr(parallel, "local_world_size", parallel.world_size) * replicas
-    return Wanted((visible or tuple(map(str, range(count))))[:count])
+    return DeviceSelection((visible or tuple(map(str, range(count))))[:count])

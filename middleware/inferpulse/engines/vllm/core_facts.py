@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from inferpulse.devices.oom import Diagnosis
-from inferpulse.engines.vllm.carrier import facts_in
+from inferpulse.devices.diagnosis import Diagnosis
 from inferpulse.engines.vllm.sequences import Binding, Sequences
+from inferpulse.engines.vllm.transport import facts_in
 from inferpulse.events.kinds import kv_cache
 from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
 from inferpulse.events.kinds.prefill import PromptCacheRestoreError
 from inferpulse.events.kinds.resource import ComputeFailure
 from inferpulse.node.engine import Load
-from inferpulse.node.step_windows import StepTimes
 from inferpulse.requests import engine_reports
 from inferpulse.runtime import Runtime
+from inferpulse.steps.windows import StepTimes
 
 
 class CoreFacts:
@@ -65,7 +65,7 @@ class CoreFacts:
                 for name, request_id, at, *values in facts:
                     self._apply(name, request_id, at + offset, message.engine_index, values)
         except Exception as error:
-            self._runtime.faults.note("vllm_hook", error)
+            self._runtime.errors.note("vllm_hook", error)
             self._on_broken("EngineCoreOutputs")
         return facts is not None
 

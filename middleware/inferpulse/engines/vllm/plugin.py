@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
-from inferpulse.engines.vllm import carrier
-from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.config.base import read_environment
+from inferpulse.config.parsers import parse_switch
+from inferpulse.engines.patching import Patcher
+from inferpulse.engines.vllm import transport
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
-from inferpulse.events.faults import Faults
-from inferpulse.setting_types import parse_switch
-from inferpulse.settings import read_environment
+from inferpulse.events.internal_errors import InternalErrors
 
 
 def register() -> None:
@@ -17,31 +17,31 @@ def register() -> None:
     with suppress(ValueError):  # the middleware reports a bad value; here it would be a crash
         enabled = parse_switch(read_environment().get("engine_hooks", False))
     if enabled:
-        faults = Faults()
-        with faults.guard("vllm_plugin"):
-            _install(faults)
+        errors = InternalErrors()
+        with errors.guard("vllm_plugin"):
+            _install(errors)
 
 
-def _install(faults: Faults) -> None:
-    patcher = Patcher(faults.note)
+def _install(errors: InternalErrors) -> None:
+    patcher = Patcher(errors.note)
     client_class = patcher.find("vllm.v1.engine.core_client", "AsyncMPClient")
     core_class = patcher.find("vllm.v1.engine.core", "EngineCore")
-    if core_class is None or hasattr(core_class, carrier.ATTACH_METHOD):
+    if core_class is None or hasattr(core_class, transport.ATTACH_METHOD):
         return
     if patcher.has(client_class, "get_output_async"):
-        carrier.unpack_carriers(client_class)
+        transport.unpack_carriers(client_class)
     startup = StartupHooks(patcher, core_class)
 
     def attach(core: Any, client_index: int, protocol: int) -> dict[str, Any]:
         """Called by each API server. Until then the scheduler is untouched and nothing is sent."""
-        reply: dict[str, Any] = {"protocol": carrier.PROTOCOL}
-        if protocol != carrier.PROTOCOL:
+        reply: dict[str, Any] = {"protocol": transport.PROTOCOL}
+        if protocol != transport.PROTOCOL:
             return reply
         hooks = getattr(core, "_inferpulse_hooks", None)
         if hooks is None:
-            hooks = core._inferpulse_hooks = SchedulerHooks(core, faults)
+            hooks = core._inferpulse_hooks = SchedulerHooks(core, errors)
         hooks.clients.add(client_index)
         missing = patcher.missing + hooks.missing
         return {**reply, "working": hooks.working, "missing": missing, "startup": startup.events}
 
-    setattr(core_class, carrier.ATTACH_METHOD, attach)
+    setattr(core_class, transport.ATTACH_METHOD, attach)

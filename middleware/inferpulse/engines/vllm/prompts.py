@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.engines.patching import Patcher
 from inferpulse.events.kinds.prefill import MediaPrefillFailed
 from inferpulse.requests import engine_reports
 from inferpulse.requests.handle import current_request, served_record

@@ -11,18 +11,18 @@ from typing import Any
 
 import msgspec
 
-from inferpulse.devices.oom import diagnose
-from inferpulse.engines.vllm.carrier import Fact, make_sender
-from inferpulse.engines.vllm.patching import Patcher
-from inferpulse.events.faults import Faults
+from inferpulse.devices.diagnosis import diagnose
+from inferpulse.engines.patching import Patcher
+from inferpulse.engines.vllm.transport import Fact, make_sender
+from inferpulse.events.internal_errors import InternalErrors
 
 SAMPLE_INTERVAL_S = 0.2
 
 
 class SchedulerHooks:
-    def __init__(self, core: Any, faults: Faults) -> None:
+    def __init__(self, core: Any, errors: InternalErrors) -> None:
         self.clients: set[int] = set()
-        self._faults = faults
+        self._errors = errors
         self._scheduler = scheduler = core.scheduler
         self._send = make_sender(core)
         self._pending: defaultdict[int, list[Fact]] = defaultdict(list)
@@ -166,7 +166,7 @@ class SchedulerHooks:
         self._announce("dead", msgspec.to_builtins(diagnose(error)), _raised_in_step(error))
 
     def _on_error(self, target: str, error: Exception) -> None:
-        self._faults.note(target, error)
+        self._errors.note(target, error)
         self._prefilling.clear()
         self._preempted.clear()
         if target not in self._broken:

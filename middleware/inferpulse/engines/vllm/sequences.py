@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.engines.patching import Patcher
 from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
 from inferpulse.events.kinds.kv_cache import CacheRecordCompleted
 from inferpulse.events.kinds.resource import ComputeFailure

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from inferpulse.devices.oom import diagnose
-from inferpulse.engines.vllm.patching import Patcher
+from inferpulse.devices.diagnosis import diagnose
+from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm.startup_incident import StartupEvent, record_failed_start
 from inferpulse.events.kinds import kv_cache, resource
 from inferpulse.events.payload import Payload

@@ -3,7 +3,7 @@
 from typing import Any
 
 from inferpulse.config import Config
-from inferpulse.devices.oom import Diagnosis
+from inferpulse.devices.diagnosis import Diagnosis
 from inferpulse.engines.vllm.assignment import assigned_devices
 from inferpulse.events.catalogue import KINDS
 from inferpulse.events.clock import Clock

@@ -14,7 +14,7 @@ from inferpulse.config import Config
 from inferpulse.events.bus import Bus
 from inferpulse.events.event import Event
 from inferpulse.export.otlp.attributes import flatten, nanoseconds
-from inferpulse.node.step_windows import StepWindow, StepWindows
+from inferpulse.steps.windows import StepWindow, StepWindows
 
 KINDS = frozenset(
     {

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-from inferpulse.export_config import ExportConfig
+from inferpulse.config.export import ExportConfig
 
 SCOPE = "inferpulse"
 

@@ -7,10 +7,10 @@ from inferpulse.config import Config
 from inferpulse.events.bus import Bus
 from inferpulse.events.clock import on_event_loop
 from inferpulse.events.event import Event
+from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.kinds.event_system import EventsSampled
 from inferpulse.events.subscription import Subscription
 from inferpulse.export.destinations import Destination, Signal
-from inferpulse.export.health import ExporterHealth
 from inferpulse.export.otlp.application_span import ApplicationSpan
 from inferpulse.export.otlp.attributes import build_resource
 from inferpulse.export.otlp.logs import Logs, is_logged
@@ -134,7 +134,7 @@ class OtlpExport:
                 try:
                     build(events)
                 except Exception as error:
-                    self._bus.faults.note("otlp", error)
+                    self._bus.errors.note("otlp", error)
 
     def _build_traces(self, events: list[Event]) -> None:
         if self._application is not None:
@@ -166,7 +166,7 @@ class OtlpExport:
                 if (flush := getattr(where.app_provider, "force_flush", None)) is not None:
                     flush(int(self._config.export_timeout * 1000))
             except Exception as error:
-                self._bus.faults.note("app_provider", error)
+                self._bus.errors.note("app_provider", error)
 
     def _batch_is_full(self) -> bool:
         return 0 < self._config.max_batch_size <= self._samples

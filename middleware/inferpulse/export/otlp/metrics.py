@@ -12,9 +12,9 @@ from opentelemetry.sdk.metrics import export as data
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
+from inferpulse.export.metrics.request import RequestMetrics
+from inferpulse.export.metrics.series import Histogram, Labels, Metric, Series
 from inferpulse.export.otlp.attributes import SCOPE
-from inferpulse.export.request_metrics import RequestMetrics
-from inferpulse.export.series import Histogram, Labels, Metric, Series
 from inferpulse.version import __version__
 
 MAX_WAITING_SAMPLES = 65536

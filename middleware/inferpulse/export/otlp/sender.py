@@ -10,10 +10,10 @@ from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 
+from inferpulse.config.export import ExportConfig
+from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.export.destinations import Destination
-from inferpulse.export.health import ExporterHealth
 from inferpulse.export.otlp.span_export import for_encoded_spans
-from inferpulse.export_config import ExportConfig
 
 MAX_QUEUED = 8192
 MAX_BATCH = 512

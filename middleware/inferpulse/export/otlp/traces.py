@@ -10,13 +10,13 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.trace import SpanContext, StatusCode
 
+from inferpulse.config.export import ExportConfig
 from inferpulse.events.bus import Bus
 from inferpulse.export.destinations import Destination
 from inferpulse.export.otlp import span_writers
 from inferpulse.export.otlp.attributes import SCOPE
 from inferpulse.export.otlp.request_spans import plan_spans
 from inferpulse.export.sources import Sources
-from inferpulse.export_config import ExportConfig
 from inferpulse.requests.record import Record
 from inferpulse.version import __version__
 

@@ -2,7 +2,7 @@
 
 import re
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_count, as_object
 
@@ -24,7 +24,7 @@ class Anthropic(Dialect):
         kind = message.get("type")
         return isinstance(kind, str) and kind.startswith(("message", "content_block_"))
 
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         kind, delta = message.get("type"), as_object(message.get("delta"))
         if kind == "content_block_delta":
             return any(map(delta.get, ("text", "thinking", "partial_json")))
@@ -54,7 +54,7 @@ class Anthropic(Dialect):
     def error_event(self, problem: Problem) -> bytes:
         return b"event: error\n" + super().error_event(problem)
 
-    def _read_usage(self, usage: Json, answer: Answer) -> None:
+    def _read_usage(self, usage: Json, answer: ParsedResponse) -> None:
         # `input_tokens` leaves out what was read from the cache or written to it.
         read = as_count(usage.get("cache_read_input_tokens"))
         written = as_count(usage.get("cache_creation_input_tokens"))

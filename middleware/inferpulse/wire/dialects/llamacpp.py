@@ -2,7 +2,7 @@
 
 import re
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object
 
@@ -20,7 +20,7 @@ class LlamaCpp(Dialect):
     def recognises(self, message: Json) -> bool:
         return "stop" in message and "content" in message
 
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         dialect.read_identity(message, answer)
         dialect.read_counts(answer, message.get("tokens_evaluated"), None)
         if message.get("stop") is not False and "error" not in message:
@@ -30,7 +30,7 @@ class LlamaCpp(Dialect):
     def error_body(self, problem: Problem) -> Json:
         return {"error": {"code": problem.status, "message": problem.message, "type": problem.code}}
 
-    def _read_last(self, message: Json, answer: Answer) -> None:
+    def _read_last(self, message: Json, answer: ParsedResponse) -> None:
         # `tokens_cached` is the slot's size after the request, not what was reused.
         timings = as_object(message.get("timings"))
         output = message.get("tokens_predicted", timings.get("predicted_n"))

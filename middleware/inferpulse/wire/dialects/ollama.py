@@ -2,7 +2,7 @@
 
 import re
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object
 
@@ -18,7 +18,7 @@ class Ollama(Dialect):
             return True
         return "done" in message and ("response" in message or "message" in message)
 
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         dialect.read_identity(message, answer)
         dialect.read_counts(answer, message.get("prompt_eval_count"), message.get("eval_count"))
         dialect.read_ending(message.get("done_reason"), _ENDINGS, answer)

@@ -2,7 +2,7 @@
 
 import re
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_count, as_object, as_objects
 
@@ -32,7 +32,7 @@ class OpenAi(Dialect):
     def recognises(self, message: Json) -> bool:
         return "choices" in message or message.get("object") == "list"
 
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         if answer.response_id is None or answer.model is None:
             dialect.read_identity(message, answer)
         if message.get("object") == "error":  # SGLang, and vLLM before 0.10
@@ -64,12 +64,14 @@ class OpenAi(Dialect):
         return {"error": error}
 
 
-def _read_usage(usage: Json, answer: Answer) -> None:
+def _read_usage(usage: Json, answer: ParsedResponse) -> None:
     cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
     dialect.read_counts(answer, usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
 
 
-def _read_llama_cpp_counts(choices: list[Json], usage: Json, timings: Json, answer: Answer) -> None:
+def _read_llama_cpp_counts(
+    choices: list[Json], usage: Json, timings: Json, answer: ParsedResponse
+) -> None:
     """llama.cpp counts each choice apart, in its last frame, even if no usage was asked for."""
     # A body with several choices has the counts of the first only. Before a choice has finished,
     # they are partial, or left over from the slot's last request.

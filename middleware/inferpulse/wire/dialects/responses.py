@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Ending, Json, Problem, as_object, as_objects
 from inferpulse.wire.dialects.openai import OpenAi
@@ -26,7 +26,7 @@ class Responses(OpenAi):
         streamed = isinstance(kind, str) and kind.startswith("response.")
         return streamed or message.get("object") == "response"
 
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         kind = message.get("type")
         if kind == "error":
             dialect.read_error(message.get("error") or message, answer)
@@ -48,7 +48,7 @@ class Responses(OpenAi):
         event = {**body["error"], "type": "error", **body}
         return b"event: error\ndata: " + msgspec.json.encode(event) + b"\n\n"
 
-    def _read_response(self, response: Json, status: object, answer: Answer) -> None:
+    def _read_response(self, response: Json, status: object, answer: ParsedResponse) -> None:
         dialect.read_identity(response, answer)
         if status not in ("completed", "incomplete", "failed", "cancelled"):
             return

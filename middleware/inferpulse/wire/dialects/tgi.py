@@ -2,7 +2,7 @@
 
 import re
 
-from inferpulse.requests.answer import Answer
+from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object
 
@@ -19,7 +19,7 @@ class Tgi(Dialect):
     def recognises(self, message: Json) -> bool:
         return "generated_text" in message or "text" in as_object(message.get("token"))
 
-    def read(self, message: Json, answer: Answer) -> bool:
+    def read(self, message: Json, answer: ParsedResponse) -> bool:
         details = as_object(message.get("details"))
         dialect.read_counts(answer, details.get("input_length"), details.get("generated_tokens"))
         dialect.read_ending(details.get("finish_reason"), _ENDINGS, answer)

@@ -1,0 +1,1 @@
+"""Which requests are served now, which wait, and which are refused."""

@@ -1,0 +1,171 @@
+"""Keeps exactly one reader on a request's `receive`, so that a client's leaving is seen at once.
+
+While the app waits in `receive` it is that reader, which is the usual case and costs nothing. When
+a turn of the loop finds nobody waiting there, a task of ours takes over for good.
+"""
+
+import asyncio
+from typing import Any, Protocol
+
+from starlette.types import Message, Receive
+
+from inferpulse.wire.request_body import MAX_REQUEST_BYTES
+
+
+class Owner(Protocol):
+    @property
+    def undecided(self) -> bool:
+        """Whether a disconnect would still matter."""
+
+    def body_arrived(self, body: bytes | None) -> None:
+        """Once, with the whole body, or with `None` as it passes the limit."""
+
+    def client_left(self) -> None: ...
+
+
+class ReceiveWrapper:
+    __slots__ = (
+        "_body_parts",
+        "_changed",
+        "_closed",
+        "_error",
+        "_held",
+        "_interrupted",
+        "_look",
+        "_loop",
+        "_owner",
+        "_reader",
+        "_receive",
+        "_size",
+        "_waiting_app",
+        "arrived",
+        "read_ahead",
+    )
+
+    def __init__(self, receive: Receive, owner: Owner, loop: asyncio.AbstractEventLoop) -> None:
+        # While the request waits for a slot, up to a MiB is held; otherwise, one message.
+        self.read_ahead = False
+        self.arrived = False
+        self._receive = receive
+        self._owner: Owner | None = owner
+        self._loop = loop
+        self._held: list[Message] = []
+        self._body_parts: list[bytes] = []
+        self._size = 0
+        self._closed: Message | None = None
+        self._error: Exception | None = None
+        self._changed: list[asyncio.Future[None]] = []
+        self._reader: asyncio.Task[None] | None = None
+        # The app's task, while it is in the server's `receive`.
+        self._waiting_app: asyncio.Task[Any] | None = None
+        self._interrupted = False
+        self._look: asyncio.Handle | None = None
+
+    def watch(self) -> None:
+        """See to it that somebody is reading by the next turn of the loop."""
+        if self._look is None and self._closed is None:
+            self._look = self._loop.call_soon(self._take_over_if_unread)
+
+    def take_over(self) -> None:
+        if self._reader is None and self._closed is None and self._error is None:
+            self._reader = self._loop.create_task(self._read())
+
+    def close(self) -> None:
+        """From now on the app hears that the client has gone."""
+        self._closed = self._closed or {"type": "http.disconnect"}
+        self._owner = None
+        if self._reader is not None:
+            self._reader.cancel()
+        elif self._waiting_app is not None and not self._interrupted:
+            self._interrupted = self._waiting_app.cancel()
+        if self._changed:
+            self.notify()
+
+    async def receive(self) -> Message:
+        while True:
+            if self._held:
+                self.notify()
+                return self._held.pop(0)
+            if self._error is not None:
+                raise self._error
+            if self._closed is not None:
+                return self._closed
+            if self._reader is not None or self._waiting_app is not None:
+                await self.changed()
+                continue
+            task = self._waiting_app = asyncio.current_task(self._loop)
+            cancels = task.cancelling() if task else 0
+            try:
+                message = await self._receive()
+            except asyncio.CancelledError:
+                # As `asyncio.timeout` does it: a cancel that is only ours goes no further.
+                if not (self._interrupted and task and task.uncancel() <= cancels):
+                    raise
+                continue
+            finally:
+                self._waiting_app = None
+                if self._changed:
+                    self.notify()
+                if self._look is None and self._owner is not None and self._owner.undecided:
+                    self.watch()
+            if self._interrupted and task:  # the server's `receive` swallowed it
+                task.uncancel()
+            self._note(message)
+            return message
+
+    async def changed(self) -> None:
+        """Wait for the next `notify`."""
+        waiter = self._loop.create_future()
+        self._changed.append(waiter)
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            if waiter in self._changed:
+                self._changed.remove(waiter)
+            raise
+
+    def notify(self) -> None:
+        waiters, self._changed = self._changed, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def _take_over_if_unread(self) -> None:
+        self._look = None
+        if self._waiting_app is None:
+            self.take_over()
+
+    async def _read(self) -> None:
+        # After the last part of the body only a disconnect can come, so that read need not wait.
+        just_ended = False
+        while True:
+            while self._held and not just_ended and not (self.read_ahead and not self.arrived):
+                await self.changed()
+            try:
+                message = await self._receive()
+            except Exception as error:
+                self._error, self.arrived = error, True
+                self.notify()
+                return
+            self._note(message)
+            self.notify()
+            if self._closed is not None:
+                return
+            self._held.append(message)
+            just_ended = not just_ended and not message.get("more_body", False)
+            del message  # or the prompt would stay in memory for as long as the stream runs
+
+    def _note(self, message: Message) -> None:
+        if (owner := self._owner) is None:
+            return
+        if message["type"] == "http.disconnect":
+            self._closed = message
+            owner.client_left()
+        elif not self.arrived:
+            part, parts = message.get("body", b""), self._body_parts
+            self._size += len(part)
+            parts.append(part)
+            if self._size > MAX_REQUEST_BYTES or not message.get("more_body", False):
+                self.arrived = True
+                owner.body_arrived(b"".join(parts) if self._size <= MAX_REQUEST_BYTES else None)
+                parts.clear()

@@ -1,0 +1,181 @@
+"""Every setting. A field's description is its row in the manual."""
+
+import re
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
+
+from inferpulse.config import parsers
+from inferpulse.config.base import PREFIX, Settings, read_environment
+from inferpulse.config.export import ExportConfig
+from inferpulse.devices.nvidia.xids import XidAction
+from inferpulse.events.catalogue import suggest
+
+# Kubernetes sets these in every pod when a Service is called inferpulse or inferpulse-anything.
+_SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_\w+)")
+
+
+def _parse_token(value: object) -> SecretStr | None:
+    if value is None or isinstance(value, SecretStr):
+        return value
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
+        raise ValueError("printable ASCII with no spaces, since it travels in a header")
+    return SecretStr(value)
+
+
+def _parse_signal_mode(value: object) -> str:
+    try:
+        return "auto" if str(value).lower() == "auto" or parsers.parse_switch(value) else "off"
+    except ValueError:
+        raise ValueError("auto or off") from None
+
+
+def _parse_devices(value: object) -> tuple[str, ...] | None:
+    if value is None or str(value).lower() == "auto":
+        return None
+    entries = (
+        () if str(value).lower() in ("off", "none") else tuple(map(str, parsers.split_list(value)))
+    )
+    if not all(re.fullmatch(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]+", entry, re.I) for entry in entries):
+        raise ValueError("indices or GPU- or MIG- UUIDs, separated by commas, or off")
+    return entries
+
+
+def _parse_xid_actions(value: object) -> dict[int, str]:
+    actions = get_args(XidAction)
+    try:
+        pairs = parsers.parse_pairs(value).items()
+        return {
+            parsers.whole_number(1)(xid): parsers.one_of(*actions)(action) for xid, action in pairs
+        }
+    except ValueError:
+        raise ValueError(f"pairs such as 13=reset, with one of {', '.join(actions)}") from None
+
+
+class Config(Settings):
+    """Settings, from arguments or `INFERPULSE_<FIELD>`. Arguments win."""
+
+    admin_token: Annotated[SecretStr | None, BeforeValidator(_parse_token)] = Field(
+        default=None,
+        description="Bearer token for `/pulse/*`. Unset, one is generated into "
+        "`state_dir/admin-token`.",
+    )
+    state_dir: parsers.Folder = Field(
+        default=None,
+        description="Holds the generated token and incidents. Unset, `$XDG_STATE_HOME/inferpulse` "
+        "or `~/.local/state/inferpulse`, else a temporary folder.",
+    )
+    inference_paths: parsers.Routes = Field(
+        default=(),
+        description="Further POST paths to track. `*` or `{name}` stands for one segment.",
+    )
+    health_path: parsers.Route = Field(default="/health", description="Where health is served.")
+    metrics_path: parsers.Route = Field(default="/metrics", description="Where metrics are served.")
+    pulse_path: parsers.Route = Field(default="/pulse", description="The admin routes' prefix.")
+    progress_interval: parsers.Duration = Field(
+        default=1.0, description="Time between a request's progress events; 0 sends every update."
+    )
+    engine_hooks: parsers.Switch = Field(
+        default=False,
+        description="Hook vLLM's scheduler. vLLM's processes read it from the environment only; "
+        "`inferpulse serve` turns it on.",
+    )
+
+    cpu_fallback: parsers.Switch = Field(
+        default=True,
+        description="With no accelerator, `inferpulse serve` uses its CPU worker. Off, it stops.",
+    )
+
+    max_concurrent: parsers.Limit = Field(default=None, description="Requests served at once.")
+    max_queue: parsers.Count = Field(default=0, description="Requests that may wait for a slot.")
+    max_kv_usage: Annotated[float | None, parsers.optional(parsers.parse_ratio)] = Field(
+        default=None, description="KV-cache use at which new requests wait or are refused."
+    )
+    queue_timeout: parsers.Deadline = Field(default=30.0, description="Longest wait for a slot.")
+    first_token_timeout: parsers.Deadline = Field(
+        default=None, description="Longest time from receipt to the first token."
+    )
+    request_timeout: parsers.Deadline = Field(
+        default=None, description="Longest time from receipt to the end of the answer."
+    )
+
+    stall_timeout: parsers.PositiveDuration = Field(
+        default=60.0, description="Time with work and no progress that counts as a stall."
+    )
+    app_health_path: Annotated[str | None, parsers.optional(parsers.parse_route)] = Field(
+        default="/health", description="The wrapped app's own health route, polled for readiness."
+    )
+    unready_on: parsers.Conditions = Field(
+        default=(), description="Further conditions that fail readiness."
+    )
+    restart_on: parsers.Conditions = Field(
+        default=(), description="Further conditions that fail liveness."
+    )
+    drain_notice: parsers.Duration = Field(
+        default=0.0, description="How long a draining node still takes new requests."
+    )
+    drain_timeout: parsers.Duration = Field(
+        default=25.0, description="After SIGTERM and the notice, the time left to running requests."
+    )
+    handle_signals: Annotated[Literal["auto", "off"], BeforeValidator(_parse_signal_mode)] = Field(
+        default="auto", description="`auto` drains on SIGTERM under a known server; `off` does not."
+    )
+
+    load_header: parsers.Switch = Field(
+        default=False,
+        description="Send `endpoint-load-metrics` on every tracked response, not only on request.",
+    )
+    agent_port: Annotated[int | None, parsers.optional(parsers.whole_number(1, 65535))] = Field(
+        default=None, description="TCP port that answers HAProxy's `agent-check`."
+    )
+    agent_host: str = Field(default="127.0.0.1", description="The address that port binds.")
+
+    gpu_interval: parsers.PositiveDuration = Field(
+        default=1.0, description="Time between readings of the GPUs and of host memory."
+    )
+    devices: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_devices)] = Field(
+        default=None,
+        description="GPUs to monitor, as UUIDs or `nvidia-smi` indices; `off` for none. Unset, "
+        "those that the engine uses, else the visible ones.",
+    )
+    xid_actions: Annotated[dict[int, XidAction], BeforeValidator(_parse_xid_actions)] = Field(
+        default={}, description="Overrides for the Xid table, such as `13=reset,63=notice`."
+    )
+
+    export: ExportConfig = Field(default_factory=ExportConfig)
+    journal_dir: parsers.Folder = Field(default=None, description="Where every event is written.")
+    journal_max_bytes: Annotated[int, BeforeValidator(parsers.parse_size)] = Field(
+        default=256 * 2**20,
+        description="Size of that folder's journal files together, as in `1GiB`.",
+    )
+
+    strict: parsers.Switch = Field(
+        default=False, description="Raise inferpulse's own errors and check every event. For tests."
+    )
+
+    @property
+    def exit_budget(self) -> float:
+        """Seconds from SIGTERM to exit, at most: the notice, the timeout and the flush."""
+        return self.drain_notice + self.drain_timeout + max(self.export.export_timeout, 5.0)
+
+    @model_validator(mode="after")
+    def _check_paths(self) -> Self:
+        paths = [self.health_path, self.metrics_path, self.pulse_path]
+        if len(set(paths)) < len(paths) or "/" in paths:
+            raise ValueError(
+                "health_path, metrics_path and pulse_path must differ from each other and from /."
+            )
+        return self
+
+
+def unknown_variables() -> dict[str, str]:
+    """A message for each `INFERPULSE_*` variable that is not a setting."""
+    known = [
+        f"{PREFIX}{field.upper()}" for field in (*Config.model_fields, *ExportConfig.model_fields)
+    ]
+    return {
+        name: f"{name} is not a setting, and is ignored.{suggest(name, known)}"
+        for field, value in read_environment().items()
+        if (name := f"{PREFIX}{field.upper()}") not in known
+        and not (_SERVICE_LINK.fullmatch(field) or value.startswith("tcp://"))
+    }

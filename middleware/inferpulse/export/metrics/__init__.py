@@ -1,0 +1,1 @@
+"""The metrics and their values, in a form that every exporter can write."""

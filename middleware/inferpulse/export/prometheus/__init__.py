@@ -1,0 +1,1 @@
+"""Our metrics for a Prometheus scrape."""

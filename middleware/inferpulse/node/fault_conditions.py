@@ -1,0 +1,80 @@
+"""Raises and clears the conditions that follow from events: failures, OOMs and device faults."""
+
+from collections.abc import Callable
+
+from inferpulse.events.bus import Bus
+from inferpulse.events.codes import Condition
+from inferpulse.events.event import Event
+from inferpulse.node.availability import Availability
+
+FAILURE_STREAK = 5
+COOL_DOWN_S = 60.0
+
+_DEVICE_CONDITIONS: dict[str, Condition | None] = {
+    "device_degraded": "device_degraded",
+    "device_unavailable": "device_needs_reset",
+    "device_lost": "device_lost",
+    "device_recovered": None,
+}
+# An app that sheds load is saturated, not ill.
+_OVERLOAD_STATUSES = (503, 529)
+
+
+class FaultConditions:
+    def __init__(self, bus: Bus, availability: Availability) -> None:
+        self._now: Callable[[], float] = bus.clock.monotonic
+        self._availability = availability
+        # A fault on a device that may not be ours must not refuse work.
+        self.devices_certain: Callable[[], bool] = lambda: True
+        self._failures = 0
+        self._expiries: dict[Condition, float] = {}
+        bus.consume(["request_completed"], self._on_success)
+        bus.consume(["request_failed"], self._on_failure)
+        bus.consume(["out_of_memory_condition"], lambda _: self._raise("out_of_memory"))
+        bus.consume(["fatal_native_failure"], self._on_death)
+        bus.consume(_DEVICE_CONDITIONS, self._on_device)
+
+    def tick(self, now: float) -> None:
+        self._clear([name for name, expiry in list(self._expiries.items()) if now >= expiry])
+
+    def forget_device(self, device: str) -> None:
+        self._set_device(device, None)
+
+    def _on_success(self, event: Event) -> None:
+        self._failures = 0
+        if self._expiries:
+            self._clear(list(self._expiries))
+
+    def _on_failure(self, event: Event) -> None:
+        # A 4xx inside a 200 is still the client's mistake.
+        code = event.data["error_code"] or event.data["status_code"] or 500
+        if code in _OVERLOAD_STATUSES or 400 <= code < 500:
+            return
+        self._failures += 1
+        if self._failures >= FAILURE_STREAK:
+            self._raise("failure_streak")
+
+    def _on_death(self, event: Event) -> None:
+        self._availability.set("engine_dead", True)
+
+    def _on_device(self, event: Event) -> None:
+        current = _DEVICE_CONDITIONS[event.kind]
+        if current is not None and event.source == "nvml" and not self.devices_certain():
+            current = "device_degraded"
+        self._set_device(event.data["device"] or "", current)
+
+    def _set_device(self, device: str, current: Condition | None) -> None:
+        changes = {name: name == current for name in _DEVICE_CONDITIONS.values() if name}
+        self._availability.update(changes, device)
+
+    def _raise(self, condition: Condition) -> None:
+        self._expiries[condition] = self._now() + COOL_DOWN_S
+        self._availability.set(condition, True)
+
+    def _clear(self, conditions: list[Condition]) -> None:
+        for condition in conditions:
+            del self._expiries[condition]
+        if "failure_streak" in conditions:
+            self._failures = 0
+        if conditions:
+            self._availability.update(dict.fromkeys(conditions, False))

@@ -1,0 +1,63 @@
+"""The folder of incident files. Everything here blocks."""
+
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from inferpulse.storage.saved_files import FormatError, open_text
+from inferpulse.storage.state_dir import open_state_dir, staged_file
+
+FORMAT = "inferpulse-incident"
+VERSION = 1
+MAX_INCIDENTS = 20
+MAX_INCIDENT_CHARS = 256 * 1024 * 1024
+_REPORTED_MARK = ".reported"
+
+
+def read_incident(path: Path) -> dict[str, Any]:
+    """Raises `OSError`, or `FormatError` with the cause."""
+    try:
+        with open_text(path) as file:
+            incident = msgspec.json.decode(file.read(MAX_INCIDENT_CHARS))
+    except (ValueError, RecursionError, EOFError, zlib.error) as error:
+        raise FormatError(f"{path} is not a whole incident file: {error}") from None
+    if not isinstance(incident, dict) or incident.get("format") != FORMAT:
+        raise FormatError(f"{path} is not an incident file: it has no format {FORMAT!r}.")
+    if type(incident.get("v")) is not int:
+        raise FormatError(f"{path} is not an incident file: its `v` is not a whole number.")
+    if incident["v"] != VERSION:
+        raise FormatError(f"{path} has format {incident.get('v')!r}; this release reads {VERSION}.")
+    return incident
+
+
+class IncidentFolder:
+    def __init__(self, state_dir: Path | None) -> None:
+        self.path = open_state_dir(state_dir) / "incidents"
+
+    def files(self) -> list[Path]:
+        """Oldest first: a name starts with its time."""
+        return sorted(self.path.glob("incident-*.json"))
+
+    def write(self, incident: dict[str, Any]) -> Path:
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        target = self.path / f"incident-{incident['id']}.json"
+        content = msgspec.json.encode({"format": FORMAT, "v": VERSION, **incident})
+        with staged_file(self.path, content + b"\n") as staged:
+            staged.replace(target)
+        for old in [path for path in self.files() if path != target][: 1 - MAX_INCIDENTS]:
+            old.unlink(missing_ok=True)
+        return target
+
+    def take_unreported(self) -> list[Path]:
+        """Those that no start-up has reported yet."""
+        mark, last = self.path / _REPORTED_MARK, ""
+        with suppress(OSError):
+            last = mark.read_text(errors="replace")
+        unreported = [path for path in self.files() if path.name > last]
+        if unreported:
+            with suppress(OSError):
+                mark.write_text(unreported[-1].name)
+        return unreported

@@ -1,0 +1,204 @@
+"""Keeps one record of each serious fault: what happened, and to whom.
+
+The file is written at once, since the process may be about to die, and again as more is learnt.
+"""
+
+import atexit
+import itertools
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from inferpulse.events.bus import Bus
+from inferpulse.events.codes import Condition
+from inferpulse.events.event import Event
+from inferpulse.events.notices import Notices
+from inferpulse.requests.record import Record
+from inferpulse.requests.store import RequestStore
+from inferpulse.requests.timeline import timeline_of
+from inferpulse.storage.incident_files import MAX_INCIDENTS, IncidentFolder, read_incident
+from inferpulse.storage.incident_summary import CAUSES, leading_trigger, summarize
+from inferpulse.storage.saved_files import FormatError
+from inferpulse.version import __version__
+
+# Faults this close together are one incident.
+MERGE_WINDOW_S = 30.0
+MAX_REQUESTS = 256
+MAX_EVENTS = 500
+MAX_TRIGGERS = 32
+FLUSH_S = 2.0
+_STALLS: dict[str, Condition] = {
+    "node_unavailable": "engine_stalled",
+    "node_degraded": "streams_stalled",
+}
+_LISTED_FIELDS = ("id", "time", "cause", "summary")
+
+
+@dataclass(slots=True, eq=False)
+class _Incident:
+    id: str
+    opened_at: float
+    # The node and the recent events, as they were at the first trigger.
+    context: dict[str, Any]
+    triggers: list[Event] = field(default_factory=list)
+    records: dict[str, Record] = field(default_factory=dict)
+    in_flight: int = 0
+    written: object = None
+
+    @property
+    def revision(self) -> tuple[int, int]:
+        return len(self.triggers), sum(r.outcome is not None for r in self.records.values())
+
+
+class Incidents:
+    def __init__(
+        self,
+        bus: Bus,
+        notices: Notices,
+        store: RequestStore,
+        state_dir: Path | None,
+        describe_node: Callable[[], dict[str, Any]],
+        holds_here: Callable[[Condition], bool],
+    ) -> None:
+        # By id: those on disk at start-up, and ours.
+        self.listed: dict[str, dict[str, Any]] = {}
+        self._bus = bus
+        self._notices = notices
+        self._store = store
+        self._state_dir = state_dir
+        self._describe_node = describe_node
+        self._holds_here = holds_here
+        self._recent: list[_Incident] = []
+        self._stalls: set[Condition] = set()
+        self._writer: threading.Thread | None = None
+        bus.consume(CAUSES.keys() - _STALLS.keys(), self._on_fault)
+        bus.consume([*_STALLS, "node_accepting_requests"], self._on_status)
+
+    def report_earlier(self) -> None:
+        """List what earlier processes left, and warn of what no start-up has reported. Blocks."""
+        try:
+            folder = IncidentFolder(self._state_dir)
+        except OSError:
+            return  # writing one would say why
+        unreported, news = folder.take_unreported(), []
+        for path in folder.files():
+            try:
+                incident = read_incident(path)
+                entry = self._list(incident, path)
+            except (OSError, FormatError, KeyError):
+                continue
+            if path in unreported and incident.get("instance") != self._bus.instance:
+                news.append(entry)
+        if news:
+            more = f" ({len(news) - 1} more are beside it)" if len(news) > 1 else ""
+            summary, where = news[-1]["summary"], news[-1]["path"]
+            message = f"an earlier run had an incident: {summary} See {where}{more}"
+            self._notices.warn("previous_incident", message, "node")
+
+    def adopt(self, entries: Iterable[dict[str, Any]]) -> None:
+        """List what other workers have written."""
+        theirs = {e["id"]: e for e in entries if not e["id"].endswith(self._bus.instance)}
+        with self._bus.lock:
+            self.listed = _newest({**self.listed, **theirs})
+
+    def update(self) -> None:
+        """Write what has changed, such as the outcomes of the requests that were struck."""
+        with self._bus.lock:
+            now = self._bus.clock.monotonic()
+            self._recent = [
+                incident
+                for incident in self._recent[-MAX_INCIDENTS:]
+                if incident.written != incident.revision
+                or now - incident.opened_at < MERGE_WINDOW_S
+            ]
+            if self._writer is None and any(i.written != i.revision for i in self._recent):
+                writer = threading.Thread(
+                    target=self._write_all, name="inferpulse-incident", daemon=True
+                )
+                writer.start()
+                self._writer = writer
+                # A daemon, so that a hung disk cannot hold up exit; this gives it its chance.
+                atexit.register(writer.join, FLUSH_S)
+
+    def flush(self, timeout: float = FLUSH_S) -> None:
+        self.update()
+        if (writer := self._writer) is not None:
+            writer.join(timeout)
+
+    def _on_status(self, event: Event) -> None:
+        before, self._stalls = (
+            self._stalls,
+            set(_STALLS.values()) & set(event.data.get("reasons", ())),
+        )
+        stall = _STALLS.get(event.kind)
+        # Another worker's stall is that worker's to record: it has the requests.
+        if stall is not None and stall in self._stalls - before and self._holds_here(stall):
+            self._on_fault(event)
+
+    def _on_fault(self, event: Event) -> None:
+        now = self._bus.clock.monotonic()
+        if not self._recent or now - self._recent[-1].opened_at >= MERGE_WINDOW_S:
+            stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(event.time))
+            context = {**self._describe_node(), "events": self._bus.replay()[0][-MAX_EVENTS:]}
+            self._recent.append(_Incident(f"{stamp}-{self._bus.instance}", now, context))
+        incident = self._recent[-1]
+        kinds = {trigger.kind for trigger in incident.triggers}
+        if len(incident.triggers) >= MAX_TRIGGERS and event.kind in kinds:
+            return
+        incident.triggers.append(event)
+        incident.in_flight = max(incident.in_flight, len(self._store.in_flight))
+        fresh = (item for item in self._store.in_flight.items() if item[0] not in incident.records)
+        incident.records.update(list(itertools.islice(fresh, MAX_REQUESTS - len(incident.records))))
+        self.update()
+
+    def _write_all(self) -> None:
+        while True:
+            with self._bus.lock:
+                incident = next((i for i in self._recent if i.written != i.revision), None)
+                if incident is None:
+                    self._writer = None
+                    atexit.unregister(threading.current_thread().join)
+                    return
+                incident.written = incident.revision
+                triggers, records = list(incident.triggers), list(incident.records.values())
+            try:
+                self._write(incident, triggers, records)
+            except OSError as error:
+                self._notices.warn(
+                    "incidents", f"an incident could not be written: {error}", "export"
+                )
+            except Exception as error:
+                self._bus.errors.note("incidents", error)
+
+    def _write(self, incident: _Incident, triggers: list[Event], records: list[Record]) -> None:
+        content = {
+            "id": incident.id,
+            "time": triggers[0].time,
+            "cause": CAUSES[leading_trigger(triggers).kind],
+            "summary": summarize(triggers, incident.in_flight),
+            "version": __version__,
+            "instance": self._bus.instance,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "triggers": triggers,
+            "in_flight": incident.in_flight,
+            "requests": [timeline_of(record, self._bus) for record in records],
+            **incident.context,
+        }
+        self._list(content, IncidentFolder(self._state_dir).write(content))
+        self._notices.clear("incidents", "export")
+
+    def _list(self, incident: dict[str, Any], path: Path) -> dict[str, Any]:
+        entry = {**{name: incident[name] for name in _LISTED_FIELDS}, "path": str(path)}
+        with self._bus.lock:
+            self.listed = _newest({**self.listed, str(entry["id"]): entry})
+        return entry
+
+
+def _newest(entries: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return dict(sorted(entries.items())[-MAX_INCIDENTS:])

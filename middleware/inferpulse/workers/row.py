@@ -1,0 +1,120 @@
+"""One worker's row in shared memory. Only its holder writes it, so nobody waits to read it."""
+
+import ctypes
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple, get_args
+
+from inferpulse.events import codes
+from inferpulse.events.codes import FAULT_CONDITIONS, Condition, Outcome
+from inferpulse.events.state import RequestTotals
+
+_REASONS: dict[Outcome, tuple[str, ...]] = {
+    "completed": get_args(codes.FinishReason),
+    "failed": get_args(codes.FailReason),
+    "cancelled": get_args(codes.CancelReason),
+    "timed_out": get_args(codes.TimeoutReason),
+    "rejected": get_args(codes.RejectReason),
+}
+_ENDINGS = [(outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")]
+_ENDING_CELLS = {ending: cell for cell, ending in enumerate(_ENDINGS)}
+UNKNOWN = -1
+
+
+class Leaving(IntEnum):
+    NO = 0
+    SIGNALLED = 1
+    # It goes, and the node stays.
+    RETIRING = 2
+
+
+class Death(NamedTuple):
+    pid: int
+    lost_requests: int
+
+
+class WorkerRow(ctypes.Structure):
+    """Every field is 8 aligned bytes, so a read never sees half a write. Times are monotonic,
+    a clock that all processes share."""
+
+    pid: int
+    leaving: int
+    _fields_ = (
+        # The holder. `pid` is written last, and is 0 in a vacant row.
+        ("pid", ctypes.c_int64),
+        ("instance", ctypes.c_int64),
+        ("heard_at", ctypes.c_double),
+        ("loop_ran_at", ctypes.c_double),
+        ("leaving", ctypes.c_int64),
+        ("reporting_since", ctypes.c_double),
+        ("seq", ctypes.c_int64),
+        ("conditions", ctypes.c_int64),
+        # Its requests.
+        ("open", ctypes.c_int64),
+        ("active", ctypes.c_int64),
+        ("queued", ctypes.c_int64),
+        ("waiting_since", ctypes.c_double),
+        # Its engine, if that is not the others' too.
+        ("running", ctypes.c_int64),
+        ("waiting", ctypes.c_int64),
+        ("kv_usage", ctypes.c_double),
+        ("batch_slots", ctypes.c_int64),
+        ("kv_capacity_tokens", ctypes.c_int64),
+        # The rest outlives the holder, and the next one carries on from it.
+        ("first_taken_at", ctypes.c_double),
+        ("report_version", ctypes.c_int64),
+        # The last drain or resume that was asked of it. The newest of all rows' is in force.
+        ("ordered_at", ctypes.c_double),
+        ("refuse_at", ctypes.c_double),
+        ("cut_at", ctypes.c_double),
+        ("received", ctypes.c_int64),
+        ("ended", ctypes.c_int64 * len(_ENDINGS)),
+    )
+
+    @property
+    def instance_id(self) -> str:
+        return f"{self.instance:08x}"
+
+    @property
+    def in_flight(self) -> int:
+        ended = sum(self.ended[:])  # first, so that a request that ends meanwhile is not owed
+        return int(self.received - ended)
+
+    def count_ending(self, outcome: Outcome, reason: str | None, requests: int = 1) -> None:
+        cell = _ENDING_CELLS.get((outcome, reason or "none"), _ENDING_CELLS[outcome, "none"])
+        self.ended[cell] += requests
+
+    def set_conditions(self, conditions: Iterable[Condition]) -> None:
+        """Faults only: a worker that starts or stops does not stop the node."""
+        held = set(conditions)
+        self.conditions = sum(1 << n for n, name in enumerate(FAULT_CONDITIONS) if name in held)
+
+    def held_conditions(self) -> set[Condition]:
+        bits = self.conditions
+        return {name for n, name in enumerate(FAULT_CONDITIONS) if bits >> n & 1}
+
+    def release(self) -> list[Death]:
+        """The caller holds its lock. One death, if the last holder did not leave in order."""
+        death, expected = Death(self.pid, self.in_flight), self.leaving != Leaving.NO
+        self.count_ending("failed", "worker_died", death.lost_requests)
+        self.pid = self.leaving = self.seq = self.conditions = 0
+        self.open = self.active = self.queued = 0
+        self.reporting_since = self.waiting_since = 0.0
+        self.running = self.waiting = self.kv_usage = UNKNOWN
+        self.batch_slots = self.kv_capacity_tokens = UNKNOWN
+        return [death] if death.pid and (death.lost_requests or not expected) else []
+
+
+# Workers from before and after an upgrade must not read each other's rows.
+LAYOUT = zlib.crc32(
+    repr(([field[0] for field in WorkerRow._fields_], _ENDINGS, FAULT_CONDITIONS)).encode()
+)
+
+
+def add_up(rows: list[WorkerRow]) -> RequestTotals:
+    """Endings are read first, so that never more have ended than were received."""
+    columns = zip(*(row.ended[:] for row in rows), strict=True)
+    ended = Counter({key: n for key, n in zip(_ENDINGS, map(sum, columns), strict=True) if n})
+    return RequestTotals(sum(row.received for row in rows), ended)

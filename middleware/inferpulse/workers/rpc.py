@@ -1,0 +1,88 @@
+"""Questions between workers: JSON messages, each after its length, on a Unix socket."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from inferpulse.events.subscription import Filter
+from inferpulse.requests.search import Search
+
+TIMEOUT_S = 1.0
+# What a worker's death or silence looks like from the other end.
+NO_ANSWER = (OSError, EOFError, TimeoutError)
+
+T = TypeVar("T")
+
+
+class Sync(msgspec.Struct, tag=True):
+    """Act on the table now, and write your report."""
+
+
+class Find(msgspec.Struct, tag=True):
+    any_id: str
+
+
+class List(msgspec.Struct, tag=True):
+    search: Search
+
+
+class Follow(msgspec.Struct, tag=True):
+    """Answered until either side closes. `instance` guards against a row's next holder."""
+
+    instance: str
+    after: int
+    only: Filter
+    # The reader's connection is with the worker that is asked.
+    is_host: bool
+
+
+Question = Sync | Find | List | Follow
+
+
+class PeerConnection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def send(self, message: object) -> None:
+        content = msgspec.json.encode(message)
+        self._writer.write(len(content).to_bytes(4) + content)
+        await self._writer.drain()
+
+    async def receive(self, shape: type[T] | Any) -> T:
+        size = int.from_bytes(await self._reader.readexactly(4))
+        return msgspec.json.decode(await self._reader.readexactly(size), type=shape)
+
+    async def closed_by_peer(self) -> None:
+        with suppress(OSError):
+            await self._reader.read(1)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+@asynccontextmanager
+async def connect(path: str, question: Question) -> AsyncIterator[PeerConnection]:
+    connection = PeerConnection(*await asyncio.open_unix_connection(path))
+    try:
+        await connection.send(question)
+        yield connection
+    finally:
+        connection.close()
+
+
+async def ask(path: str, question: Question, shape: type[T] | Any) -> T:
+    """Raises one of `NO_ANSWER`."""
+    async with asyncio.timeout(TIMEOUT_S), connect(path, question) as connection:
+        return await connection.receive(shape)
+
+
+def nudge(path: str) -> None:
+    """A call with no question: look at the table. One that is lost is made up for by the timer."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
+        caller.setblocking(False)
+        caller.connect(path)
