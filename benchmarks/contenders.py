@@ -86,7 +86,7 @@ def add_inferpulse(app: FastAPI, endpoint: str | None) -> Flush:
 
     export = inferpulse.ExportConfig(endpoint=endpoint)
     pulse = inferpulse.instrument(app, inferpulse.Config(admin_token="benchmark", export=export))
-    return lambda: (otlp := pulse._get_runtime().exports.otlp) and otlp._flush_here()
+    return lambda: [e._flush_here() for e in pulse._get_runtime().exporters.running if e.tracing]
 
 
 def add_timestamps(app: FastAPI, collector: str) -> Flush:

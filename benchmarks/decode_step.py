@@ -52,7 +52,7 @@ def contend(name: str) -> None:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, -1))
     if name == "hooked":
         hooks = SchedulerHooks(core, InternalErrors())
-        hooks.clients.add(0)
+        hooks.add_client(0)
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, 1))
 

@@ -36,8 +36,8 @@ def soaked_app() -> FastAPI:
             ending = f"{OUTCOME_KINDS[event.kind]} {event.data['reason']}"
             endings[clients[event.request_id]].append(ending)
 
-    # A tap, since a subscriber may lose events and this is the record that all else is held to.
-    runtime.bus.tap(note)
+    # Not a subscriber, which may lose events: this is the record that all else is held to.
+    runtime.bus.consume_all(note)
 
     @app.post("/soak/driver")
     async def steer_driver(request: Request) -> None:
@@ -63,7 +63,7 @@ def soaked_app() -> FastAPI:
             "threads": sum(not t.name.startswith("asyncio_") for t in threading.enumerate()),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "exchanges": sum(type(found) is Exchange for found in gc.get_objects()),
-            "slots": runtime.node.admission.active + runtime.node.admission.queued,
+            "slots": sum(runtime.node_parts.node.gate.demand()),
         }
 
     return app

@@ -87,13 +87,13 @@ def serve():
         if prepare:
             prepare(pulse)
         capture = capture_events(pulse)
-        events, faults = capture.__enter__(), pulse._get_runtime().errors
+        events, errors = capture.__enter__(), pulse._get_runtime().errors
         server = ThreadServer(app, **(uvicorn or {}))
         server.pulse, server.events, server.capture = pulse, events, capture
-        servers.append((server, None if expect_errors else faults))
+        servers.append((server, None if expect_errors else errors))
         return server
 
     yield start
-    for server, faults in servers:
+    for server, errors in servers:
         server.close()
-        assert faults is None or not faults.counts
+        assert errors is None or not errors.counts

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from inferpulse import Config, ConfigError
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_an_unknown_variable_warns_with_the_nearest_match_but_not_one_from_kuber
     monkeypatch.setenv("INFERPULSE_PORT", "tcp://127.0.0.1:80")
     (warning,) = serve().state()["node"]["warnings"].values()
     assert warning.endswith("Did you mean INFERPULSE_MAX_CONCURRENT?")
-    assert warning in caplog.text
+    wait_until(lambda: warning in caplog.text)
 
 
 def test_importing_and_wrapping_load_no_engine_and_start_nothing():

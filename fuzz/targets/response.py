@@ -13,8 +13,9 @@ from fuzz.targets import take_header, with_header
 from inferpulse.events.text import clean_text
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect, Problem
+from inferpulse.wire.dialects import DIALECTS
 from inferpulse.wire.response import open_reader
-from inferpulse.wire.routes import DIALECTS, RouteTable
+from inferpulse.wire.routes import RouteTable
 from tests.support.frames import TOKEN
 from tests.wire.streams import CASES, JSON, NDJSON, SSE
 

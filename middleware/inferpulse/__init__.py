@@ -1,11 +1,9 @@
 """Live request, engine, node and GPU events for LLM inference servers."""
 
-from inferpulse import testing, training
+from inferpulse import engines, testing, training
 from inferpulse.asgi.instrument import instrument
 from inferpulse.asgi.middleware import Middleware
-from inferpulse.config import Config
-from inferpulse.config.base import ConfigError
-from inferpulse.config.export import ExportConfig
+from inferpulse.config import Config, ConfigError, ExportConfig
 from inferpulse.events.event import Event
 from inferpulse.pulse import Pulse
 from inferpulse.requests.handle import Request, current_request
@@ -21,6 +19,7 @@ __all__ = [
     "Request",
     "__version__",
     "current_request",
+    "engines",
     "instrument",
     "testing",
     "training",

@@ -94,12 +94,12 @@ class Pulse:
         runtime = self._runtime
         if runtime is None or runtime.pid != os.getpid():
             return
-        health = runtime.node.health
+        health = runtime.availability.health
         if not health.live:
             raise RuntimeError(f"This node needs a restart: {', '.join(health.reasons)}.")
 
     def _start_empty(self) -> None:
-        self.engine = Engine(self._get_runtime)
+        self.engine = Engine(lambda: self._get_runtime().engine_parts)
         self._subscribers: dict[str, tuple[Callable[[Event], object], Filter]] = {}
         self._checks: dict[str, Check] = {}
         self._forget_process()
@@ -117,7 +117,7 @@ class Pulse:
         if (runtime := self._runtime) is not None and runtime.pid == os.getpid():
             if runtime.loop is not None:
                 return  # it is serving, and a late copy must not disturb that
-            self._retire(runtime, 0)  # made by an import here, perhaps with other settings
+            self._close_runtime(runtime, 0)  # made by an import here, perhaps with other settings
         state = dict(state)
         self.engine._facts.update(state.pop("_facts"))
         self._subscribers = {**state.pop("_subscribers"), **self._subscribers}
@@ -138,7 +138,7 @@ class Pulse:
         with self._lock:
             if self._runtime is None:
                 runtime = Runtime(self.config, self._clock or Clock())
-                runtime.describe_engine(**self.engine._facts)
+                runtime.engine.describe(**self.engine._facts)
                 for name in self._subscribers:
                     self._listen(runtime, name)
                 self._runtime = runtime
@@ -148,8 +148,8 @@ class Pulse:
         callback, only = self._subscribers[name]
         self._listeners[name] = Listener(runtime.bus, name, callback, only, lambda: runtime.loop)
 
-    def _retire(self, runtime: Runtime, timeout: float) -> None:
-        """Let subscribers hear the last events. If the app is started again, it starts afresh."""
+    def _close_runtime(self, runtime: Runtime, timeout: float) -> None:
+        """Let subscribers get the last events. If the app is started again, it starts afresh."""
         with self._lock:
             if self._runtime is not runtime:
                 return

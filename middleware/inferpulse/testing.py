@@ -68,7 +68,7 @@ class CapturedEvents(list[Event]):
 def capture_events(pulse: Pulse) -> Iterator[CapturedEvents]:
     """Collect every event that `pulse` publishes inside the block."""
     events = CapturedEvents()
-    stop = pulse._get_runtime().bus.tap(events._add)
+    stop = pulse._get_runtime().bus.consume_all(events._add)
     try:
         yield events
     finally:

@@ -142,7 +142,7 @@ def test_a_subscriber_that_raises_is_counted_and_logged_once(serve, caplog):
     node.pulse.subscribe(lambda event: 1 / 0, kinds=["request_completed"])
     assert [node.post().text for _ in range(3)] == ["".join(ANSWER)] * 3
     wait_until(lambda: node.metric("inferpulse_internal_errors_total", site="subscriber") == 3)
-    assert caplog.text.count("ZeroDivisionError in subscriber") == 1
+    assert wait_until(lambda: caplog.text.count("ZeroDivisionError in subscriber")) == 1
 
 
 def test_a_parser_that_raises_changes_no_byte_unless_strict(serve, monkeypatch):

@@ -47,7 +47,7 @@ class Dashboard:
 
     @property
     def listings(self):
-        return [url for url in self.fetched if "/requests?" in url]
+        return [url for url in self.fetched if "/requests?" in url and "?id=" not in url]
 
     def row(self, client_id):
         return self.rows.filter(has=self.page.get_by_text(client_id, exact=True))

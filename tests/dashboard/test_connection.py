@@ -105,7 +105,7 @@ def test_a_broken_stream_is_shown_and_resumed_and_only_a_loss_lists_again(serve,
     node = serve()
     finish(node, "before")
     board = dashboard(node, own_clock=True)
-    streams = node.app._inferpulse_middleware._serving.admin.streams
+    streams = node.app._inferpulse_middleware._serving.node.admin.streams
     streams.close_all()
     expect(board.page.locator("#trouble")).to_contain_text("event stream is interrupted")
     expect(board.status).to_have_text("accepting")

@@ -117,7 +117,7 @@ def test_drain_asks_first_and_resume_undoes_it(serve, dashboard):
     expect(board.status).to_have_text("accepting")
     assert node.health() == (200, "accepting", [])
 
-    node.pulse._get_runtime().node.drain.begin(final=True)
+    node.pulse._get_runtime().node_parts.node.drain.begin(final=True)
     board.page.get_by_role("button", name="Resume").click()
     expect(board.page.get_by_role("alert")).to_contain_text("cannot resume")
 

@@ -12,7 +12,7 @@ def kinds_after(health, now, **values):
 
 @pytest.fixture
 def health():
-    health = DeviceHealth("GPU-a", {})
+    health = DeviceHealth("GPU-a")
     assert kinds_after(health, 0, ecc_uncorrected=3) == ["device_ready"]
     return health
 
@@ -46,7 +46,7 @@ def test_ecc_counts_by_its_rise_and_not_its_total(health):
         ({"remap_failed": True}, "degraded"),
         ({"recovery_action": 3}, "degraded"),
         ({"recovery_action": 99}, "degraded"),
-        ({"recovery_action": 2}, "needs_reset"),
+        ({"recovery_action": 2, "recovery_is_reset": True}, "needs_reset"),
         ({"recovery_action": 0}, "ok"),
     ],
 )
@@ -56,12 +56,14 @@ def test_what_the_driver_reports_decides_the_status(health, values, status):
 
 
 def test_a_reset_that_leaves_a_lesser_fault_is_not_a_recovery(health):
-    assert kinds_after(health, 1, recovery_action=1, remap_failed=True) == ["device_unavailable"]
+    assert kinds_after(health, 1, recovery_is_reset=True, remap_failed=True) == [
+        "device_unavailable"
+    ]
     assert kinds_after(health, 2, remap_failed=True) == ["device_reset", "device_degraded"]
 
 
 def test_an_xid_for_information_is_a_passing_warning(health):
-    assert [event.kind.name for event in health.on_xid(43, 1)] == ["warning_raised"]
+    assert [event.kind.name for event in health.on_fault(43, "notice", 1)] == ["warning_raised"]
     assert (health.status, kinds_after(health, 61)) == ("ok", ["warning_cleared"])
 
 

@@ -18,12 +18,12 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture
 def bus(clock):
-    return Bus(clock, InternalErrors(strict=True))
+    return Bus(clock, InternalErrors(strict=True), threading.RLock())
 
 
 def stuck_reader(bus, **options):
     subscription = Subscription("stuck", lambda: None, limit=8, **options)
-    bus.attach(subscription)
+    bus.subscribe(subscription)
     return subscription
 
 
@@ -35,7 +35,7 @@ def test_progress_cannot_crowd_out_state_nor_state_an_ending(bus):
     assert [event.kind for event in reader.take()] == (
         ["generation_progress"] * 4 + ["cache_reset"] * 2 + ["generation_completed"] * 2
     )
-    assert reader.unreported == {"progress": 16, "state": 18, "terminal": 18}
+    assert reader.take_losses() == {"progress": 16, "state": 18, "terminal": 18}
 
 
 def test_a_full_queue_still_takes_a_clearing_event_and_the_report_of_its_losses(bus):
@@ -43,7 +43,7 @@ def test_a_full_queue_still_takes_a_clearing_event_and_the_report_of_its_losses(
     for _ in range(9):
         bus.publish(GenerationCompleted(), "engine")
     bus.publish(WarningCleared("disk"), "node")
-    BusMonitor(bus).report()
+    BusMonitor(bus, lambda: 0).report()
     *_, cleared, told = reader.take()
     assert cleared.kind == "warning_cleared"
     assert told.data == {"dropped": {"stuck": {"terminal": 2}}}
@@ -53,7 +53,7 @@ def test_diagnostics_are_rate_limited_and_counted_but_clearing_is_not(bus, clock
     raised = [bus.publish(WarningRaised("k"), "node") for _ in range(50)]
     cleared = [bus.publish(WarningCleared("k"), "node") for _ in range(50)]
     assert (sum(map(bool, raised)), sum(map(bool, cleared))) == (20, 50)
-    assert bus.losses == {"rate_limit": {"diagnostic": 30}}
+    assert bus.take_losses().dropped == {"rate_limit": {"diagnostic": 30}}
     clock.advance(1)
     assert bus.publish(WarningRaised("k"), "node")
 
@@ -62,8 +62,8 @@ def test_replay_is_in_order_survives_a_flood_of_progress_and_admits_a_gap(bus):
     first = bus.publish(CacheReset(), "engine")
     for _ in range(5000):
         bus.publish(GenerationProgress(), "engine")
-    events, forgotten = bus.replay()
-    assert (events[0], forgotten) == (first, False)
+    events, expired = bus.replay()
+    assert (events[0], expired) == (first, False)
     assert [event.seq for event in events] == sorted(event.seq for event in events)
     for _ in range(bus_module.REPLAY_EVENTS):
         bus.publish(CacheReset(), "engine")

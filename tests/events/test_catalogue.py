@@ -11,9 +11,9 @@ from inferpulse.testing import capture_events
 from tests.support.servers import ROOT
 
 
-def test_the_catalogue_has_its_110_kinds():
+def test_the_catalogue_has_its_111_kinds():
     assert Counter(kind.family for kind in KINDS.values()) == {
-        "request": 9,
+        "request": 10,
         "prefill": 15,
         "generation": 8,
         "kv_cache": 22,

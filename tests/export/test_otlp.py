@@ -277,7 +277,7 @@ def test_a_collector_that_refuses_hangs_fails_and_recovers_loses_nothing(serve, 
         assert all(collector.trace_of(response) for response in responses)
         wait_until(lambda: node.metric("inferpulse_exporter_up") == 3)
         node.events.wait_for("telemetry_exporter_recovered")
-        assert caplog.text.count("otlp_traces is failing") == 1
+        assert wait_until(lambda: caplog.text.count("otlp_traces is failing")) == 1
         node.close()
     finally:
         collector.close()

@@ -1,7 +1,10 @@
+import importlib
+
 import pytest
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -9,6 +12,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from inferpulse.export.otlp import sender, span_writers
 from inferpulse.export.otlp.attributes import flatten
 from inferpulse.export.otlp.request_spans import PlannedSpan
+from inferpulse.export.otlp.span_export import for_encoded_spans
+from tests.support.waiting import free_port
 
 DATA = flatten({"a": "é", "b": 0.0, "c": -1, "d": False, "e": ["x"], "f": [], "g": {"h": [2**70]}})
 PLANNED = [
@@ -43,6 +48,15 @@ def test_spans_that_skip_the_sdk_are_the_ones_that_it_would_have_made(parent):
     official = [span for group in groups for span in group.scope_spans[0].spans]
     ours = [Span.FromString(span) for span in span_writers.encode(PLANNED, parent)]
     assert without_random_ids(ours, parent) == without_random_ids(official, parent)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_the_private_name_in_the_official_exporter_is_still_there(protocol):
+    """If this fails, spans still arrive, but through the SDK and at a higher cost."""
+    module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
+    exporter = module.OTLPSpanExporter(f"http://127.0.0.1:{free_port()}")
+    assert for_encoded_spans(exporter, Resource({})) is not None
+    exporter.shutdown()
 
 
 def test_a_limit_in_the_standard_variables_still_applies(collector, serve, monkeypatch):

@@ -2,7 +2,6 @@
 
 import re
 
-from inferpulse.asgi.admin import Admin
 from tests.support.frames import ANSWER
 from tests.support.waiting import wait_until
 
@@ -38,7 +37,7 @@ def route_facts(node):
     config = node.pulse.config
     admin = [
         f"{config.pulse_path}{path}{'{id}' if path.endswith('/') else ''}"
-        for path in Admin(node.pulse._get_runtime())._routes
+        for path in node.app._serving.node.admin._routes
     ]
     for path in [*node.app._probes, config.metrics_path, f"{config.pulse_path}/", *admin]:
         for method in METHODS:

@@ -14,6 +14,7 @@ from tests.public_api.spelling import alternatives, codes_in, spell
 
 MODULES = (
     "inferpulse",
+    "inferpulse.engines",
     "inferpulse.testing",
     "inferpulse.training",
     "inferpulse.training.huggingface",

@@ -61,7 +61,7 @@ def test_a_copy_is_its_modules_own_with_the_senders_settings_and_nothing_twice(m
     code = """
 from two_pulses import first, second
 print(copies[0] is second, copies[1] is first, list(first._checks), len(first._subscribers))
-print(first._get_runtime().config.max_concurrent, first._get_runtime().node.engine.facts.name)
+print(first._get_runtime().config.max_concurrent, first._get_runtime().engine.facts.name)
 """
     copies = [pickle.dumps(module.second), pickle.dumps(module.first)]
     printed = run_elsewhere(copies, code, INFERPULSE_MAX_CONCURRENT="3")

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 import inferpulse
 from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse.requests import record as limits
-from inferpulse.requests import wire_reports
+from inferpulse.requests.event_log import MAX_EVENTS
+from inferpulse.requests.phases import MAX_PHASES
+from inferpulse.requests.record import MAX_SEQUENCES
+from inferpulse.requests.transitions import http
 from tests.requests.tracking import Tracked
 from tests.support.client import data_of, ending, events_of, kinds
 
@@ -33,7 +35,8 @@ def test_a_whole_life_gives_its_events_phases_and_explanation(tracked):
         *("request_received", "request_admitted", "request_queued", "request_execution_started"),
         *("prefill_started", "cache_lookup_partial", "prompt_cache_restore_partial"),
         *("prefix_restored", "prefill_progress", "prefill_completed", "generation_started"),
-        *("first_token_produced", "generation_progress", *["cache_trim", "request_queued"] * 2),
+        *("first_token_produced", "generation_progress"),
+        *("cache_trim", "request_queued", "request_resumed") * 2,
         *("stop_condition_reached", "generation_completed", "request_completed"),
     ]
     counts = [timeline[f"{name}_tokens"] for name in ("input", "cached", "output")]
@@ -178,15 +181,15 @@ def test_a_timeline_is_bounded_and_still_ends_with_its_outcome(tracked):
         tracked.request.resumed()
         tracked.clock.advance(1)
     timeline = tracked.end()
-    assert len(timeline["events"]) <= limits.MAX_EVENTS + 3
-    assert len(timeline["phases"]) == limits.MAX_PHASES
+    assert len(timeline["events"]) <= MAX_EVENTS + 3
+    assert len(timeline["phases"]) == MAX_PHASES
     assert timeline["omitted_events"] > 1000
     assert kinds(timeline)[-1] == "request_completed"
     assert "preempted 400 times" in timeline["explanation"]
 
 
 def test_past_the_limit_of_sequences_totals_are_unknown_and_not_short(tracked):
-    for index in range(limits.MAX_SEQUENCES + 1):
+    for index in range(MAX_SEQUENCES + 1):
         tracked.request.tokens(index=index)
     assert tracked.end()["output_tokens"] is None
 
@@ -195,7 +198,7 @@ def wire_chunk(tracked, index):
     answer = tracked.record.answer
     answer.chunks += 1
     answer.first_chunk_at = answer.first_chunk_at or tracked.clock.monotonic()
-    tracked.store.apply(tracked.record, wire_reports.answer_advanced)
+    tracked.store.apply(tracked.record, http.output_sent)
 
 
 INPUTS = {
@@ -248,7 +251,7 @@ def test_any_order_of_inputs_gives_one_outcome_last_and_ends_each_phase_once(ste
     times = [event["time"] for event in timeline["events"]]
     assert times == sorted(times)
     assert all(phase["duration_s"] >= 0 and not phase["open"] for phase in timeline["phases"])
-    assert tracked.runtime.node.books().in_flight == 0
+    assert tracked.runtime.snapshot()["in_flight"] == 0
     assert not tracked.runtime.errors.counts
 
 
@@ -259,8 +262,7 @@ def test_many_choices_keep_their_endings_and_fewer_such_requests_are_kept(tracke
         request = inferpulse.Request(record, store)
         for index in range(100):
             request.tokens(index=index)
-        record.status_code = 200
-        store.settle(record)
-    assert [event.kind for event in record.events].count("generation_completed") == 100
+        store.end(record)
+    assert [event.kind for event in record.events.kept].count("generation_completed") == 100
     kept = [found for found in store.all() if found.outcome]
     assert (kept[-1], 100 < len(kept) < 200) == (record, True)

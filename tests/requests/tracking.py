@@ -1,9 +1,9 @@
 import msgspec
 
 from inferpulse import Config, Request
-from inferpulse.requests import wire_reports
-from inferpulse.requests.outcome import Verdict
-from inferpulse.requests.timeline import timeline_of
+from inferpulse.requests.transitions import engine as engine_reports
+from inferpulse.requests.transitions import http
+from inferpulse.requests.verdict import Verdict
 from inferpulse.runtime import Runtime
 from inferpulse.testing import ManualClock
 
@@ -14,20 +14,20 @@ class Tracked:
     def __init__(self, operation="chat", **engine):
         self.clock = ManualClock()
         self.runtime = Runtime(Config(strict=True), self.clock)
-        self.runtime.describe_engine(**engine)
+        self.runtime.engine.describe(**engine)
         self.runtime.start()
         self.store = self.runtime.requests
         self.record = self.store.open("/v1/chat/completions", operation, None)
         self.request = Request(self.record, self.store)
-        self.record.handle_taken = True
-        self.store.apply(self.record, wire_reports.admitted)
+        self.store.apply(self.record, engine_reports.expect_reports)
+        self.store.apply(self.record, http.admitted)
 
     def end(self, outcome=None, reason=None):
         """With no outcome, the answer ends normally."""
-        self.record.status_code = 200
+        self.store.apply(self.record, http.response_started, 200, True)
         source = "node" if outcome == "timed_out" else "wire"
-        self.store.settle(self.record, outcome and Verdict(outcome, reason, source))
+        self.store.end(self.record, outcome and Verdict(outcome, reason, source))
         return self.timeline()
 
     def timeline(self):
-        return msgspec.to_builtins(timeline_of(self.record, self.runtime.bus))
+        return msgspec.to_builtins(self.store.timeline(self.record))

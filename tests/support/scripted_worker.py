@@ -58,7 +58,7 @@ class ScriptedWorker(BatchWorker):
             output.num_nans_in_logits = dict.fromkeys(output.req_ids, 1)
         if fact := self.read("send_fact"):  # as a later inferpulse in the engine core might
             (hooks,) = (found for found in gc.get_objects() if type(found) is SchedulerHooks)
-            hooks._announce(fact)
+            hooks._send_to_all(fact)
         return output
 
     def forward(self, batch, scheduler_output):

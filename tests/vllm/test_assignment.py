@@ -1,7 +1,7 @@
 import pytest
 from vllm.config import ParallelConfig
 
-from inferpulse.engines.vllm.assignment import assigned_devices
+from inferpulse.engines.vllm.description import assigned_devices
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,4 @@ def test_the_engine_uses_only_some_of_the_visible_gpus(
         parallel_config = ParallelConfig(distributed_executor_backend="mp", **parallel)
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    wanted = assigned_devices(Config, on_cpu=False)
-    assert (wanted.entries, wanted.certain) == (expected, certain)
+    assert assigned_devices(Config, on_cpu=False) == (expected, certain)

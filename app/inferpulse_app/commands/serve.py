@@ -2,6 +2,10 @@
 
 import click
 
+from inferpulse_app.engines import launchers
+
+DEFAULT_ENGINE = "vllm"
+
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="MODEL [VLLM_FLAGS]...")
@@ -15,6 +19,4 @@ def serve(arguments: tuple[str, ...]) -> None:
     if not arguments:
         example = "inferpulse serve HuggingFaceTB/SmolLM2-135M-Instruct"
         raise click.UsageError(f"Name a model, for example: {example}")
-    from inferpulse_app.vllm_launch import launch
-
-    launch(list(arguments))
+    launchers()[DEFAULT_ENGINE].launch(list(arguments))

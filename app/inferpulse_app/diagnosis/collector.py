@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 
 from inferpulse import ConfigError, ExportConfig
-from inferpulse.export.destinations import SIGNALS, Signal, find_destination
+from inferpulse.export.otlp.destinations import SIGNALS, Signal, find_destination
 from inferpulse_app.client.node import describe_network_error
 from inferpulse_app.diagnosis.finding import Finding
 

@@ -5,24 +5,25 @@ from pathlib import Path
 
 from inferpulse_app.client.node import NodeClient, NodeFailure
 from inferpulse_app.client.token import Tokens
-from inferpulse_app.diagnosis import hooks
 from inferpulse_app.diagnosis.collector import check_collector
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.diagnosis.gpus import check_gpus
 from inferpulse_app.diagnosis.installation import check_settings, check_versions
 from inferpulse_app.diagnosis.node import check_node
-from inferpulse_app.exits import Failure, say
+from inferpulse_app.engines import launchers
+from inferpulse_app.exits import Failure
 
 
 async def examine(url: str | None, token_file: Path | None) -> list[Finding]:
-    findings = [*check_versions(), *check_settings(), *hooks.check_plugin()]
+    engines = launchers().values()
+    findings = [*check_versions(), *check_settings()]
+    findings += (finding for launcher in engines for finding in launcher.check_installation())
     (of_node, absent), of_gpus, of_collector = await asyncio.gather(
         _ask_node(url, token_file), check_gpus(), check_collector()
     )
-    # Loading vLLM takes memory that a server beside us may need, and a server knows its hooks.
-    if absent and hooks.has_vllm():
-        say("No node is running, so vLLM is loaded to try the hooks. That takes a while.")
-        findings += await hooks.try_hooks()
+    # Loading an engine takes memory that a server beside us may need, and a server knows its hooks.
+    for launcher in engines if absent else ():
+        findings += await launcher.try_hooks()
     return [*findings, *of_gpus, *of_collector, *of_node]
 
 

@@ -2,31 +2,26 @@
 
 from typing import Any
 
-import pynvml
-
-from inferpulse.devices.health import DeviceHealth
-from inferpulse.devices.monitor import Device
-from inferpulse.devices.nvidia.nvml import DriverError, Nvml
+from inferpulse.devices.device import Device
+from inferpulse.devices.driver import DriverError
+from inferpulse.devices.nvidia.nvml import Nvml
 from inferpulse_app.diagnosis.child import answer_with
 
 
 def read_gpus() -> dict[str, Any] | None:
     """`None` if there is no driver."""
     try:
-        nvml = Nvml()
+        nvml = Nvml({})
     except DriverError as error:
         if error.no_driver:
             return None
         raise
-    devices = [Device(found, DeviceHealth(found.id, {})) for found in nvml.find_devices()]
+    devices = [Device(found) for found in nvml.find_devices()]
     for device in devices:
         device.reading = nvml.read(device.identity)
         device.health.on_reading(device.reading, 0)
-    try:
-        driver = pynvml.nvmlSystemGetDriverVersion()
-    except pynvml.NVMLError:
-        driver = None
-    xid_events = nvml.watch_xids([device.identity for device in devices])
+    driver = nvml.driver_version()
+    xid_events = nvml.watch_faults([device.identity for device in devices])
     nvml.close()
     return {"driver": driver, "xid_events": xid_events, "devices": [d.describe() for d in devices]}
 

@@ -10,15 +10,17 @@ from inferpulse import Config, ConfigError, ExportConfig, __version__
 from inferpulse.config import unknown_variables
 from inferpulse.config.base import PREFIX, read_environment
 from inferpulse_app.diagnosis.finding import Finding
+from inferpulse_app.engines import launchers
 from inferpulse_app.local import state_folders
 
-_PACKAGES = ("vllm", "fastapi", "uvicorn", "opentelemetry-sdk", "nvidia-ml-py")
+_PACKAGES = ("fastapi", "uvicorn", "opentelemetry-sdk", "nvidia-ml-py")
 # An endpoint's address can hold a password.
 _SECRET = ("admin_token", "endpoint")
 
 
 def versions() -> dict[str, str | None]:
-    found = {name: _version_of(name) for name in _PACKAGES}
+    engines = [launcher.PACKAGE for launcher in launchers().values()]
+    found = {name: _version_of(name) for name in (*engines, *_PACKAGES)}
     return {"inferpulse": __version__, "python": platform.python_version(), **found}
 
 

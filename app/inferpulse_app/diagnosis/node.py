@@ -30,7 +30,7 @@ def check_node(label: str, state: State) -> Iterator[Finding]:
     name = " ".join(filter(None, (engine.name, engine.version)))
     prefix = f"{name}: " if name else ""
     if engine.hooks is None:
-        yield Finding("node", "info", f"{prefix}no vLLM hooks are attached")
+        yield Finding("node", "info", f"{prefix}no engine hooks are attached")
     else:
         yield Finding("node", "ok", prefix + _HOOKS.get(engine.hooks, f"{engine.hooks} hooks"))
     if engine.cpu_fallback:

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fastapi import FastAPI
-from starlette.types import Scope
 
 from inferpulse import Config, Middleware
-from inferpulse.asgi.serving import Serving
+from inferpulse.asgi.middleware import Ready
 from inferpulse.events.clock import Clock
 from inferpulse.wire.routes import RouteTable
 from inferpulse_app.proxy.address import Address
@@ -39,6 +38,6 @@ class Proxy(Middleware):
         self.pulse.add_check("upstream", upstream.check_listening)
         self._announce = on_ready
 
-    def _on_ready(self, serving: Serving, scope: Scope) -> None:
+    def _on_ready(self, ready: Ready) -> None:
         if self._announce is not None:
-            self._announce(serving.admin.token_file)
+            self._announce(ready.token_file)

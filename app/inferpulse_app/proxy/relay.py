@@ -7,8 +7,9 @@ import secrets
 from starlette.types import Receive, Scope, Send
 
 from inferpulse.asgi.refusals import send_problem
-from inferpulse.wire.dialect import Problem
-from inferpulse.wire.routes import OLLAMA, OPENAI, Route, RouteTable
+from inferpulse.wire.dialect import Problem, Route
+from inferpulse.wire.dialects import ollama, openai
+from inferpulse.wire.routes import RouteTable
 from inferpulse_app.proxy import headers
 from inferpulse_app.proxy.download import pass_on
 from inferpulse_app.proxy.upload import Upload
@@ -76,7 +77,7 @@ class Relay:
 
 async def _answer(problem: Problem, route: Route | None, scope: Scope, send: Send) -> None:
     # Ollama's clients read `error` as a string on all of its routes, tracked or not.
-    by_prefix = OLLAMA if scope["path"].startswith("/api/") else OPENAI
+    by_prefix = ollama.DIALECT if scope["path"].startswith("/api/") else openai.DIALECT
     dialect = route.dialect if route else by_prefix
     origin = dict(scope["headers"]).get(b"origin")
     await send_problem(send, dialect, problem, [], retry_after_s=1, origin=origin, can_close=False)

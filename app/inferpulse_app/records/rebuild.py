@@ -6,25 +6,9 @@ from msgspec.structs import asdict
 
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.requests.explanation import format_seconds
-from inferpulse.requests.record import MAX_PHASES
+from inferpulse.requests.phases import RULES, Phases
 from inferpulse_app.records.journal import Line
 from inferpulse_app.records.shapes import MAX_SECONDS, Facts, Parsed, Timeline, parse
-
-# The phase that an event begins for its sequence; `None` only ends the one before.
-_BEGINS: dict[str, str | None] = {
-    "request_admitted": None,
-    "prompt_processing_started": "tokenize",
-    "tokenization_completed": None,
-    "tokenization_failed": None,
-    "prefill_started": "prefill",
-    "generation_started": "decode",
-    # No event marks the end of a preemption, so what follows one cannot be divided.
-    "cache_trim": "unknown",
-    **dict.fromkeys(("prefill_completed", "prefill_cancelled", "prefill_failed")),
-    **dict.fromkeys(
-        f"generation_{end}" for end in ("completed", "cancelled", "timed_out", "failed")
-    ),
-}
 
 
 def rebuild(lines: list[Line], *, with_phases: bool = True) -> Parsed[Timeline]:
@@ -47,6 +31,8 @@ def rebuild(lines: list[Line], *, with_phases: bool = True) -> Parsed[Timeline]:
         facts.update(client_id=receipt.data.client_id, path=receipt.data.path)
     origin = lines[0].event.time if received_at is None else received_at
     preemptions = sum(line.event.kind == "cache_trim" for line in lines)
+    # Without this event a preemption has no known end: the first release did not write it.
+    resumed = "request_resumed" in by_kind
     timeline = {
         "id": lines[0].event.request_id,
         **facts,
@@ -54,8 +40,8 @@ def rebuild(lines: list[Line], *, with_phases: bool = True) -> Parsed[Timeline]:
         "received_at": received_at,
         "outcome": ending and OUTCOME_KINDS[ending.event.kind],
         "preemptions": preemptions or None,
-        "phases": _phases(lines, origin, ended=ending is not None) if with_phases else [],
-        "explanation": _explain(lines[-1], ending, received_at, preemptions),
+        "phases": _phases(lines, origin, sees_resuming=resumed) if with_phases else [],
+        "explanation": _explain(lines[-1], ending, received_at, preemptions, resumed),
         "rebuilt": True,
     }
     return parse(timeline, Timeline)
@@ -72,37 +58,19 @@ def _prompt_size(lines: list[Line]) -> dict[str, int | None]:
     }
 
 
-def _phases(lines: list[Line], origin: float, *, ended: bool) -> list[dict[str, Any]]:
-    phases: list[dict[str, Any]] = []
-    current: dict[int | None, dict[str, Any]] = {}
-    for event, data, _, raw in lines:
-        at = min(max(event.time - origin, 0), MAX_SECONDS)
-        for phase in current.values():
-            phase["duration_s"] = max(at - phase["start_s"], 0)
-        if event.kind == "request_queued" and not data.preempted:
-            # It is a queue alone only if the start of prefill is seen.
-            name: str | None = "admission" if data.queue == "admission" else "wait"
-        elif event.kind == "request_execution_started" and raw.get("source") == "wire":
-            name = "wait"
-        elif event.kind in _BEGINS:
-            name = _BEGINS[event.kind]
-        else:
-            continue
-        if before := current.get(data.index):
-            if before["name"] == name:
-                continue
-            del current[data.index]
-            before["open"] = False
-            if (before["name"], name) == ("wait", "prefill"):
-                before["name"] = "queue"
-        if name is not None and len(phases) < MAX_PHASES:
-            times = {"start_s": at, "duration_s": 0, "open": not ended}
-            current[data.index] = {"name": name, "index": data.index, **times}
-            phases.append(current[data.index])
-    return phases
+def _phases(lines: list[Line], origin: float, *, sees_resuming: bool) -> list[dict[str, Any]]:
+    phases, at = Phases(sees_scheduling=False, sees_resuming=sees_resuming), 0.0
+    for event, _, _, raw in lines:
+        at = min(max(event.time - origin, at), MAX_SECONDS)
+        # What a user emitted changes no phase of a live request either.
+        if event.kind in RULES and (source := raw.get("source", "")) != "hook":
+            RULES[event.kind](phases, source, event.data, at)
+    return phases.as_json(0, at)
 
 
-def _explain(last: Line, ending: Line | None, received_at: float | None, preemptions: int) -> str:
+def _explain(
+    last: Line, ending: Line | None, received_at: float | None, preemptions: int, resumed: bool
+) -> str:
     if ending is not None:
         outcome = OUTCOME_KINDS[ending.event.kind].replace("_", " ").capitalize()
         took = ending.data.duration_s
@@ -116,5 +84,5 @@ def _explain(last: Line, ending: Line | None, received_at: float | None, preempt
             sentence += f", at output token {last.data.output_tokens}"
     if preemptions:
         times = {1: "once", 2: "twice"}.get(preemptions, f"{preemptions} times")
-        sentence += f"; preempted {times}, and no event says for how long"
+        sentence += f"; preempted {times}{'' if resumed else ', and no event says for how long'}"
     return f"{sentence}."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from inferpulse.requests.record import MAX_PHASES
+from inferpulse.requests.phases import MAX_PHASES
 from inferpulse_app.records.shapes import Phase, RequestLists, Timeline
 from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line

@@ -1,123 +1,189 @@
-"""Slots and a first-in-first-out queue. The caller holds the lock and supplies the time."""
+"""The one way in: holds the slots and the queue, and does what the policy decides."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from threading import RLock
+from typing import Literal, Protocol
 
-from inferpulse.node.peers import Demand
+from inferpulse.admission import policy
+from inferpulse.admission.policy import (
+    Demand,
+    Limits,
+    NodeStatus,
+    Occupancy,
+    Refusal,
+    RequestDescription,
+)
 
-Refusal = Literal["overloaded", "kv_pressure"]
 MAX_RETRY_AFTER_S = 60
 _SMOOTHING = 0.2
+_EMPTY = Occupancy()
+
+
+class PeerDemand(Protocol):
+    """The slots and queues of the node's other workers. Called under the lock."""
+
+    def demand(self, waiting_since: float | None = None) -> Demand: ...
+
+    def post_demand(self, active: int, queued: int, waiting_since: float | None) -> None: ...
+
+
+class EngineLimits(Protocol):
+    @property
+    def max_requests(self) -> int | None: ...
+
+    def kv_usage(self) -> float | None: ...
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    # Called when a waiting ticket gets its slot. Must not block.
-    wake: Callable[[], object] | None = None
-    admitted_at: float | None = None
+    """One request's place at the gate. Only the gate changes it."""
+
+    request: RequestDescription
+    # Called when a ticket that waits is admitted or refused. It must not block.
+    wake: Callable[[], object]
+    state: Literal["waiting", "admitted", "left"] | Refusal
+    since: float
+    # The requests that were running or waiting when it began to wait.
     ahead: int = 0
 
 
-class Admission:
+class Gate:
     def __init__(
         self,
-        limit: int | None,
-        max_queue: int,
-        max_kv_usage: float | None,
-        kv_usage: Callable[[], float | None],
-        elsewhere: Callable[[float | None], Demand],
+        limits: Limits,
+        status: Callable[[], NodeStatus],
+        engine: EngineLimits,
+        peers: PeerDemand,
+        now: Callable[[], float],
+        lock: RLock,
     ) -> None:
-        """`elsewhere` is given the time since which our first request has waited."""
-        self.limit = limit
-        self.max_queue = max_queue
-        self.active = 0
-        self._max_kv_usage = max_kv_usage
-        self._kv_usage = kv_usage
-        self._elsewhere = elsewhere
-        self._waiting: OrderedDict[Ticket, float] = OrderedDict()
+        self._configured = limits
+        self._status = status
+        self._engine = engine
+        self._peers = peers
+        self._now = now
+        self._lock = lock
+        self._active = 0
+        self._waiting: OrderedDict[Ticket, None] = OrderedDict()
         self._mean_service_s: float | None = None
 
     @property
+    def limits(self) -> Limits:
+        """The configured ones, and the engine's own where that is lower."""
+        limits, most = self._configured, self._engine.max_requests
+        if most is None:
+            return limits
+        return limits._replace(max_concurrent=min(most, limits.max_concurrent or most))
+
+    @property
     def limited(self) -> bool:
-        return self.limit is not None or self._max_kv_usage is not None
+        return _is_limited(self.limits)
 
-    @property
-    def queued(self) -> int:
-        return len(self._waiting)
+    def closed_to(self, received_at: float) -> Refusal | None:
+        return policy.closed_to(received_at, self._status())
 
-    @property
-    def waiting_since(self) -> float | None:
-        return next(iter(self._waiting.values()), None)
+    def enter(self, request: RequestDescription, wake: Callable[[], object]) -> Ticket:
+        """Every ticket must be handed to `leave`, whatever became of it."""
+        with self._lock:
+            now, limits = self._now(), self.limits
+            if self._waiting:
+                self._admit_waiting(now)
+            occupancy = self._occupancy(limits)
+            decision = policy.decide(request, self._status(), limits, occupancy)
+            if decision == "admit":
+                ticket = Ticket(request, wake, "admitted", now)
+                self._active += 1
+            elif decision == "wait":
+                own, peers, _ = occupancy
+                ahead = own.active + own.queued + peers.active + peers.queued
+                ticket = Ticket(request, wake, "waiting", now, ahead)
+                self._waiting[ticket] = None
+            else:
+                ticket = Ticket(request, wake, decision, now)
+            self._post()
+            return ticket
 
-    @property
-    def node_demand(self) -> Demand:
-        """This worker's and the others' together."""
-        others = self._elsewhere(None)
-        return Demand(self.active + others.active, self.queued + others.queued)
-
-    @property
-    def free(self) -> int | None:
-        if self._blocker() is not None:
-            return 0
-        return None if self.limit is None else max(self.limit - self.node_demand.active, 0)
-
-    def enter(self, ticket: Ticket, now: float) -> Refusal | None:
-        """Admit or queue the ticket, or say why it is refused."""
-        self.admit_waiting(now)
-        if (blocker := self._blocker()) is None and not self._waiting:
-            self.admit(ticket, now)
-            return None
-        demand = self.node_demand
-        if demand.queued >= self.max_queue:
-            return blocker or "overloaded"
-        ticket.ahead = demand.active + demand.queued
-        self._waiting[ticket] = now
-        return None
-
-    def admit(self, ticket: Ticket, now: float) -> None:
-        ticket.admitted_at = now
-        self.active += 1
-
-    def leave(self, ticket: Ticket, now: float, *, served: bool) -> None:
+    def leave(self, ticket: Ticket, *, served: bool) -> None:
         """Give back the ticket's slot or its place in the queue. Safe to call twice."""
-        if ticket.admitted_at is None:
-            self._waiting.pop(ticket, None)
-            return
-        if served:
-            held, mean = now - ticket.admitted_at, self._mean_service_s
-            self._mean_service_s = held if mean is None else mean + _SMOOTHING * (held - mean)
-        ticket.admitted_at = None
-        self.active -= 1
-        if self._waiting:
-            self.admit_waiting(now)
+        with self._lock:
+            now = self._now()
+            if ticket.state == "admitted":
+                self._active -= 1
+                if served:
+                    self._note_service_time(now - ticket.since)
+            ticket.state = "left"
+            if self._waiting:
+                self._waiting.pop(ticket, None)
+                self._admit_waiting(now)
+            self._post()
 
-    def admit_waiting(self, now: float) -> None:
-        while self._waiting and self._blocker() is None:
-            ticket, _ = self._waiting.popitem(last=False)
-            self.admit(ticket, now)
-            if ticket.wake is not None:
+    def admit_waiting(self) -> None:
+        """Call when room may have come free with no request leaving here."""
+        with self._lock:
+            if self._waiting:
+                self._admit_waiting(self._now())
+                self._post()
+
+    def refuse_waiting(self, refusal: Refusal) -> None:
+        with self._lock:
+            while self._waiting:
+                ticket, _ = self._waiting.popitem(last=False)
+                ticket.state = refusal
                 ticket.wake()
+            self._post()
+
+    def demand(self) -> Demand:
+        """This worker's and the others' together."""
+        peers = self._peers.demand()
+        return Demand(self._active + peers.active, len(self._waiting) + peers.queued)
+
+    def free_slots(self) -> int | None:
+        """How many further requests would be admitted at once; `None` with no limit."""
+        with self._lock:
+            limits = self.limits
+            if self.closed_to(self._now()) or policy.find_shortage(limits, self._occupancy(limits)):
+                return 0
+            most = limits.max_concurrent
+            return None if most is None else max(most - self.demand().active, 0)
 
     def retry_after_s(self) -> int:
         """The time to serve the queue and one more request, at the observed service rate."""
         if self._mean_service_s is None:
             return 1
-        demand = self.node_demand
+        demand = self.demand()
         rate = max(demand.active, 1) / max(self._mean_service_s, 1e-6)
         return min(max(math.ceil((demand.queued + 1) / rate), 1), MAX_RETRY_AFTER_S)
 
-    def _blocker(self) -> Refusal | None:
-        if self.limit is not None:
-            # A slot is left for each worker whose request came first, and no more: it may be hung.
-            others = self._elsewhere(self.waiting_since)
-            if self.active + others.active + others.earlier >= self.limit:
-                return "overloaded"
-        # With nothing running, a high reading is stale, and no request would come to refresh it.
-        if self._max_kv_usage is not None and self.active:
-            usage = self._kv_usage()
-            if usage is not None and usage >= self._max_kv_usage:
-                return "kv_pressure"
-        return None
+    def _admit_waiting(self, now: float) -> None:
+        limits = self.limits
+        while self._waiting and policy.find_shortage(limits, self._occupancy(limits)) is None:
+            ticket, _ = self._waiting.popitem(last=False)
+            ticket.state, ticket.since = "admitted", now
+            self._active += 1
+            ticket.wake()
+
+    def _occupancy(self, limits: Limits) -> Occupancy:
+        if not _is_limited(limits):
+            return _EMPTY  # it could decide nothing, and asking the other workers takes time
+        return Occupancy(
+            Demand(self._active, len(self._waiting)),
+            self._peers.demand(self._waiting_since()),
+            None if limits.max_kv_usage is None else self._engine.kv_usage(),
+        )
+
+    def _waiting_since(self) -> float | None:
+        return next(iter(self._waiting)).since if self._waiting else None
+
+    def _note_service_time(self, seconds: float) -> None:
+        mean = self._mean_service_s
+        self._mean_service_s = seconds if mean is None else mean + _SMOOTHING * (seconds - mean)
+
+    def _post(self) -> None:
+        self._peers.post_demand(self._active, len(self._waiting), self._waiting_since())
+
+
+def _is_limited(limits: Limits) -> bool:
+    return limits.max_concurrent is not None or limits.max_kv_usage is not None

@@ -13,11 +13,13 @@ from starlette.types import ASGIApp
 from inferpulse.asgi.dashboard import Dashboard
 from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
 from inferpulse.asgi.responses import HttpError, Query, json_response
+from inferpulse.config import Config
 from inferpulse.config.parsers import one_of, parse_duration, parse_switch, whole_number
 from inferpulse.events.codes import OUTCOMES
+from inferpulse.events.notices import Notices
 from inferpulse.export.node_api import NodeApi
+from inferpulse.node.controller import Node
 from inferpulse.requests.search import Search
-from inferpulse.runtime import Runtime
 from inferpulse.storage.admin_token import TOKEN_FILE, load_or_create_token
 
 DEFAULT_LISTED = 100
@@ -29,13 +31,15 @@ Handler = Callable[[Request, str], Awaitable[ASGIApp]]
 
 
 class Admin:
-    def __init__(self, runtime: Runtime) -> None:
-        self.api = NodeApi(runtime)
+    def __init__(self, config: Config, api: NodeApi, node: Node, notices: Notices) -> None:
         self.streams = EventStreams()
         self.token_file: Path | None = None
-        self._runtime = runtime
-        self._dashboard = Dashboard(runtime.config.pulse_path)
-        configured = runtime.config.admin_token
+        self._api = api
+        self._node = node
+        self._notices = notices
+        self._state_dir = config.state_dir
+        self._dashboard = Dashboard(config.pulse_path)
+        configured = config.admin_token
         self._token = configured.get_secret_value() if configured else None
         self._routes: dict[str, dict[str, Handler]] = {
             "/state": {"GET": self._state},
@@ -51,13 +55,14 @@ class Admin:
         if self._token is not None:
             return
         try:
-            state_dir = self._runtime.config.state_dir
-            self._token, self.token_file = await asyncio.to_thread(load_or_create_token, state_dir)
+            self._token, self.token_file = await asyncio.to_thread(
+                load_or_create_token, self._state_dir
+            )
         except OSError as error:
             message = f"no admin token, so /pulse is shut: {error}. Set admin_token or state_dir."
-            self._runtime.notices.warn("admin_token", message, "node")
+            self._notices.warn("admin_token", message, "node")
         else:
-            self._runtime.notices.clear("admin_token", "node")
+            self._notices.clear("admin_token", "node")
 
     async def respond_to(self, request: Request, path: str) -> ASGIApp | None:
         """`path` follows the prefix. `None` leaves a path that is not ours to the app."""
@@ -94,15 +99,16 @@ class Admin:
 
     async def _state(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
-        return json_response(await self.api.state())
+        return json_response(await self._api.state())
 
     async def _events(self, request: Request, _: str) -> ASGIApp:
-        return await self.streams.respond_to(request, self.api)
+        return await self.streams.respond_to(request, self._api)
 
     async def _list_requests(self, request: Request, _: str) -> Response:
-        filters = ("outcome", "model", "client_id", "min_duration")
+        filters = ("id", "outcome", "model", "client_id", "min_duration")
         query = Query(request.query_params, (*filters, "sort", "limit"))
         search = Search(
+            ids=query.many("id", str),
             outcomes=query.many("outcome", one_of("in_flight", *OUTCOMES)),
             model=query.one("model", str),
             client_id=query.one("client_id", str),
@@ -110,11 +116,11 @@ class Admin:
             slowest_first=query.one("sort", one_of("newest", "slowest")) == "slowest",
             limit=query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED,
         )
-        return json_response(await self.api.search(search))
+        return json_response(await self._api.search(search))
 
     async def _one_request(self, request: Request, request_id: str) -> Response:
         Query(request.query_params, ())
-        timeline, silent_workers = await self.api.find(request_id)
+        timeline, silent_workers = await self._api.find(request_id)
         if timeline is not None:
             return json_response(timeline)
         message = f"No request in flight or in recent history has the id {request_id[:128]!r}."
@@ -124,7 +130,7 @@ class Admin:
 
     async def _one_incident(self, request: Request, incident_id: str) -> Response:
         Query(request.query_params, ())
-        if (entry := await self.api.incident(incident_id)) is None:
+        if (entry := await self._api.incident(incident_id)) is None:
             message = f"No incident that is kept has the id {incident_id[:128]!r}."
             raise HttpError(404, "not_found", message)
         try:
@@ -138,9 +144,9 @@ class Admin:
     async def _drain(self, request: Request, _: str) -> Response:
         query = Query(request.query_params, ("wait", "timeout"))
         wait, timeout = query.one("wait", parse_switch), query.one("timeout", parse_duration)
-        await self.api.drain(timeout)
+        await self._api.drain(timeout)
         if wait:
-            waits = [asyncio.create_task(self._runtime.node.drain.wait())]
+            waits = [asyncio.create_task(self._node.drain.wait())]
             waits.append(asyncio.create_task(wait_for_disconnect(request.receive)))
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -151,18 +157,18 @@ class Admin:
 
     async def _resume(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
-        if not await self.api.resume():
+        if not await self._api.resume():
             raise HttpError(409, "stopping", "The server was told to stop, and cannot resume.")
         return self._drain_report()
 
     def _drain_report(self) -> Response:
-        node = self._runtime.node
+        node = self._node
         finished, cut = node.drain.counts
         return json_response(
             {
                 "status": node.health.status,
                 "reasons": node.health.reasons,
-                "in_flight": node.books().in_flight,
+                "in_flight": node.totals().in_flight,
                 "finished": finished,
                 "cut": cut,
             }

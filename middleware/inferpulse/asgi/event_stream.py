@@ -1,4 +1,4 @@
-"""`/pulse/events`: the bus as server-sent events, with resume and honest gaps."""
+"""`/pulse/events`: the bus as server-sent events, with resuming, and a notice of each gap."""
 
 import asyncio
 import itertools
@@ -23,7 +23,7 @@ from inferpulse.export.node_api import NodeApi
 
 MAX_STREAMS = 32
 KEEP_ALIVE_S = 15.0
-LAST_WORDS_S = 1.0
+CLOSE_GRACE_S = 1.0
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -97,7 +97,7 @@ class _Stream:
         self._streams.open.add(self._feed)
         writer = asyncio.create_task(self._write(send))
         tasks = [writer, asyncio.create_task(wait_for_disconnect(receive))]
-        tasks.append(asyncio.create_task(self._outlast_close()))
+        tasks.append(asyncio.create_task(self._wait_for_close_grace()))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -119,12 +119,12 @@ class _Stream:
         while past:
             await write(self._frames(past[:256]))
             del past[:256]
-        subscription, told = self._subscription, 0
+        subscription, reported_lost = self._subscription, 0
         while True:
             self._ready.clear()
             closed = subscription.closed
             while events := subscription.take():
-                lost, told = subscription.lost - told, subscription.lost
+                lost, reported_lost = subscription.lost - reported_lost, subscription.lost
                 gap = _gap_frame("slow_reader", lost) if lost else b""
                 await write(gap + self._frames(events))
             if gaps := self._gap_frames():
@@ -144,10 +144,10 @@ class _Stream:
     def _gap_frames(self) -> bytes:
         return b"".join(_gap_frame(reason, None) for reason in self._feed.take_gaps())
 
-    async def _outlast_close(self) -> None:
+    async def _wait_for_close_grace(self) -> None:
         """A reader that has stopped reading blocks the writer, so the end cannot wait for it."""
         await self._closed.wait()
-        await asyncio.sleep(LAST_WORDS_S)
+        await asyncio.sleep(CLOSE_GRACE_S)
 
     def _wake(self) -> None:
         if threading.get_ident() == self._thread and self._loop.is_running():

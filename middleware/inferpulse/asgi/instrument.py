@@ -76,7 +76,7 @@ class _StackBuilder:
         try:
             if needs_server_span(self._app, stack, middleware.pulse):
                 self._traced = with_server_span(self._app, middleware, middleware.pulse)
-                middleware._makes_server_span = True
+                middleware._note_server_span()
         except Exception as error:
             InternalErrors(strict=middleware.pulse.config.strict).record("tracing", error)
         return self._traced or middleware

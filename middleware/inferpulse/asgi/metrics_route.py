@@ -9,20 +9,20 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from inferpulse.asgi.subrequest import Reply, fetch
+from inferpulse.events.notices import Notices
 from inferpulse.export.metrics.series import Series
 from inferpulse.export.node_api import NodeApi
 from inferpulse.export.prometheus import exposition
-from inferpulse.runtime import Runtime
 
 APP_TIMEOUT_S = 5.0
 _WARNING = "app_metrics"
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 
 
-async def serve_metrics(runtime: Runtime, api: NodeApi, app: ASGIApp, request: Request) -> Response:
+async def serve_metrics(notices: Notices, api: NodeApi, app: ASGIApp, request: Request) -> Response:
     accept = request.headers.get("accept", "").lower()
     as_openmetrics = "application/openmetrics-text" in accept
-    reply = await _ask_app(runtime, app, request, as_openmetrics)
+    reply = await _ask_app(notices, app, request, as_openmetrics)
     theirs = b""
     if reply is not None and reply.status not in (404, 405):
         content_type = reply.headers.get("content-type", "text/plain").lower()
@@ -45,7 +45,7 @@ async def serve_metrics(runtime: Runtime, api: NodeApi, app: ASGIApp, request: R
 
 
 async def _ask_app(
-    runtime: Runtime, app: ASGIApp, request: Request, as_openmetrics: bool
+    notices: Notices, app: ASGIApp, request: Request, as_openmetrics: bool
 ) -> Reply | None:
     """`None` if the app failed. Ours are then served alone: that is when they are needed most."""
     replaced = (b"accept", b"accept-encoding", b"if-none-match", b"if-modified-since", b"range")
@@ -60,11 +60,11 @@ async def _ask_app(
     else:
         # 501 is how llama.cpp says that its metrics are turned off.
         if reply.status == 501 or (reply.status < 500 and reply.whole):
-            runtime.notices.clear(_WARNING, "wire")
+            notices.clear(_WARNING, "wire")
             return None if reply.status == 501 else reply
         problem = f"answered {reply.status}" if reply.whole else "broke off"
     message = f"the app's own metrics route {problem}, so its series are missing from ours"
-    runtime.notices.warn(_WARNING, message, "wire")
+    notices.warn(_WARNING, message, "wire")
     return None
 
 

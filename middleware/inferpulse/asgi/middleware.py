@@ -3,7 +3,8 @@
 import itertools
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,15 +12,24 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from inferpulse.asgi.exchange import Exchange
 from inferpulse.asgi.metrics_route import serve_metrics
 from inferpulse.asgi.server_spans import SERVER_SEND
-from inferpulse.asgi.serving import Serving
+from inferpulse.asgi.serving import OpenNode, Serving
 from inferpulse.config import Config
+from inferpulse.devices.diagnosis import diagnose
+from inferpulse.events.bus import Bus
 from inferpulse.events.clock import Clock, on_event_loop
 from inferpulse.pulse import Pulse
 from inferpulse.wire.routes import RouteTable
 
 _TRACKED = "inferpulse.tracked"
-# Each worker builds its apps in the same order, which is how one finds its like in the others.
+# Each worker builds its apps in the same order, which is how one finds the same app in the others.
 _ordinals = itertools.count()
+
+
+class Ready(NamedTuple):
+    bus: Bus
+    # Of the generated admin token, if there is one.
+    token_file: Path | None
+    scope: Scope
 
 
 class Middleware:
@@ -46,18 +56,17 @@ class Middleware:
             return await self._lifespan(scope, receive, send)
         serving, exchange, handler = self._get_serving(), None, self.app
         try:
-            if serving.is_open:
-                serving.adopt_loop()
-            else:
-                await serving.open(scope)
+            if (node := serving.node) is None:
+                node = await serving.open(scope)
+            serving.adopt_loop(node)
             path = _route_path(scope)
             # An outer inferpulse may already track it, when a wrapped app is mounted in another.
             tracks = scope["method"] == "POST" and _TRACKED not in scope
             if tracks and (route := self._routes.match(path)):
                 scope[_TRACKED] = True
-                exchange = Exchange(serving.runtime, route, path, scope, receive, send, send_chunk)
+                exchange = Exchange(node.services, route, path, scope, receive, send, send_chunk)
             else:
-                handler = await self._choose_handler(serving, scope, receive, path)
+                handler = await self._choose_handler(serving, node, scope, receive, path)
         except Exception as error:
             serving.runtime.errors.record("routing", error)
         return await (exchange.run(self.app) if exchange else handler(scope, receive, send))
@@ -65,25 +74,30 @@ class Middleware:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_serving": None}
 
+    def _note_server_span(self) -> None:
+        """`instrument` has put OpenTelemetry's instrumentation around this middleware."""
+        self._makes_server_span = True
+
     def _get_serving(self) -> Serving:
         if self._serving is None or self._serving.runtime.pid != os.getpid():
-            self._serving = Serving(self.pulse, self.app, self._ordinal)
-            self._serving.shares_provider = self._makes_server_span
+            self._serving = Serving(
+                self.pulse, self.app, self._ordinal, shares_provider=self._makes_server_span
+            )
         return self._serving
 
     async def _choose_handler(
-        self, serving: Serving, scope: Scope, receive: Receive, path: str
+        self, serving: Serving, node: OpenNode, scope: Scope, receive: Receive, path: str
     ) -> ASGIApp:
         method, config = scope["method"], self.pulse.config
         if method in ("GET", "HEAD"):
             if (liveness := self._probes.get(path.rstrip("/"))) is not None:
-                return await serving.health(scope, liveness=liveness)
+                return await node.readiness.respond(scope, liveness=liveness)
             if path.rstrip("/") == config.metrics_path:
-                api = serving.admin.api
-                return await serve_metrics(serving.runtime, api, self.app, Request(scope))
+                notices = serving.runtime.notices
+                return await serve_metrics(notices, node.parts.api, self.app, Request(scope))
         if path.startswith(config.pulse_path):
             rest = path.removeprefix(config.pulse_path)
-            return await serving.admin.respond_to(Request(scope, receive), rest) or self.app
+            return await node.admin.respond_to(Request(scope, receive), rest) or self.app
         return self.app
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,22 +114,22 @@ class Middleware:
         async def watch_send(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
                 with errors.guard("start_up"):
-                    await serving.open(scope)
-                    await serving.admin.load_token()
-                    await serving.first_answers()
-                    self._on_ready(serving, scope)
+                    node = await serving.open(scope, receive)
+                    await node.admin.load_token()
+                    await node.readiness.wait_for_first_answers()
+                    self._on_ready(Ready(serving.runtime.bus, node.admin.token_file, scope))
             else:
                 with errors.guard("shutdown"):
                     if message["type"] == "lifespan.startup.failed":
                         # Starlette sends this from inside its `except`.
-                        serving.runtime.failures.startup_failed(sys.exception())
+                        serving.runtime.failures.startup_failed(diagnose(sys.exception()), "wire")
                     await serving.close()
                 self._serving = None
             await send(message)
 
         await self.app(scope, watch_receive, watch_send)
 
-    def _on_ready(self, serving: Serving, scope: Scope) -> None:
+    def _on_ready(self, ready: Ready) -> None:
         """For our own commands, which have something to print at this point."""
 
 

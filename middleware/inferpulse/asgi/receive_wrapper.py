@@ -12,9 +12,9 @@ from starlette.types import Message, Receive
 from inferpulse.wire.request_body import MAX_REQUEST_BYTES
 
 
-class Owner(Protocol):
+class ReceiveListener(Protocol):
     @property
-    def undecided(self) -> bool:
+    def in_flight(self) -> bool:
         """Whether a disconnect would still matter."""
 
     def body_arrived(self, body: bytes | None) -> None:
@@ -26,30 +26,32 @@ class Owner(Protocol):
 class ReceiveWrapper:
     __slots__ = (
         "_body_parts",
+        "_buffered",
         "_changed",
         "_closed",
         "_error",
-        "_held",
         "_interrupted",
-        "_look",
+        "_listener",
         "_loop",
-        "_owner",
         "_reader",
+        "_reader_check",
+        "_reads_ahead",
         "_receive",
         "_size",
         "_waiting_app",
         "arrived",
-        "read_ahead",
     )
 
-    def __init__(self, receive: Receive, owner: Owner, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, receive: Receive, listener: ReceiveListener, loop: asyncio.AbstractEventLoop
+    ) -> None:
         # While the request waits for a slot, up to a MiB is held; otherwise, one message.
-        self.read_ahead = False
+        self._reads_ahead = False
         self.arrived = False
         self._receive = receive
-        self._owner: Owner | None = owner
+        self._listener: ReceiveListener | None = listener
         self._loop = loop
-        self._held: list[Message] = []
+        self._buffered: list[Message] = []
         self._body_parts: list[bytes] = []
         self._size = 0
         self._closed: Message | None = None
@@ -59,21 +61,29 @@ class ReceiveWrapper:
         # The app's task, while it is in the server's `receive`.
         self._waiting_app: asyncio.Task[Any] | None = None
         self._interrupted = False
-        self._look: asyncio.Handle | None = None
+        self._reader_check: asyncio.Handle | None = None
 
     def watch(self) -> None:
-        """See to it that somebody is reading by the next turn of the loop."""
-        if self._look is None and self._closed is None:
-            self._look = self._loop.call_soon(self._take_over_if_unread)
+        """Make sure that somebody is reading by the next turn of the loop."""
+        if self._reader_check is None and self._closed is None:
+            self._reader_check = self._loop.call_soon(self._start_reader_if_unread)
 
-    def take_over(self) -> None:
+    def _start_reader(self) -> None:
         if self._reader is None and self._closed is None and self._error is None:
             self._reader = self._loop.create_task(self._read())
+
+    def read_ahead(self) -> None:
+        """Take in the body now, though the app is not reading it."""
+        self._reads_ahead = True
+        self._start_reader()
+
+    def stop_reading_ahead(self) -> None:
+        self._reads_ahead = False
 
     def close(self) -> None:
         """From now on the app hears that the client has gone."""
         self._closed = self._closed or {"type": "http.disconnect"}
-        self._owner = None
+        self._listener = None
         if self._reader is not None:
             self._reader.cancel()
         elif self._waiting_app is not None and not self._interrupted:
@@ -83,9 +93,9 @@ class ReceiveWrapper:
 
     async def receive(self) -> Message:
         while True:
-            if self._held:
+            if self._buffered:
                 self.notify()
-                return self._held.pop(0)
+                return self._buffered.pop(0)
             if self._error is not None:
                 raise self._error
             if self._closed is not None:
@@ -106,11 +116,15 @@ class ReceiveWrapper:
                 self._waiting_app = None
                 if self._changed:
                     self.notify()
-                if self._look is None and self._owner is not None and self._owner.undecided:
+                if (
+                    self._reader_check is None
+                    and self._listener is not None
+                    and self._listener.in_flight
+                ):
                     self.watch()
             if self._interrupted and task:  # the server's `receive` swallowed it
                 task.uncancel()
-            self._note(message)
+            self._observe(message)
             return message
 
     async def changed(self) -> None:
@@ -130,16 +144,18 @@ class ReceiveWrapper:
             if not waiter.done():
                 waiter.set_result(None)
 
-    def _take_over_if_unread(self) -> None:
-        self._look = None
+    def _start_reader_if_unread(self) -> None:
+        self._reader_check = None
         if self._waiting_app is None:
-            self.take_over()
+            self._start_reader()
 
     async def _read(self) -> None:
         # After the last part of the body only a disconnect can come, so that read need not wait.
         just_ended = False
         while True:
-            while self._held and not just_ended and not (self.read_ahead and not self.arrived):
+            while (
+                self._buffered and not just_ended and not (self._reads_ahead and not self.arrived)
+            ):
                 await self.changed()
             try:
                 message = await self._receive()
@@ -147,25 +163,25 @@ class ReceiveWrapper:
                 self._error, self.arrived = error, True
                 self.notify()
                 return
-            self._note(message)
+            self._observe(message)
             self.notify()
             if self._closed is not None:
                 return
-            self._held.append(message)
+            self._buffered.append(message)
             just_ended = not just_ended and not message.get("more_body", False)
             del message  # or the prompt would stay in memory for as long as the stream runs
 
-    def _note(self, message: Message) -> None:
-        if (owner := self._owner) is None:
+    def _observe(self, message: Message) -> None:
+        if (listener := self._listener) is None:
             return
         if message["type"] == "http.disconnect":
             self._closed = message
-            owner.client_left()
+            listener.client_left()
         elif not self.arrived:
             part, parts = message.get("body", b""), self._body_parts
             self._size += len(part)
             parts.append(part)
             if self._size > MAX_REQUEST_BYTES or not message.get("more_body", False):
                 self.arrived = True
-                owner.body_arrived(b"".join(parts) if self._size <= MAX_REQUEST_BYTES else None)
+                listener.body_arrived(b"".join(parts) if self._size <= MAX_REQUEST_BYTES else None)
                 parts.clear()

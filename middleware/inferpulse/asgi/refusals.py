@@ -3,9 +3,10 @@
 import msgspec
 from starlette.types import Send
 
-from inferpulse.asgi.send_wrapper import Headers
 from inferpulse.events.codes import Reason
 from inferpulse.wire.dialect import Dialect, Problem
+
+Headers = list[tuple[bytes, bytes]]
 
 PROBLEMS: dict[Reason | None, Problem] = {
     reason: Problem(status, reason, message)  # type: ignore[misc]

@@ -4,17 +4,16 @@ import sys
 
 from starlette.types import Message, Send
 
-from inferpulse.node.load_reports import orca_header
-from inferpulse.requests import wire_reports
-from inferpulse.requests.outcome import Verdict
+from inferpulse.asgi.refusals import Headers
+from inferpulse.asgi.request_services import RequestServices
+from inferpulse.asgi.response_state import ResponseState, advance
 from inferpulse.requests.record import Record
-from inferpulse.runtime import Runtime
-from inferpulse.wire.dialect import Dialect
+from inferpulse.requests.transitions import http
+from inferpulse.requests.verdict import CLIENT_LEFT
+from inferpulse.wire.dialect import Dialect, Problem
 from inferpulse.wire.response import BodyReader, open_reader
 
-Headers = list[tuple[bytes, bytes]]
 REQUEST_ID_HEADER = b"x-pulse-request-id"
-CLIENT_LEFT = Verdict("cancelled", "client_disconnected")
 
 
 class SendWrapper:
@@ -22,129 +21,149 @@ class SendWrapper:
         "_dialect",
         "_load_format",
         "_now",
+        "_progress",
         "_record",
-        "_runtime",
         "_send",
         "_send_chunk",
-        "complete",
-        "ending",
-        "fixed_length",
-        "muted",
+        "_services",
+        "pending_sends",
         "reader",
-        "sending",
-        "started",
+        "state",
     )
 
     def __init__(
         self,
         send: Send,
         send_chunk: Send,
-        runtime: Runtime,
+        services: RequestServices,
         record: Record,
         dialect: Dialect,
         load_format: bytes | None,
     ) -> None:
+        self.state = ResponseState.NOT_STARTED
         self.reader: BodyReader | None = None
-        self.started = self.complete = self.fixed_length = False
-        # The last send carries the end of the answer, so a disconnect during it is not a cancel.
-        self.ending = False
-        # Set with the outcome, when we take the response over.
-        self.muted = False
-        self.sending = 0
+        # Calls of the server's `send` that have not returned, as when the client does not read.
+        self.pending_sends = 0
         self._send = send
         self._send_chunk = send_chunk
-        self._runtime = runtime
+        self._services = services
         self._record = record
+        self._progress = record.progress
         self._dialect = dialect
         self._load_format = load_format
-        self._now = runtime.clock.monotonic
+        self._now = services.clock.monotonic
+
+    @property
+    def is_sending_the_end(self) -> bool:
+        """A client that leaves now has had the whole answer, so it did not cancel."""
+        ended = self.state in (ResponseState.ENDING, ResponseState.COMPLETE)
+        return ended and self.pending_sends > 0
+
+    @property
+    def can_be_cut(self) -> bool:
+        """What follows a whole response is the app's background work, which is not ours to cut."""
+        if self.state is ResponseState.COMPLETE:
+            return self.pending_sends > 0
+        return self.state is not ResponseState.TAKEN_OVER
 
     async def send(self, message: Message) -> None:
-        record, ending = self._record, False
+        record, ends = self._record, False
         # Loaded first, since Python is slow to call an attribute that is not a method.
         reader, clock, send = self.reader, self._now, self._send_chunk
         try:
             if reader is None or record.outcome or message["type"] != "http.response.body":
-                if self.muted:
+                if self.state is ResponseState.TAKEN_OVER:
                     return
                 send = self._send
-                message, ending = self._watch_unread(message)
+                message, ends = self._watch_unparsed(message)
             elif (
                 reader.feed(message.get("body", b""), now := clock())
-                or now >= record.progress_due
+                or now >= self._progress.due
                 or not message.get("more_body")
             ):
                 last = not message.get("more_body")
                 send = self._send if last else send
-                ending = self._examine(reader, now, last)
+                ends = self._watch_parsed(reader, now, last)
         except Exception as error:
             send = self._send
-            ending = self._stop_reading(message, error)
-        self.sending += 1
+            ends = self._stop_reading(message, error)
+        self.pending_sends += 1
         try:
             await send(message)
         except OSError:  # how a server that follows ASGI 2.4 says that the client has gone
-            self._runtime.requests.settle(record, CLIENT_LEFT)
+            self._services.requests.end(record, CLIENT_LEFT)
             raise
         finally:
-            self.sending -= 1
-        if ending:
-            self._runtime.requests.settle(record)
+            self.pending_sends -= 1
+        if ends:
+            self._services.requests.end(record)
+
+    def take_over(self, problem: Problem) -> bytes | None:
+        """Discard what the app sends from now on. Returns the frame that tells the client of
+        the problem, if one can be added to what has been sent."""
+        before, self.state = self.state, advance(self.state, ResponseState.TAKEN_OVER)
+        # A send that has not returned may or may not reach the client, so no frame can follow it.
+        if before is not ResponseState.OPEN or self.pending_sends or self.reader is None:
+            return None
+        return self.reader.error_frame(problem)
 
     def our_headers(self) -> Headers:
         headers = [(REQUEST_ID_HEADER, self._record.id.encode())]
         wanted = self._load_format and self._load_format.strip().lower()
-        if wanted in (b"text", b"json") or self._runtime.config.load_header:
-            node = self._runtime.node
-            rates = node.requests_per_s, node.errors_per_s
-            load = orca_header(node.capacity(), node.load(), *rates, as_json=wanted == b"json")
+        if wanted in (b"text", b"json") or self._services.config.load_header:
+            load = self._services.node.load_header(as_json=wanted == b"json")
             headers.append((b"endpoint-load-metrics", load))
         return headers
 
-    def _examine(self, reader: BodyReader, now: float, last: bool) -> bool:
+    def _watch_parsed(self, reader: BodyReader, now: float, last: bool) -> bool:
+        """Returns whether the message ends the answer."""
         record, answer = self._record, self._record.answer
         if last:
-            self.complete = True
+            self.state = advance(self.state, ResponseState.COMPLETE)
             reader.close(now)
-        is_news = not record.wire_generating or now >= record.progress_due
-        if is_news and answer.chunks and not record.engine_bound:
-            self._runtime.requests.apply(record, wire_reports.answer_advanced)
-        self.ending = last or answer.ended or answer.error is not None
-        return self.ending
+        if answer.chunks and (
+            record.reporter is None or (record.reporter == "wire" and now >= self._progress.due)
+        ):
+            self._services.requests.apply(record, http.output_sent)
+        if answer.ended or answer.error is not None:
+            self.state = advance(self.state, ResponseState.ENDING)
+            return True
+        return last
 
-    def _watch_unread(self, message: Message) -> tuple[Message, bool]:
+    def _watch_unparsed(self, message: Message) -> tuple[Message, bool]:
         """A message that no reader takes, and whether it ends the response."""
         kind = message["type"]
-        if kind == "http.response.start" and not self.started:
-            self.started = True
+        if kind == "http.response.start" and self.state is ResponseState.NOT_STARTED:
             return self._start(message), False
         if kind in ("http.response.pathsend", "http.response.zerocopysend"):
-            self._record.answer.unparsed = "unknown_format"
+            if self.reader is not None and self._record.outcome is None:
+                self.reader.mark_unparsed("unknown_format")
         elif kind != "http.response.body":
             return message, False
-        self.complete = self.ending = not message.get("more_body")
-        return message, self.complete
+        return message, self._complete_if_last(message)
 
     def _start(self, message: Message) -> Message:
-        record, runtime = self._record, self._runtime
-        # The headers may be a generator: the list replaces it before anything can go wrong.
-        headers = message["headers"] = list(message.get("headers") or ())
-        found = {}
-        for name, value in headers:
-            found[bytes(name).lower()] = value
-        status, content_type = int(message["status"]), bytes(found.get(b"content-type", b""))
-        self.fixed_length = b"content-length" in found
+        record, services = self._record, self._services
+        try:
+            # The headers may be a generator: the list replaces it before anything can go wrong.
+            headers = message["headers"] = list(message.get("headers") or ())
+            found = {}
+            for name, value in headers:
+                found[bytes(name).lower()] = value
+            if b"content-length" in found:
+                self.state = advance(self.state, ResponseState.OPEN_FIXED_LENGTH)
+        finally:
+            self.state = advance(self.state, ResponseState.OPEN)
         if record.outcome is None:
-            record.status_code = status
+            status, content_type = int(message["status"]), bytes(found.get(b"content-type", b""))
             # Starlette sends its 500 from inside its `except`, and raises only afterwards.
             if status >= 500 and (error := sys.exception()) is not None:
-                runtime.failures.app_raised(record, error)
+                services.failures.app_raised(record, error)
             encoding = bytes(found.get(b"content-encoding", b""))
             self.reader = open_reader(self._dialect, record.answer, content_type, encoding)
-            if status < 300:
-                whole = self.fixed_length or b"json" in content_type or not content_type
-                record.stream = self.reader.streams or not whole
-                runtime.requests.apply(record, wire_reports.answer_began)
+            whole = b"content-length" in found or b"json" in content_type or not content_type
+            streams = self.reader.streams or not whole
+            services.requests.apply(record, http.response_started, status, streams)
         if REQUEST_ID_HEADER in found:  # from an inferpulse further upstream
             headers = [header for header in headers if header[0].lower() != REQUEST_ID_HEADER]
             del found[REQUEST_ID_HEADER]
@@ -155,8 +174,11 @@ class SendWrapper:
 
     def _stop_reading(self, message: Message, error: Exception) -> bool:
         self.reader = None
-        self._record.answer.unparsed = "internal_error"
-        self._runtime.errors.record("wire_reader", error)
-        is_body = message.get("type") == "http.response.body"
-        self.complete = self.ending = is_body and not message.get("more_body")
-        return self.complete
+        self._services.requests.apply(self._record, http.reader_failed)
+        self._services.errors.record("wire_reader", error)
+        return message.get("type") == "http.response.body" and self._complete_if_last(message)
+
+    def _complete_if_last(self, message: Message) -> bool:
+        if last := not message.get("more_body"):
+            self.state = advance(self.state, ResponseState.COMPLETE)
+        return last

@@ -9,14 +9,14 @@ from starlette.applications import Starlette
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from inferpulse.export.destinations import find_destination
+from inferpulse.export.otlp.destinations import find_destination
 from inferpulse.pulse import Pulse
 
 _OTEL_MIDDLEWARE = "OpenTelemetryMiddleware"
 SERVER_SEND = "inferpulse.server_send"
 
 
-class _Shortcut:
+class _ExposeServerSend:
     """Leaves the server's `send` in the scope. The instrumentation's layers act only on a
     response's first and last messages, so a stream's chunks need not pass through them."""
 
@@ -51,11 +51,11 @@ def with_server_span(app: Any, inner: ASGIApp, pulse: Pulse) -> ASGIApp:
     from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
     from opentelemetry.metrics import NoOpMeterProvider
 
-    from inferpulse.export.otlp.safe_tracing import LateProvider
+    from inferpulse.export.otlp.safe_tracing import DeferredProvider
 
     def provider() -> Any:
-        otlp = pulse._get_runtime().exports.otlp
-        return otlp.traces.provider if otlp and otlp.traces else None
+        tracing = pulse._get_runtime().exporters.tracing
+        return tracing and tracing.provider
 
     config = pulse.config
     paths = (config.health_path, config.metrics_path, config.pulse_path)
@@ -70,7 +70,7 @@ def with_server_span(app: Any, inner: ASGIApp, pulse: Pulse) -> ASGIApp:
     try:
         FastAPIInstrumentor.instrument_app(
             app,
-            tracer_provider=LateProvider(provider, scrubs=lambda name: True),
+            tracer_provider=DeferredProvider(provider, scrubs=lambda name: True),
             meter_provider=NoOpMeterProvider(),
             excluded_urls=",".join(filter(None, [*excluded, theirs])),
             exclude_spans=["receive", "send"],
@@ -78,7 +78,7 @@ def with_server_span(app: Any, inner: ASGIApp, pulse: Pulse) -> ASGIApp:
         stack: ASGIApp = app.build_middleware_stack()
     finally:
         app.build_middleware_stack = builder
-    return _Shortcut(stack)
+    return _ExposeServerSend(stack)
 
 
 def share_provider(provider: Any) -> None:
@@ -86,14 +86,16 @@ def share_provider(provider: Any) -> None:
     follows whichever instance started last."""
     from opentelemetry import trace
 
-    from inferpulse.export.otlp.safe_tracing import LateProvider
+    from inferpulse.export.otlp.safe_tracing import DeferredProvider
 
     current = trace.get_tracer_provider()
-    if isinstance(current, LateProvider):
-        current.resolve = lambda: provider
+    if isinstance(current, DeferredProvider):
+        current.follow(lambda: provider)
     elif isinstance(current, trace.ProxyTracerProvider):
-        # Having a provider wakes FastAPI's own telemetry, so its spans are ones that we cause.
-        trace.set_tracer_provider(LateProvider(lambda: provider, lambda name: name == "fastapi"))
+        # Having a provider turns on FastAPI's own telemetry, so its spans are ones that we cause.
+        trace.set_tracer_provider(
+            DeferredProvider(lambda: provider, lambda name: name == "fastapi")
+        )
 
 
 def _global_provider() -> Any:

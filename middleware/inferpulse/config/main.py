@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, SecretStr, model_validator
 from inferpulse.config import parsers
 from inferpulse.config.base import PREFIX, Settings, read_environment
 from inferpulse.config.export import ExportConfig
-from inferpulse.devices.nvidia.xids import XidAction
+from inferpulse.devices.driver import FaultAction
 from inferpulse.events.catalogue import suggest
 
 # Kubernetes sets these in every pod when a Service is called inferpulse or inferpulse-anything.
@@ -42,7 +42,7 @@ def _parse_devices(value: object) -> tuple[str, ...] | None:
 
 
 def _parse_xid_actions(value: object) -> dict[int, str]:
-    actions = get_args(XidAction)
+    actions = get_args(FaultAction)
     try:
         pairs = parsers.parse_pairs(value).items()
         return {
@@ -77,7 +77,7 @@ class Config(Settings):
     )
     engine_hooks: parsers.Switch = Field(
         default=False,
-        description="Hook vLLM's scheduler. vLLM's processes read it from the environment only; "
+        description="Hook the engine's scheduler. Its processes read it from the environment only; "
         "`inferpulse serve` turns it on.",
     )
 
@@ -138,7 +138,7 @@ class Config(Settings):
         description="GPUs to monitor, as UUIDs or `nvidia-smi` indices; `off` for none. Unset, "
         "those that the engine uses, else the visible ones.",
     )
-    xid_actions: Annotated[dict[int, XidAction], BeforeValidator(_parse_xid_actions)] = Field(
+    xid_actions: Annotated[dict[int, FaultAction], BeforeValidator(_parse_xid_actions)] = Field(
         default={}, description="Overrides for the Xid table, such as `13=reset,63=notice`."
     )
 

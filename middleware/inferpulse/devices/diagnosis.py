@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from inferpulse.devices.nvidia import errors as cuda
 from inferpulse.events.codes import Cause, MemoryPool
 from inferpulse.events.text import clean_text
 
@@ -18,10 +19,8 @@ _NATIVE = ("RuntimeError", "MemoryError", "OSError")
 _SIGNATURES: tuple[tuple[MemoryPool, tuple[str, ...], str], ...] = (
     ("host", _NATIVE, r"DefaultCPUAllocator: (can't allocate|not enough) memory"),
     ("host", _NATIVE, r"std::bad_alloc|\[Errno 12\]"),
-    ("device", _NATIVE, r"(CUDA|HIP|XPU|MPS backend) out of memory"),
-    ("device", _NATIVE, r"(CUDA|HIP) error: out of memory|cudaErrorMemoryAllocation"),
-    ("device", _NATIVE, r"CUDA_ERROR_OUT_OF_MEMORY|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"),
-    ("device", _NATIVE, r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA (host )?c?alloc"),
+    ("device", _NATIVE, r"(XPU|MPS backend) out of memory"),
+    *(("device", _NATIVE, text) for text in cuda.OUT_OF_MEMORY),
     (
         "device",
         ("ValueError", "RuntimeError"),
@@ -35,9 +34,9 @@ _SIGNATURES: tuple[tuple[MemoryPool, tuple[str, ...], str], ...] = (
         r"|The model's max seq len .{0,120}that can be stored in KV cache)",
     ),
 )
-_DEVICE_ERROR = re.compile(r"(CUDA|HIP|NCCL) error|CUBLAS_STATUS_|CUDA_ERROR_")
+_DEVICE_ERROR = re.compile(cuda.DEVICE_ERROR)
 _REQUESTED = re.compile(
-    r"(?:[Tt]ried to allocate|Unable to allocate|CUDA calloc(?: async)?) "
+    rf"(?:[Tt]ried to allocate|Unable to allocate|{cuda.REQUESTED_SIZE}) "
     r"(\d{1,18}(?:\.\d+)?) ?(bytes|[KMGT]iB)"
 )
 _BYTES_PER_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
@@ -53,6 +52,7 @@ class Diagnosis(msgspec.Struct, frozen=True):
 
 
 def diagnose(error: BaseException | None) -> Diagnosis:
+    """Unlike the error, the result can be sent to another process."""
     if error is None:
         return Diagnosis()
     cause: Cause = "exception"

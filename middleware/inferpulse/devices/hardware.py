@@ -1,14 +1,17 @@
 """The node's GPUs and host memory, watched together."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from threading import RLock
 from typing import Any
 
-from inferpulse.config import Config
+from inferpulse.devices import nvidia
+from inferpulse.devices.device import SharedDevice
+from inferpulse.devices.driver import DeviceSelection, FaultAction
 from inferpulse.devices.energy import EnergyPerToken
 from inferpulse.devices.host import HostMemory
-from inferpulse.devices.monitor import GpuMonitor, SharedDevice, reading_json
-from inferpulse.devices.nvidia.selection import DeviceSelection, parse_visible
+from inferpulse.devices.monitor import GpuMonitor
+from inferpulse.devices.nvidia.selection import visible_devices
 from inferpulse.events.bus import Bus
 from inferpulse.events.clock import PeriodicThread, Timer
 from inferpulse.events.codes import MemoryPool
@@ -17,28 +20,43 @@ from inferpulse.events.notices import Notices
 
 
 class Hardware:
-    def __init__(self, config: Config, bus: Bus, notices: Notices) -> None:
-        self.gpus = GpuMonitor(bus, notices, config.gpu_interval, config.xid_actions)
+    def __init__(
+        self,
+        bus: Bus,
+        lock: RLock,
+        notices: Notices,
+        interval: float,
+        configured_devices: tuple[str, ...] | None,
+        xid_actions: Mapping[int, FaultAction],
+    ) -> None:
+        open_driver = partial(nvidia.open_driver, xid_actions)
+        self._new_monitor = partial(GpuMonitor, bus, lock, notices, interval, open_driver)
+        self.gpus = self._new_monitor()
         self.host = HostMemory()
         self.energy_per_token: float | None = None
         # Whether this worker reads the GPUs and announces changes, for the whole node.
         self.reporting = True
-        # What the engine says that it uses, if it does.
-        self.assigned: DeviceSelection | None = None
-        self._config = config
         self._bus = bus
-        self._notices = notices
+        self._lock = lock
+        self._interval = interval
+        self._configured_devices = configured_devices
+        self._selection = DeviceSelection()
         self._energy = EnergyPerToken()
         self._on_oom_kill: Callable[[], None] = lambda: None
         self._host_timer: Timer | None = None
 
-    def start(self, on_oom_kill: Callable[[], None]) -> None:
-        """After the engine has warmed up: the first reading is the baseline for free memory."""
-        if self.reporting:
-            self.gpus.start(self._wanted())
-        self._on_oom_kill = on_oom_kill
-        # On a thread of its own, since a sick driver can stop the GPUs', and in real time.
-        self._host_timer = PeriodicThread(self._config.gpu_interval, self._read_host, at_once=True)
+    def start(self, in_use: DeviceSelection | None, on_oom_kill: Callable[[], None]) -> None:
+        """After the engine has warmed up: the first reading is the baseline for free memory.
+        `in_use` is what the engine says that it uses, if it does."""
+        if self._configured_devices is not None:
+            in_use = DeviceSelection(self._configured_devices, runtime_order=False)
+        with self._lock:
+            self._selection = in_use or DeviceSelection(visible_devices())
+            self._on_oom_kill = on_oom_kill
+            if self.reporting:
+                self.gpus.start(self._selection)
+            # On a thread of its own, since a hung driver stops the GPUs', and in real time.
+            self._host_timer = PeriodicThread(self._interval, self._read_host, at_once=True)
 
     def stop(self) -> None:
         if self._host_timer is not None:
@@ -46,20 +64,22 @@ class Hardware:
             self._host_timer = None
         self.gpus.stop()
 
-    def set_reporting(self, reporting: bool) -> None:
-        """The caller holds the bus's lock."""
-        self.reporting = reporting
-        if not reporting:
-            self.gpus.stop()
-            config = self._config
-            self.gpus = GpuMonitor(
-                self._bus, self._notices, config.gpu_interval, config.xid_actions
-            )
-        elif self._host_timer is not None:
-            self.gpus.start(self._wanted())
+    def set_reporting(self, reporting: bool) -> list[str]:
+        """Returns the ids of the devices that this worker no longer reads."""
+        with self._lock:
+            if reporting == self.reporting:
+                return []
+            self.reporting = reporting
+            if reporting:
+                if self._host_timer is not None:
+                    self.gpus.start(self._selection)
+                return []
+            stopped, self.gpus = self.gpus, self._new_monitor()
+            stopped.stop()
+            return [device.identity.id for device in stopped.devices]
 
     def mirror(self, devices: list[SharedDevice], energy_per_token: float | None) -> None:
-        with self._bus.lock:
+        with self._lock:
             if not self.reporting:
                 self.gpus.mirror(devices)
                 self.energy_per_token = energy_per_token
@@ -78,19 +98,8 @@ class Hardware:
         self.energy_per_token = self._energy.joules
 
     def history(self) -> dict[str, list[dict[str, Any]]]:
-        return {
-            device.identity.id: [
-                {"time": at, **reading_json(reading)} for at, reading in device.history
-            ]
-            for device in self.gpus.devices
-        }
-
-    def _wanted(self) -> DeviceSelection:
-        if self._config.devices is not None:
-            return DeviceSelection(self._config.devices, cuda_order=False)
-        return self.assigned or DeviceSelection(
-            parse_visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
-        )
+        with self._lock:
+            return {device.identity.id: device.describe_history() for device in self.gpus.devices}
 
     def _read_host(self) -> None:
         try:

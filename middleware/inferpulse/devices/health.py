@@ -1,9 +1,8 @@
 """One device's health: a pure state machine from readings, Xids and time to events."""
 
-from collections.abc import Mapping
 from typing import Literal
 
-from inferpulse.devices.nvidia.xids import XidAction, action_for
+from inferpulse.devices.driver import FaultAction
 from inferpulse.devices.reading import Reading
 from inferpulse.events.codes import DeviceReason
 from inferpulse.events.kinds import resource
@@ -12,28 +11,25 @@ from inferpulse.events.payload import Payload
 
 DeviceStatus = Literal["unknown", "ok", "degraded", "needs_reset", "lost"]
 
-# An Xid is an event, not a state. It counts for this long, unless the driver settles it sooner.
+# An Xid is an event, not a state. It counts for this long, unless the device recovers sooner.
 XID_HOLD_S = 60.0
 ECC_HOLD_S = 600.0
 SLOWDOWN_AFTER_S = 10.0
-# vLLM fills the card on purpose, so pressure is a matter of free bytes and never of a share.
+# An engine fills the card on purpose, so pressure is a matter of free bytes and never of a share.
 LOW_MEMORY_BYTES = 256 * 2**20
 
 # A power cap and software thermal limits are ordinary under load.
 _SLOWDOWNS = frozenset({"hardware_slowdown", "hardware_thermal", "power_brake"})
-# GPU reset, node reboot, drain and reset, bus reset, system reboot. Any other action degrades.
-_RESET_ACTIONS = (1, 2, 4, 6, 7)
 
 
 class DeviceHealth:
-    def __init__(self, device: str, xid_actions: Mapping[int, XidAction]) -> None:
+    def __init__(self, device: str) -> None:
         self.device = device
         self.status: DeviceStatus = "unknown"
         self.reasons: list[DeviceReason] = []
-        self._overrides = xid_actions
         self._reading = Reading()
         self._ready = self._silent = self._slowed = self._low_on_memory = False
-        self._xids: dict[XidAction, tuple[int, float]] = {}
+        self._xids: dict[FaultAction, tuple[int, float]] = {}
         self._slowdown_changed_at: float | None = None
         self._uncorrected: int | None = None
         self._ecc_until = 0.0
@@ -46,28 +42,31 @@ class DeviceHealth:
             self._ready = True
             events.append(resource.DeviceReady(self.device, reading.memory_total_bytes))
         self._silent = False
-        # No values is no word from the driver, so whatever it last said still stands.
+        # A reading with no values says nothing new, so the last one still decides.
         if not reading.empty:
             events += self._expire_xids(reading, now)
             self._reading = reading
             self._follow_slowdown(reading, now)
             self._follow_ecc(reading, now)
             events += self._follow_memory(reading)
-        return events + self._settle(now)
+        return events + self._update_status(now)
 
-    def on_xid(self, xid: int, now: float) -> list[Payload]:
-        action = action_for(xid, self._overrides)
+    def on_fault(self, xid: int, action: FaultAction, now: float) -> list[Payload]:
         if action == "application":
             return [resource.ComputeFailure(self.device, "xid", xid=xid)]
         is_new = action not in self._xids
         self._xids[action] = xid, now + XID_HOLD_S
         if action == "notice" and is_new:
             return [WarningRaised(f"xid:{self.device}", f"{self.device} reported Xid {xid}")]
-        return self._settle(now)
+        return self._update_status(now)
 
     def on_silence(self, now: float) -> list[Payload]:
         self._silent = True
-        return self._settle(now)
+        return self._update_status(now)
+
+    def copy_status(self, status: DeviceStatus, reasons: list[DeviceReason]) -> None:
+        """From the worker that reads the device."""
+        self.status, self.reasons = status, reasons
 
     def _expire_xids(self, reading: Reading, now: float) -> list[Payload]:
         came_back = _is_broken(self._reading) and not _is_broken(reading)
@@ -110,7 +109,7 @@ class DeviceHealth:
         if reading.lost or "lost" in xids:
             return "lost", [], xids.get("lost")
         fatal: dict[DeviceReason, object] = {
-            "recovery_action": reading.recovery_action in _RESET_ACTIONS,
+            "recovery_action": reading.recovery_is_reset,
             "reset_required": reading.reset_required,
             "xid": "reset" in xids,
         }
@@ -129,7 +128,7 @@ class DeviceHealth:
             return "degraded", [name for name in lesser if lesser[name]], xids.get("degraded")
         return "ok" if self._ready else "unknown", [], None
 
-    def _settle(self, now: float) -> list[Payload]:
+    def _update_status(self, now: float) -> list[Payload]:
         status, reasons, xid = self._assess(now)
         before = self.status, self.reasons
         self.status, self.reasons = status, reasons
@@ -150,7 +149,7 @@ class DeviceHealth:
 
 
 def _wants_reset(reading: Reading) -> bool:
-    return reading.reset_required or reading.recovery_action in _RESET_ACTIONS
+    return reading.reset_required or reading.recovery_is_reset
 
 
 def _is_broken(reading: Reading) -> bool:

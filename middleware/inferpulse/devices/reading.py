@@ -2,20 +2,19 @@
 
 import msgspec
 
-# NVML's clock event reasons, by bit.
-CLOCK_REASONS = {
-    0x1: "idle",
-    0x2: "application_clocks",
-    0x4: "software_power_cap",
-    0x8: "hardware_slowdown",
-    0x10: "sync_boost",
-    0x20: "software_thermal",
-    0x40: "hardware_thermal",
-    0x80: "power_brake",
-    0x100: "display",
-    0x200: "board_limit",
-    0x400: "reliability",
-}
+CLOCK_REASONS = (
+    "idle",
+    "application_clocks",
+    "software_power_cap",
+    "hardware_slowdown",
+    "sync_boost",
+    "software_thermal",
+    "hardware_thermal",
+    "power_brake",
+    "display",
+    "board_limit",
+    "reliability",
+)
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -43,7 +42,9 @@ class Reading(msgspec.Struct, frozen=True):
     rows_remapped: int | None = None
     remap_pending: bool | None = None
     remap_failed: bool | None = None
+    # The driver's own code for what the device needs; 0 is nothing.
     recovery_action: int | None = None
+    recovery_is_reset: bool = False
     # What the driver's errors said, where it gave no values.
     lost: bool = False
     reset_required: bool = False

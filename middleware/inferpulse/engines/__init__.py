@@ -1,1 +1,7 @@
-"""Adapters for inference engines."""
+"""What an engine adapter is written against. The adapters that we ship are the folders here."""
+
+from inferpulse.devices.diagnosis import Diagnosis, diagnose
+from inferpulse.engines.adapter import Adapter, Server
+from inferpulse.engines.engine import Engine
+
+__all__ = ["Adapter", "Diagnosis", "Engine", "Server", "diagnose"]

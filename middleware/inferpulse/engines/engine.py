@@ -1,21 +1,49 @@
 """The interface through which an engine reports on itself."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from inferpulse.devices.diagnosis import diagnose
+from inferpulse.devices.diagnosis import Diagnosis, diagnose
+from inferpulse.devices.driver import DeviceSelection
+from inferpulse.events.bus import Bus
+from inferpulse.events.catalogue import check_emitted
+from inferpulse.events.notices import Notices
 from inferpulse.events.text import clean_text
-from inferpulse.node.engine import Load
-from inferpulse.runtime import Runtime
+from inferpulse.node.engine import EngineState, Load
+from inferpulse.node.failures import FailureReporter
+from inferpulse.requests.engine_info import Hooks
+from inferpulse.requests.handle import Request, report_tokens
+from inferpulse.requests.store import RequestStore
+
+
+class EngineParts(NamedTuple):
+    """What `Engine` passes its reports on to."""
+
+    bus: Bus
+    notices: Notices
+    state: EngineState
+    requests: RequestStore
+    failures: FailureReporter
+    hooks_enabled: bool
+    # Whether the process has been told to stop.
+    stopping: Callable[[], bool]
+    record_failed_start: Callable[[Diagnosis], None]
 
 
 class Engine:
-    """`pulse.engine`. Its methods are thread-safe and do not block."""
+    """`pulse.engine`, and an adapter's `engine`. Its methods are thread-safe and, but for
+    `failed_to_start`, do not block."""
 
-    def __init__(self, runtime: Callable[[], Runtime]) -> None:
-        self._runtime = runtime
+    def __init__(self, parts: Callable[[], EngineParts]) -> None:
+        self._parts = parts
+        # Kept here too, since a `Pulse` that is forked or unpickled starts with new parts.
         self._facts: dict[str, Any] = {}
+
+    @property
+    def hooks_enabled(self) -> bool:
+        """The `engine_hooks` setting: whether to hook the engine's other processes too."""
+        return self._parts().hooks_enabled
 
     def describe(
         self,
@@ -25,20 +53,54 @@ class Engine:
         block_size: int | None = None,
         kv_capacity_tokens: int | None = None,
         batch_slots: int | None = None,
+        max_requests: int | None = None,
+        version: str | None = None,
+        stages: Sequence[str] | None = None,
+        shared: bool | None = None,
     ) -> None:
-        """Give the engine's sizes, from which context limits and capacity are worked out."""
+        """Give the engine's sizes, from which context limits and capacity are worked out.
+        `max_requests` caps `max_concurrent`. `shared` says that other workers feed it too."""
         sizes = {
             "context_tokens": context_tokens,
             "block_size": block_size,
             "kv_capacity_tokens": kv_capacity_tokens,
             "batch_slots": batch_slots,
+            "max_requests": max_requests,
         }
         for field, size in sizes.items():
             if size is not None and not _count(size):
                 raise ValueError(f"{field} must be a whole number above zero, not {size!r}.")
-        given = {"name": clean_text(name), **{field: _count(size) for field, size in sizes.items()}}
+        given = {
+            "name": clean_text(name),
+            "version": clean_text(version),
+            "stages": None if stages is None else _names(stages),
+            "shared": shared,
+            **{field: _count(size) for field, size in sizes.items()},
+        }
         self._facts.update((field, value) for field, value in given.items() if value is not None)
-        self._runtime().describe_engine(**self._facts)
+        self._parts().state.describe(**self._facts)
+
+    def set_models(self, models: Sequence[str], adapters: Sequence[str] = ()) -> None:
+        """The models and LoRA adapters that are served now."""
+        self._parts().state.set_models(_names(models), _names(adapters))
+
+    def set_devices(self, devices: Sequence[str] | None, *, certain: bool = True) -> None:
+        """Before serving begins: the GPUs in use, as in `CUDA_VISIBLE_DEVICES`, or `None` for
+        all. Where it is not `certain` that each is used, their faults only degrade the node."""
+        entries = None if devices is None else tuple(map(str, devices))
+        self._parts().state.set_devices(DeviceSelection(entries, certain=certain))
+
+    def set_hooks(
+        self,
+        hooks: Hooks | None,
+        *,
+        every_step: bool = False,
+        has_work: Callable[[], bool] | None = None,
+    ) -> None:
+        """Say that every request will be reported: live with `scheduler`, with `api` if
+        scheduling is learnt only with the next token, and with `None` no longer. `every_step`
+        says whether silence is a stall. `has_work` also knows of work that is not tracked."""
+        self._parts().state.set_hooks(hooks, every_step=every_step, has_work=has_work)
 
     def step(
         self,
@@ -46,26 +108,79 @@ class Engine:
         running: int | None = None,
         waiting: int | None = None,
         kv_usage: float | None = None,
+        rank: int = 0,
+        durations: Sequence[float] | None = None,
     ) -> None:
         """Call after every step. From the first call on, work with no step is a stall.
-        A value that is not a count, or not from 0 to 1, is taken as unknown."""
-        runtime = self._runtime()
-        with runtime.errors.guard("engine_hook"):
-            runtime.node.engine.reports_steps = True
-            runtime.node.engine.step(Load(_count(running), _count(waiting), _share(kv_usage)))
+        A value that is not a count, or not from 0 to 1, is taken as unknown.
+
+        To report several steps at once, or none, give the seconds of each in `durations`.
+        `rank` tells apart data-parallel engines."""
+        parts = self._parts()
+        try:
+            load = Load(_count(running), _count(waiting), _share(kv_usage))
+            parts.state.step(load, rank, durations)
+        except Exception as error:
+            parts.bus.errors.record("engine_hook", error)
+
+    def tokens(self, counts: Iterable[tuple[Request, int, int]]) -> None:
+        """`request.tokens(n, index=index)` for each (request, index, n), at less cost."""
+        report_tokens(self._parts().requests, counts)
+
+    def report(
+        self, kind: str, /, *, request: Request | None = None, at: float | None = None, **data: Any
+    ) -> None:
+        """As `Pulse.emit`, or `Request.emit`, but the event's source is `engine`."""
+        checked = check_emitted(kind, data)
+        if request is None:
+            self._parts().bus.publish_data(*checked, "engine", at=at)
+        else:
+            request._emit(*checked, "engine", at)
+
+    def fall_back(self, feature: str, message: str) -> None:
+        """Tell the operator, once, that `feature` is not available and what follows from that."""
+        self._parts().notices.fallback(feature, message, "engine")
+
+    def hook_failed(self, error: Exception) -> None:
+        """Count an error in the adapter's own code, and log the first."""
+        parts = self._parts()
+        parts.bus.errors.note(f"{parts.state.facts.name or 'engine'}_hook", error)
 
     def asleep(self) -> None:
         """The engine is paused on purpose: the node is unready, but not stalled."""
-        self._runtime().node.engine.set_asleep(True)
+        self._parts().state.set_asleep(True)
 
     def awake(self) -> None:
-        self._runtime().node.engine.set_asleep(False)
+        self._parts().state.set_asleep(False)
 
-    def died(self, error: BaseException | None = None) -> None:
+    def died(self, error: BaseException | Diagnosis | None = None) -> None:
         """The engine is gone for good: liveness fails and requests are refused."""
-        runtime = self._runtime()
-        with runtime.errors.guard("engine_hook"):
-            runtime.failures.engine_died(diagnose(error))
+        parts = self._parts()
+        with parts.bus.errors.guard("engine_hook"):
+            parts.failures.engine_died(_diagnosis(error))
+
+    def exited(self, error: BaseException | None = None) -> None:
+        """As `died`, unless the server is stopping and the engine left no work undone. A signal
+        to the whole process group ends an engine's process in that way."""
+        parts = self._parts()
+        if not parts.state.node_stopped and (not parts.stopping() or parts.state.has_work()):
+            self.died(error)
+
+    def failed_to_start(self, error: BaseException | Diagnosis | None = None) -> None:
+        """For a process that will never serve. Blocks for up to 4 s to write the incident."""
+        self._parts().record_failed_start(_diagnosis(error))
+
+
+def _diagnosis(error: BaseException | Diagnosis | None) -> Diagnosis:
+    return error if isinstance(error, Diagnosis) else diagnose(error)
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [
+        text
+        for name in ([names] if isinstance(names, str) else names)
+        if (text := clean_text(name))
+    ]
 
 
 def _count(value: Any) -> int | None:

@@ -1,16 +1,19 @@
-"""Wrapping vLLM's methods so that nothing of ours can raise into them.
+"""Wrapping an engine's methods so that nothing of ours can raise into them.
 
-An exception in the output handler or the scheduler kills the engine. Every wrapper therefore
+An exception in its output handler or its scheduler kills the engine. Every wrapper therefore
 passes its arguments on untouched and runs our code behind a guard.
 """
 
+import dis
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 Hook = Callable[..., object]
+# By `module:Class`.
+Fields = Mapping[str, Iterable[str]]
 
 
 class Patcher:
@@ -18,12 +21,15 @@ class Patcher:
         self.missing: list[str] = []
         self._on_error = on_error
 
+    def note_missing(self, *targets: str) -> None:
+        self.missing += [target for target in targets if target not in self.missing]
+
     def find(self, module: str, name: str) -> Any:
         """A class by its import path, or `None`."""
         try:
             return getattr(importlib.import_module(module), name)
         except Exception:
-            self.missing.append(name)
+            self.note_missing(name)
             return None
 
     def has(self, owner: object, name: str, parameters: Iterable[str] = ()) -> bool:
@@ -36,7 +42,17 @@ class Patcher:
         wanted = list(parameters)
         fits = found is not None and (found[: len(wanted)] == wanted or found[:1] == ["args"])
         if not fits and owner is not None:
-            self.missing.append(_target_name(owner, name))
+            self.note_missing(_target_name(owner, name))
+        return fits
+
+    def has_fields(self, fields: Fields) -> bool:
+        """Whether instances of each class will have the attributes that a hook reads."""
+        fits = True
+        for path, names in fields.items():
+            cls = self.find(*path.split(":"))
+            absent = set() if cls is None else set(names) - _attribute_names(cls)
+            self.note_missing(*(_target_name(cls, name) for name in sorted(absent)))
+            fits &= cls is not None and not absent
         return fits
 
     def wrap(
@@ -103,10 +119,22 @@ class Patcher:
         try:
             setattr(owner, name, functools.wraps(original)(chosen))
         except (AttributeError, TypeError):
-            self.missing.append(target)
+            self.note_missing(target)
             return False
         return True
 
 
 def _target_name(owner: object, name: str) -> str:
     return f"{(owner if isinstance(owner, type) else type(owner)).__name__}.{name}"
+
+
+def _attribute_names(cls: type) -> set[str]:
+    """With no instance to ask: what a class declares, and what its constructor assigns."""
+    names = set(dir(cls))
+    for base in cls.__mro__:
+        names.update(getattr(base, "__annotations__", ()))
+        for method in filter(inspect.isfunction, vars(base).values()):
+            if method.__name__ in ("__init__", "__post_init__"):
+                operations = dis.get_instructions(inspect.unwrap(method))
+                names.update(op.argval for op in operations if op.opname == "STORE_ATTR")
+    return names

@@ -2,11 +2,11 @@
 
 import heapq
 import secrets
-import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any
+from threading import RLock
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
@@ -25,23 +25,40 @@ DIAGNOSTICS_PER_SECOND = 20
 Consumer = Callable[[Event], None]
 
 
+class Replay(NamedTuple):
+    events: list[Event]
+    # Older events were asked for, and are no longer kept.
+    expired: bool
+
+
+class BusLosses(NamedTuple):
+    """What went wrong on the bus since it was last asked."""
+
+    # By consumer and delivery class.
+    dropped: dict[str, dict[Delivery, int]]
+    # The names of the readers that were cut off for falling behind.
+    disconnected: list[str]
+    reducer_errors: int
+    # The kind of event, and the type of error.
+    last_reducer_error: tuple[str, str] | None
+
+
 class Bus:
-    def __init__(self, clock: Clock, errors: InternalErrors) -> None:
+    def __init__(self, clock: Clock, errors: InternalErrors, lock: RLock) -> None:
+        """Consumers run under `lock`, so they must not block or call a user's code."""
         self.clock = clock
         self.errors = errors
         self.instance = secrets.token_hex(4)
-        # Trackers and consumers share this lock, so that a reader who holds it sees whole
-        # transitions. Nothing that holds it does I/O or calls a user's code.
-        self.lock = threading.RLock()
         self.seq = 0
         self.subscriptions: tuple[Subscription, ...] = ()
-        # Not yet reported, by consumer. Subscriptions count their own.
-        self.losses: defaultdict[str, Counter[Delivery]] = defaultdict(Counter)
-        self.reducer_errors = 0
-        self.last_reducer_error: tuple[str, str] | None = None
+        self._lock = lock
+        # By consumer. Subscriptions count their own.
+        self._dropped: defaultdict[str, Counter[Delivery]] = defaultdict(Counter)
+        self._reducer_errors = 0
+        self._last_reducer_error: tuple[str, str] | None = None
         self._unix_offset = clock.unix() - clock.monotonic()
         self._consumers: dict[str, tuple[Consumer, ...]] = {}
-        self._taps: tuple[Consumer, ...] = ()
+        self._consumers_of_all: tuple[Consumer, ...] = ()
         # Progress has a ring of its own, so that it cannot push other events out of replay.
         self._recent: deque[Event] = deque(maxlen=REPLAY_EVENTS)
         self._recent_progress: deque[Event] = deque(maxlen=REPLAY_PROGRESS_EVENTS)
@@ -68,7 +85,7 @@ class Bus:
         request_id: str | None = None,
         at: float | None = None,
     ) -> Event | None:
-        with self.lock:
+        with self._lock:
             return self.publish_locked(kind, data, source, request_id, at)
 
     def publish_locked(
@@ -92,12 +109,12 @@ class Bus:
         # Readers first: a consumer may publish in turn, and readers must see `seq` rise.
         for subscription in self.subscriptions:
             subscription.offer(event, kind)
-        for consume in self._taps + self._consumers.get(name, ()):
+        for consume in self._consumers_of_all + self._consumers.get(name, ()):
             try:
                 consume(event)
             except Exception as error:
-                self.reducer_errors += 1
-                self.last_reducer_error = (name, type(error).__name__)
+                self._reducer_errors += 1
+                self._last_reducer_error = (name, type(error).__name__)
                 self.errors.record("reducer", error)
         return event
 
@@ -106,33 +123,53 @@ class Bus:
         for name in kinds:
             self._consumers[name] = (*self._consumers.get(name, ()), consumer)
 
-    def tap(self, consumer: Consumer) -> Callable[[], None]:
+    def consume_all(self, consumer: Consumer) -> Callable[[], None]:
         """As `consume`, for every kind. Returns the function that ends it."""
 
-        def untap() -> None:
-            with self.lock:
-                self._taps = tuple(tap for tap in self._taps if tap is not consumer)
+        def stop() -> None:
+            with self._lock:
+                self._consumers_of_all = tuple(
+                    c for c in self._consumers_of_all if c is not consumer
+                )
 
-        with self.lock:
-            self._taps += (consumer,)
-        return untap
+        with self._lock:
+            self._consumers_of_all += (consumer,)
+        return stop
 
-    def attach(self, subscription: Subscription) -> None:
-        """The subscription leaves the bus by itself once it is closed."""
-        with self.lock:
+    def subscribe(self, subscription: Subscription, after_seq: int | None = None) -> Replay:
+        """Start filling it, until it is closed. With `after_seq`, also returns the kept events
+        since then; none falls between those and the subscription's first."""
+        with self._lock:
             self.subscriptions += (subscription,)
+            return Replay([], False) if after_seq is None else self.replay(after_seq)
 
-    def replay(self, after_seq: int = 0) -> tuple[list[Event], bool]:
-        """The kept events after `after_seq`, and whether others may have been forgotten."""
-        with self.lock:
+    def replay(self, after_seq: int = 0) -> Replay:
+        """The kept events after `after_seq`."""
+        with self._lock:
             recent, progress = list(self._recent), list(self._recent_progress)
-        forgotten = len(recent) == REPLAY_EVENTS and recent[0].seq > after_seq + 1
+        expired = len(recent) == REPLAY_EVENTS and recent[0].seq > after_seq + 1
         merged = heapq.merge(recent, progress, key=attrgetter("seq"))
-        return [event for event in merged if event.seq > after_seq], forgotten
+        return Replay([event for event in merged if event.seq > after_seq], expired)
 
     def count_loss(self, consumer: str, delivery: Delivery, count: int = 1) -> None:
-        with self.lock:
-            self.losses[consumer][delivery] += count
+        with self._lock:
+            self._dropped[consumer][delivery] += count
+
+    def take_losses(self) -> BusLosses:
+        """Also lets go of the subscriptions that have closed, now that theirs are counted."""
+        with self._lock:
+            subscriptions = self.subscriptions
+            self.subscriptions = tuple(s for s in subscriptions if not s.closed)
+            dropped = {**self._dropped, **{s.name: s.take_losses() for s in subscriptions}}
+            losses = BusLosses(
+                {consumer: dict(counts) for consumer, counts in dropped.items() if counts},
+                [s.name for s in subscriptions if s.disconnected],
+                self._reducer_errors,
+                self._last_reducer_error,
+            )
+            self._dropped.clear()
+            self._reducer_errors, self._last_reducer_error = 0, None
+            return losses
 
     def unix_time(self, monotonic: float) -> float:
         return self._unix_offset + monotonic

@@ -65,7 +65,7 @@ def find_kind(name: str) -> Kind:
 def check_emitted(name: str, data: Mapping[str, Any]) -> tuple[Kind, dict[str, Any]]:
     """Validate a user's event, and copy its data so that later changes cannot reach it."""
     kind = find_kind(name)
-    # request_received is half of the books that the outcomes balance.
+    # The totals need each request_received to be matched by exactly one outcome.
     if name in OUTCOME_KINDS or name == "request_received" or name.startswith("node_"):
         raise ValueError(f"{name} cannot be emitted: inferpulse derives it from what it sees.")
     try:

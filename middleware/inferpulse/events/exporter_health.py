@@ -1,15 +1,18 @@
 """Which exporters are failing. They note it from their own threads; `report` announces it."""
 
+import logging
+
 from inferpulse.events.bus import Bus
-from inferpulse.events.internal_errors import logger
 from inferpulse.events.kinds.event_system import (
     TelemetryExporterDegraded,
     TelemetryExporterRecovered,
 )
+from inferpulse.events.log import Log
 
 
 class ExporterHealth:
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, log: Log) -> None:
+        self._log = log
         # An exporter is here once it has made an attempt.
         self.working: dict[str, bool] = {}
         self._bus = bus
@@ -20,7 +23,7 @@ class ExporterHealth:
 
     def failed(self, exporter: str, why: str) -> None:
         if self.working.get(exporter, True):
-            logger.warning("inferpulse: %s is failing and will be retried: %s", exporter, why)
+            self._log.write(logging.WARNING, f"{exporter} is failing and will be retried: {why}")
         self.working[exporter] = False
 
     def report(self) -> None:

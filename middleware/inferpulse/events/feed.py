@@ -19,9 +19,7 @@ class Feed:
     def __init__(
         self, bus: Bus, name: str, options: FeedOptions, wake: Callable[[], object]
     ) -> None:
-        self.subscription = Subscription(
-            name, wake, options.only.accepts, disconnect_when_full=True
-        )
+        self.subscription = Subscription(name, wake, self._accepts, disconnect_when_full=True)
         self._bus = bus
         self._options = options
         self._gaps: list[str] = []
@@ -34,12 +32,10 @@ class Feed:
             after = options.position.get(bus.instance)
             if after is None or after > bus.seq:
                 after, self._gaps = 0, ["restarted"]
-        with bus.lock:
-            past, forgotten = ([], False) if after is None else bus.replay(after)
-            bus.attach(self.subscription)
-        if forgotten and not self._gaps:
+        past = bus.subscribe(self.subscription, after)
+        if past.expired and not self._gaps:
             self._gaps.append("expired")
-        return list(filter(options.only.accepts, past))
+        return list(filter(self._accepts, past.events))
 
     def id_after(self, event: Event) -> bytes:
         """The position of a reader who has had this event. Call it for each, in order."""
@@ -55,3 +51,6 @@ class Feed:
 
     def close(self) -> None:
         self.subscription.close()
+
+    def _accepts(self, event: Event) -> bool:
+        return self._options.only.accepts(event)

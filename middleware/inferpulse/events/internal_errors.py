@@ -6,30 +6,30 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-logger = logging.getLogger("inferpulse")
+from inferpulse.events.log import Log
 
 
 class InternalErrors:
-    def __init__(self, *, strict: bool = False) -> None:
+    def __init__(self, log: Log | None = None, *, strict: bool = False) -> None:
+        self._log = log or Log()
         self.strict = strict
         self.counts: Counter[str] = Counter()
 
     def record(self, site: str, error: Exception) -> None:
-        """Note a fault in our code. Strict mode raises it."""
+        """Count an error in our code. Strict mode raises it."""
         self.note(site, error)
         if self.strict:
             raise error
 
     def note(self, site: str, error: Exception) -> None:
-        """Note a fault that has no caller to be raised to, or that is in a user's callback."""
+        """Count an error that has no caller to be raised to, or that is in a user's callback."""
         self.counts[site] += 1
         if self.counts[site] == 1:
             # The error's text is left out, since it may quote a request.
-            logger.error(
-                "inferpulse: %s in %s; serving goes on, and repeats are only counted\n%s",
-                type(error).__name__,
-                site,
-                "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+            frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            summary = f"{type(error).__name__} in {site}"
+            self._log.write(
+                logging.ERROR, f"{summary}; serving goes on, and repeats are only counted\n{frames}"
             )
 
     @contextmanager

@@ -26,7 +26,7 @@ class Listener:
         self._thread: threading.Thread | None = None
         self._cancelled = False
         self.subscription = Subscription(name, self._wake, only.accepts)
-        bus.attach(self.subscription)
+        bus.subscribe(self.subscription)
 
     def cancel(self) -> None:
         self._cancelled = True

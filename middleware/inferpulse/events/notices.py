@@ -1,13 +1,16 @@
 """Warnings and fallbacks: each is published and logged when it begins, not while it lasts."""
 
+import logging
+
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Source
-from inferpulse.events.internal_errors import logger
 from inferpulse.events.kinds.diagnostic import FallbackApplied, WarningCleared, WarningRaised
+from inferpulse.events.log import Log
 
 
 class Notices:
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, log: Log) -> None:
+        self._log = log
         self._bus = bus
         self._warnings: set[str] = set()
         self._fallbacks: set[str] = set()
@@ -16,7 +19,7 @@ class Notices:
         if key not in self._warnings:
             self._warnings.add(key)
             self._bus.publish(WarningRaised(key, message), source)
-            logger.warning("inferpulse: %s", message)
+            self._log.write(logging.WARNING, message)
 
     def clear(self, key: str, source: Source) -> None:
         if key in self._warnings:
@@ -27,4 +30,4 @@ class Notices:
         if feature not in self._fallbacks:
             self._fallbacks.add(feature)
             self._bus.publish(FallbackApplied(feature, message), source)
-            logger.info("inferpulse: %s", message)
+            self._log.write(logging.INFO, message)

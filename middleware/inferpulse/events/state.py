@@ -1,4 +1,4 @@
-"""The reducer: totals and standing facts, computed from events and nothing else."""
+"""The reducer: totals, warnings and fallbacks, computed from events and nothing else."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class RequestTotals(NamedTuple):
         return self.received - self.ended.total()
 
     @property
-    def totals(self) -> dict[str, int]:
+    def by_outcome(self) -> dict[str, int]:
         totals: dict[str, int] = dict.fromkeys(("received", *OUTCOMES), 0)
         totals["received"] = self.received
         for (outcome, _), count in self.ended.items():
@@ -39,14 +39,14 @@ class RequestTotals(NamedTuple):
 
 
 class State:
-    def __init__(self) -> None:
+    def __init__(self, bus: Bus) -> None:
         self._received = 0
         self._ended: Counter[tuple[Outcome, str]] = Counter()
         self.cache: dict[str, int] = dict.fromkeys((*_CACHE_COUNTERS.values(), "evicted_blocks"), 0)
         self.cpu_fallback = False
         self.warnings: dict[str, str | None] = {}
         self.fallbacks: dict[str, str | None] = {}
-        self._reducers: dict[str, Callable[[Event], Any]] = {
+        reducers: dict[str, Callable[[Event], Any]] = {
             "request_received": self._count_arrival,
             **dict.fromkeys(OUTCOME_KINDS, self._count_outcome),
             **dict.fromkeys(_CACHE_COUNTERS, self._count_cache),
@@ -56,13 +56,11 @@ class State:
             "warning_cleared": lambda event: self.warnings.pop(event.data["key"] or "", None),
             "fallback_applied": lambda event: _keep(self.fallbacks, event, "feature"),
         }
-
-    def listen(self, bus: Bus) -> None:
-        for kind, reduce in self._reducers.items():
+        for kind, reduce in reducers.items():
             bus.consume([kind], reduce)
 
-    def books(self) -> RequestTotals:
-        """The caller holds the bus's lock."""
+    def totals(self) -> RequestTotals:
+        """The caller holds the runtime's lock."""
         return RequestTotals(self._received, self._ended.copy())
 
     def _count_arrival(self, event: Event) -> None:

@@ -10,7 +10,7 @@ from inferpulse.events.event import Event
 from inferpulse.events.payload import Kind
 
 QUEUE_LIMIT = 8192
-# How full the queue may be for a class to enter, so that no class crowds out a weightier one.
+# How full the queue may be for a class to enter, so that no class crowds out a more important one.
 _SHARE: dict[Delivery, float] = {"progress": 0.5, "diagnostic": 0.75, "state": 0.75, "terminal": 1}
 
 
@@ -40,17 +40,18 @@ class Subscription:
         internal: bool = False,
         disconnect_when_full: bool = False,
         limit: int = QUEUE_LIMIT,
+        downstream_fullness: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        """`wake` must not block. It is called when the queue stops being empty, and on close."""
+        """`wake` must not block. It is called when the queue stops being empty, and on close.
+        `downstream_fullness` is that of a further queue, which this one's reader feeds."""
         self.name = name
         self.accepts = accepts
         self.internal = internal
         self.closed = False
         self.disconnected = False
         self.lost = 0
-        # Of a further queue that its reader feeds.
-        self.downstream_fullness = 0.0
-        self.unreported: Counter[Delivery] = Counter()
+        self._downstream_fullness = downstream_fullness
+        self._unreported: Counter[Delivery] = Counter()
         self._wake = wake
         self._disconnect_when_full = disconnect_when_full
         self._limit = limit
@@ -59,7 +60,7 @@ class Subscription:
 
     @property
     def fullness(self) -> float:
-        return max(len(self._queue) / self._limit, self.downstream_fullness)
+        return max(len(self._queue) / self._limit, self._downstream_fullness())
 
     def offer(self, event: Event, kind: Kind) -> None:
         if self.accepts is None or self.accepts(event):
@@ -82,6 +83,16 @@ class Subscription:
         with self._lock:
             return [self._queue.popleft()[0] for _ in range(min(most, len(self._queue)))]
 
+    def count_upstream_losses(self, count: int) -> None:
+        """Events that were lost on their way here. Whoever lost them reports them."""
+        with self._lock:
+            self.lost += count
+
+    def take_losses(self) -> Counter[Delivery]:
+        with self._lock:
+            losses, self._unreported = self._unreported, Counter()
+            return losses
+
     def close(self) -> None:
         """Take no more events. Those already queued can still be read."""
         self.closed = True
@@ -103,7 +114,7 @@ class Subscription:
 
     def _count_loss(self, kind: Kind) -> None:
         self.lost += 1
-        self.unreported[kind.delivery] += 1
+        self._unreported[kind.delivery] += 1
 
 
 def _must_arrive(kind: Kind) -> bool:

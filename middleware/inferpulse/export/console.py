@@ -3,29 +3,56 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from inferpulse.events.clock import PeriodicThread
 from inferpulse.events.codes import OUTCOMES
+from inferpulse.export.exporter import Exporter, ExportSources, Fields, Summary
+from inferpulse.export.otlp.destinations import find_destinations
 
-Fields = Mapping[str, object]
+
+def open_console(sources: ExportSources) -> Exporter | None:
+    config = sources.config.export
+    has_collector = any(where.protocol for where in find_destinations(config).values())
+    return ConsoleExporter(sources) if config.console and not has_collector else None
 
 
-class Console:
-    def __init__(self, describe: Callable[[], tuple[Fields, Fields]]) -> None:
-        """`describe` gives the fields whose change is news, then those that only come along."""
-        self._describe = describe
+class ConsoleExporter(Exporter):
+    def __init__(self, sources: ExportSources) -> None:
+        self._summarize = sources.summarize
+        self._errors = sources.bus.errors
         self._last: Fields | None = None
         self._lock = threading.Lock()
+        self._timer = PeriodicThread(sources.config.export.export_interval, self._flush)
+        # On a thread, since stdout may be a pipe that nobody reads.
+        self._last_line: threading.Thread | None = None
 
-    def flush(self) -> None:
-        news, readings = self._describe()
+    def close(self) -> None:
+        self._timer.cancel()
+        thread = threading.Thread(target=self._flush, name="inferpulse-console", daemon=True)
+        with suppress(RuntimeError):  # no thread can be started once the interpreter is exiting
+            thread.start()
+            self._last_line = thread
+
+    def join(self, timeout: float) -> None:
+        if self._last_line is not None:
+            self._last_line.join(timeout)
+
+    def _flush(self) -> None:
+        try:
+            self._print_if_changed()
+        except Exception as error:
+            self._errors.note("console", error)
+
+    def _print_if_changed(self) -> None:
+        counts, readings = self._summarize()
         with self._lock:
-            if not news or news == self._last:
+            if not counts or counts == self._last:
                 return
-            self._last = news
-        fields = {k: v for k, v in (*news.items(), *readings.items()) if v is not None}
+            self._last = counts
+        fields = {k: v for k, v in (*counts.items(), *readings.items()) if v is not None}
         pairs = " ".join(
             f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in fields.items()
         )
@@ -36,8 +63,8 @@ class Console:
             sys.stdout.flush()
 
 
-def serving_fields(state: Mapping[str, Any], output_tokens: int) -> tuple[Fields, Fields]:
-    news: dict[str, object] = {
+def summarize_node(state: Mapping[str, Any], output_tokens: int) -> Summary:
+    counts: dict[str, object] = {
         "status": state["node"]["status"],
         "reasons": ",".join(state["node"]["reasons"]) or None,
         "in_flight": state["in_flight"],
@@ -48,7 +75,7 @@ def serving_fields(state: Mapping[str, Any], output_tokens: int) -> tuple[Fields
         "headroom": state["capacity"]["headroom"],
         "kv_usage": state["cache"]["usage_ratio"],
     }
-    return news, {**readings, **gpu_fields(state)}
+    return Summary(counts, {**readings, **gpu_fields(state)})
 
 
 def gpu_fields(state: Mapping[str, Any]) -> Fields:

@@ -1,61 +1,79 @@
-"""The sections of `/pulse/state`. The caller holds the bus's lock."""
+"""What `/pulse/state` serves."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import RLock
 from typing import Any
 
+from msgspec.structs import asdict
+
 from inferpulse.devices.hardware import Hardware
+from inferpulse.events.bus import Bus
+from inferpulse.events.bus_monitor import BusMonitor
+from inferpulse.events.event import SCHEMA_VERSION
+from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.state import State
 from inferpulse.node.controller import Node
+from inferpulse.storage.incidents import Incidents
+from inferpulse.version import __version__
 
 
-def describe_node(node: Node, state: State, uptime_s: float) -> dict[str, Any]:
-    health, engine, load, books = node.health, node.engine, node.load(), node.books()
-    return {
-        "node": {
-            "status": health.status,
-            "reasons": list(health.reasons),
-            "live": health.live,
-            "uptime_s": uptime_s,
-            "failed_checks": node.availability.subjects("check_failed"),
-            "warnings": dict(state.warnings),
-            "fallbacks": dict(state.fallbacks),
-        },
-        "capacity": node.capacity(),
-        "in_flight": books.in_flight,
-        "totals": books.totals,
-        "workers": node.workers(),
-        "engine": {
-            **asdict(node.facts()),
-            "models": engine.models,
-            "adapters": engine.adapters,
-            "stages": engine.stages_now,
-            "running": load.running,
-            "waiting": load.waiting,
-            "cpu_fallback": state.cpu_fallback,
-        },
-    }
+@dataclass(frozen=True)
+class StateView:
+    bus: Bus
+    lock: RLock
+    state: State
+    node: Node
+    hardware: Hardware
+    incidents: Incidents
+    exporter_health: ExporterHealth
+    bus_monitor: BusMonitor
+    uptime: Callable[[], float]
 
-
-def known_cache_counts(node: Node, state: State, engine_seen: bool) -> dict[str, int | None]:
-    """A count that no hook feeds is unknown, not zero."""
-    engine = node.engine
-    fed = dict.fromkeys(("evicted_blocks", "resets"), engine.facts.hooks == "scheduler")
-    fed["preemptions"] = engine_seen or engine.steps > 0
-    return {name: n if n or fed.get(name, True) else None for name, n in state.cache.items()}
-
-
-def describe_cache(node: Node, counts: dict[str, int | None]) -> dict[str, Any]:
-    return {
-        "usage_ratio": node.load().kv_usage,
-        "under_pressure": node.engine.under_pressure,
-        **counts,
-    }
-
-
-def describe_hardware(hardware: Hardware) -> dict[str, Any]:
-    host = hardware.host.last
-    return {
-        "devices": [device.describe() for device in hardware.gpus.devices],
-        "energy_per_output_token_joules": hardware.energy_per_token,
-        "host": {"memory_used_bytes": host.used_bytes, "memory_total_bytes": host.total_bytes},
-    }
+    def snapshot(self) -> dict[str, Any]:
+        node, state, hardware = self.node, self.state, self.hardware
+        with self.lock:
+            health, engine, load, totals = node.health, node.engine, node.load(), node.totals()
+            host = hardware.host.last
+            return {
+                "v": SCHEMA_VERSION,
+                "version": __version__,
+                "instance": self.bus.instance,
+                "time": self.bus.unix_time(self.bus.clock.monotonic()),
+                "node": {
+                    "status": health.status,
+                    "reasons": list(health.reasons),
+                    "live": health.live,
+                    "uptime_s": self.uptime(),
+                    "failed_checks": node.availability.subjects("check_failed"),
+                    "warnings": dict(state.warnings),
+                    "fallbacks": dict(state.fallbacks),
+                },
+                "capacity": node.capacity(),
+                "in_flight": totals.in_flight,
+                "totals": totals.by_outcome,
+                "workers": node.workers(),
+                "engine": {
+                    **asdict(node.facts()),
+                    "models": engine.models,
+                    "adapters": engine.adapters,
+                    "stages": engine.stages_now,
+                    "running": load.running,
+                    "waiting": load.waiting,
+                    "cpu_fallback": state.cpu_fallback,
+                },
+                "cache": {
+                    "usage_ratio": load.kv_usage,
+                    "under_pressure": engine.under_pressure,
+                    **engine.known_counts(state.cache),
+                },
+                "devices": [device.describe() for device in hardware.gpus.devices],
+                "energy_per_output_token_joules": hardware.energy_per_token,
+                "host": {
+                    "memory_used_bytes": host.used_bytes,
+                    "memory_total_bytes": host.total_bytes,
+                },
+                "incidents": list(reversed(self.incidents.listed.values())),
+                "exporters": dict(self.exporter_health.working),
+                "events": self.bus_monitor.snapshot(),
+            }

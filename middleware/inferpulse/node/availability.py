@@ -1,6 +1,7 @@
 """Holds the conditions that are true now, and announces what they add up to."""
 
 from collections.abc import Callable, Collection
+from threading import RLock
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Condition
@@ -11,28 +12,39 @@ from inferpulse.node.conditions import Health, assess
 
 class Availability:
     def __init__(
-        self, bus: Bus, unready_on: Collection[Condition], restart_on: Collection[Condition]
+        self,
+        bus: Bus,
+        lock: RLock,
+        unready_on: Collection[Condition],
+        restart_on: Collection[Condition],
     ) -> None:
-        self.on_change: list[Callable[[Health], None]] = []
-        self.on_own_change: Callable[[], None] = lambda: None
         self._bus = bus
-        self._elsewhere: Collection[Condition] = frozenset()
+        self._lock = lock
+        self._on_change: list[Callable[[Health], None]] = []
+        self._on_own_change: list[Callable[[Collection[Condition]], None]] = []
+        self._peer_conditions: Collection[Condition] = frozenset()
         self._escalations = unready_on, restart_on
         # A condition holds while it has a subject: a check's name, a device's UUID, or "".
         self._subjects: dict[Condition, set[str]] = {"starting": {""}}
         self._degraded_at = 0.0
         self.health = assess(self._subjects)
 
-    @property
-    def own_conditions(self) -> Collection[Condition]:
-        return self._subjects.keys()
+    def on_change(self, callback: Callable[[Health], None]) -> None:
+        """It is called under the lock, and must not block."""
+        self._on_change.append(callback)
+
+    def on_own_change(self, callback: Callable[[Collection[Condition]], None]) -> None:
+        """The same for this worker's own conditions. It is also called at once."""
+        with self._lock:
+            self._on_own_change.append(callback)
+            callback(self._subjects.keys())
 
     def holds(self, condition: Condition) -> bool:
         """In this worker."""
         return condition in self._subjects
 
     def subjects(self, condition: Condition) -> list[str]:
-        with self._bus.lock:
+        with self._lock:
             return sorted(self._subjects.get(condition, ()))
 
     def set(self, condition: Condition, holds: bool, subject: str = "") -> None:
@@ -41,22 +53,24 @@ class Availability:
 
     def update(self, changes: dict[Condition, bool], subject: str = "") -> None:
         """Change several conditions in one step, so that no status in between is announced."""
-        with self._bus.lock:
+        with self._lock:
             for condition, holds in changes.items():
                 subjects = self._subjects.pop(condition, set())
                 if remaining := (subjects | {subject} if holds else subjects - {subject}):
                     self._subjects[condition] = remaining
-            self.on_own_change()
+            for notify in self._on_own_change:
+                notify(self._subjects.keys())
             self._reassess()
 
-    def set_elsewhere(self, conditions: Collection[Condition]) -> None:
-        """Those that hold in the node's other workers. The caller holds the lock."""
-        if conditions != self._elsewhere:
-            self._elsewhere = conditions
-            self._reassess()
+    def set_peer_conditions(self, conditions: Collection[Condition]) -> None:
+        """Those that hold in the node's other workers."""
+        with self._lock:
+            if conditions != self._peer_conditions:
+                self._peer_conditions = conditions
+                self._reassess()
 
     def _reassess(self) -> None:
-        conditions = {*self._subjects, *self._elsewhere}
+        conditions = {*self._subjects, *self._peer_conditions}
         before, self.health = self.health, assess(conditions, *self._escalations)
         if self.health != before:
             self._announce(before, self.health)
@@ -74,5 +88,5 @@ class Availability:
             publish(NodeDegraded(list(now.reasons)), "node")
         elif now.status == "unavailable":
             publish(NodeUnavailable(list(now.reasons)), "node")
-        for notify in self.on_change:
+        for notify in self._on_change:
             notify(now)

@@ -2,13 +2,14 @@
 
 import msgspec
 
-from inferpulse.admission.gate import Admission
+from inferpulse.admission.gate import Gate
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import PressureLevel, Resource, Source
 from inferpulse.events.kinds import node
 from inferpulse.events.payload import Payload
 from inferpulse.node.conditions import Health
-from inferpulse.node.engine import EngineFacts, Load
+from inferpulse.node.engine import Load
+from inferpulse.requests.engine_info import EngineFacts
 
 # A node that fails fast looks idle, and would attract traffic.
 DEGRADED_SHARE = 0.25
@@ -34,14 +35,12 @@ class Capacity(msgspec.Struct, frozen=True):
     queued: int
 
 
-def measure(
-    health: Health, refusing: bool, admission: Admission, facts: EngineFacts, load: Load
-) -> Capacity:
+def measure(health: Health, gate: Gate, facts: EngineFacts, load: Load) -> Capacity:
     usage: dict[Resource, float] = {}
     free_slots = free_tokens = free_sessions = None
-    demand = admission.node_demand
-    if admission.limit is not None:
-        usage["requests"] = demand.active / admission.limit
+    demand, limit = gate.demand(), gate.limits.max_concurrent
+    if limit is not None:
+        usage["requests"] = demand.active / limit
     if facts.batch_slots and load.running is not None:
         free_slots = max(facts.batch_slots - load.running, 0)
         usage["batch_slots"] = load.running / facts.batch_slots
@@ -57,11 +56,11 @@ def measure(
         headroom=round(share * (1 - (used or 0)), 4),
         limited_by=scarcest,
         usage_ratio=used,
-        free_requests=0 if refusing else admission.free,
+        free_requests=gate.free_slots(),
         free_batch_slots=free_slots,
         free_kv_tokens=free_tokens,
         free_sessions=free_sessions,
-        max_concurrent=admission.limit,
+        max_concurrent=limit,
         queued=demand.queued,
     )
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from functools import partial
+from threading import RLock
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.kinds.node import NodeDraining
@@ -11,7 +12,7 @@ from inferpulse.events.state import RequestTotals
 from inferpulse.node.availability import Availability
 from inferpulse.node.traffic import OpenRequest
 
-# A request that was cut is cancelled a second later. One that ignores even that is left behind.
+# A request that was cut is cancelled a second later. If it ignores that, the drain ends anyway.
 ABANDON_AFTER_S = 1.25
 
 
@@ -19,10 +20,11 @@ class Drain:
     def __init__(
         self,
         bus: Bus,
+        lock: RLock,
         availability: Availability,
         open_requests: set[OpenRequest],
-        books: Callable[[], RequestTotals],
-        busy_elsewhere: Callable[[], bool],
+        totals: Callable[[], RequestTotals],
+        peers_busy: Callable[[], bool],
         notice: float,
     ) -> None:
         self.active = False
@@ -30,21 +32,19 @@ class Drain:
         self.final = False
         # This worker stops while the node goes on, so nothing is refused or announced.
         self.retiring = False
+        # Requests that are received from this time on are refused.
+        self.refuse_at = math.inf
         self._bus = bus
+        self._lock = lock
         self._availability = availability
         self._open = open_requests
-        self._books = books
-        self._busy_elsewhere = busy_elsewhere
+        self._totals = totals
+        self._peers_busy = peers_busy
         self._counts_before = self._counts_after = (0, 0)
         self._notice = notice
-        self._refuse_at = self._cut_at = math.inf
-        self._retired_at = math.inf
+        self._cut_at = self._retired_at = math.inf
         self._was_cut: set[OpenRequest] = set()
         self._waiters: set[Callable[[], object]] = set()
-
-    @property
-    def refusing(self) -> bool:
-        return self.active and self._bus.clock.monotonic() >= self._refuse_at
 
     @property
     def stopping(self) -> bool:
@@ -53,7 +53,8 @@ class Drain:
     @property
     def deadlines(self) -> tuple[float, float]:
         """When refusing and cutting begin; never, with no drain."""
-        return (self._refuse_at, self._cut_at) if self.active else (math.inf, math.inf)
+        with self._lock:
+            return self.refuse_at, self._cut_at
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -63,83 +64,85 @@ class Drain:
 
     def begin(self, timeout: float | None = None, *, final: bool = False) -> None:
         """Running requests get `timeout` after the notice. A second call can only shorten it."""
-        with self._bus.lock:
+        with self._lock:
             now = self._bus.clock.monotonic()
             self.final |= final
-            refuse_at = self._refuse_at if self.active else now + self._notice
+            refuse_at = self.refuse_at if self.active else now + self._notice
             cut_at = math.inf if timeout is None else max(now, refuse_at) + timeout
             self._run(refuse_at, min(self._cut_at, cut_at))
 
     def follow(self, refuse_at: float, cut_at: float) -> None:
-        """Take on another worker's `deadlines`. The caller holds the lock."""
-        if refuse_at == math.inf:
-            self.resume()
-        elif self.final:
-            self._run(min(self._refuse_at, refuse_at), min(self._cut_at, cut_at))
-        else:
-            self._run(refuse_at, cut_at)
+        """Take on another worker's `deadlines`."""
+        with self._lock:
+            if refuse_at == math.inf:
+                self.resume()
+            elif self.final:
+                self._run(min(self.refuse_at, refuse_at), min(self._cut_at, cut_at))
+            else:
+                self._run(refuse_at, cut_at)
 
     def retire(self, timeout: float | None) -> None:
         """Running requests get as long as in a drain."""
-        with self._bus.lock:
+        with self._lock:
             self.retiring = True
             if timeout is not None:
                 self._retired_at = self._bus.clock.monotonic() + self._notice + timeout
 
-    def hurry(self) -> None:
+    def cut_now(self) -> None:
         """End the notice and cut what runs, now."""
-        with self._bus.lock:
-            self._refuse_at = min(self._refuse_at, self._bus.clock.monotonic())
+        with self._lock:
+            self.refuse_at = min(self.refuse_at, self._bus.clock.monotonic())
             self.begin(0)
 
     def resume(self) -> bool:
-        with self._bus.lock:
+        with self._lock:
             if self.active and not self.final:
                 self.active, self._counts_after = False, self._count_endings()
-                self._refuse_at = self._cut_at = math.inf
+                self.refuse_at = self._cut_at = math.inf
                 self._was_cut.clear()
                 self._availability.set("draining", False)
-                self.tick(self._bus.clock.monotonic())
+                self.tick()
             return not self.final
 
     async def wait(self) -> None:
-        """Until the node is idle, what was cut has been left behind, or the drain is resumed."""
+        """Until the node is idle, what was cut is no longer waited for, or the drain is resumed."""
         loop, over = asyncio.get_running_loop(), asyncio.Event()
         notify = partial(loop.call_soon_threadsafe, over.set)
-        with self._bus.lock:
+        with self._lock:
             self._waiters.add(notify)
-            self.tick(self._bus.clock.monotonic())
+            self.tick()
         try:
             await over.wait()
         finally:
-            with self._bus.lock:
+            with self._lock:
                 self._waiters.discard(notify)
 
-    def tick(self, now: float) -> None:
-        """The caller holds the lock."""
-        if now >= min(self._cut_at, self._retired_at):
-            for request in self._open - self._was_cut:
-                request.cut_off("drain_timeout")
-            self._was_cut = set(self._open)
-        idle = now >= self._refuse_at and not self._open and not self._busy_elsewhere()
-        if not self.active or idle or now >= self._cut_at + ABANDON_AFTER_S:
-            waiters, self._waiters = self._waiters, set()
-            for notify in waiters:
-                notify()
+    def tick(self) -> None:
+        with self._lock:
+            now = self._bus.clock.monotonic()
+            if now >= min(self._cut_at, self._retired_at):
+                for request in self._open - self._was_cut:
+                    request.cut_off("drain_timeout")
+                self._was_cut = set(self._open)
+            idle = now >= self.refuse_at and not self._open and not self._peers_busy()
+            if not self.active or idle or now >= self._cut_at + ABANDON_AFTER_S:
+                waiters, self._waiters = self._waiters, set()
+                for notify in waiters:
+                    notify()
 
     def _run(self, refuse_at: float, cut_at: float) -> None:
-        now, is_news = self._bus.clock.monotonic(), not self.active or cut_at != self._cut_at
+        now, changed = self._bus.clock.monotonic(), not self.active or cut_at != self._cut_at
         if not self.active:
             self.active, self._counts_before = True, self._count_endings()
-        self._refuse_at, self._cut_at = refuse_at, cut_at
-        if is_news:
+        self.refuse_at, self._cut_at = refuse_at, cut_at
+        if changed:
             deadline = None if cut_at == math.inf else max(cut_at - now, 0.0)
             notice = max(refuse_at - now, 0.0)
-            self._bus.publish(NodeDraining(self._books().in_flight, notice, deadline), "node")
+            self._bus.publish(NodeDraining(self._totals().in_flight, notice, deadline), "node")
         self._availability.set("draining", True)
-        self.tick(now)
+        self.tick()
 
     def _count_endings(self) -> tuple[int, int]:
-        ended = self._books().ended
+        ended = self._totals().ended
         cut = ended["timed_out", "drain_timeout"]
         return sum(n for (outcome, _), n in ended.items() if outcome != "rejected") - cut, cut

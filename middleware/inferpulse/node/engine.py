@@ -1,16 +1,18 @@
 """What is known about the engine as a whole: its sizes, its load, and whether it steps."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from threading import RLock
+from typing import Any, NamedTuple
 
+from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
 from inferpulse.events.event import Event
 from inferpulse.events.kinds.kv_cache import CachePressureCleared, CachePressureCrossed
 from inferpulse.events.kinds.node import AvailableModelSetChanged, AvailableStageSetChanged
 from inferpulse.node.availability import Availability
 from inferpulse.node.stall import StallTimer
-from inferpulse.steps.windows import StepTimes, StepWindows
+from inferpulse.requests.engine_info import EngineFacts, EngineInfo, Hooks
+from inferpulse.steps.windows import StepWindows
 
 KV_HIGH_MARK = 0.9
 KV_LOW_MARK = 0.75
@@ -37,55 +39,76 @@ def combine(loads: list[Load]) -> Load:
     )
 
 
-@dataclass(slots=True)
-class EngineFacts:
-    name: str | None = None
-    version: str | None = None
-    # How deep the hooks go: "api" or "scheduler" for vLLM.
-    hooks: str | None = None
-    context_tokens: int | None = None
-    block_size: int | None = None
-    kv_capacity_tokens: int | None = None
-    batch_slots: int | None = None
-
-
 class EngineState:
     def __init__(
         self,
         bus: Bus,
+        lock: RLock,
         availability: Availability,
+        info: EngineInfo,
+        windows: StepWindows,
         stall_timeout: float,
-        steps_per_window: int,
-        has_work: Callable[[], bool],
+        has_tracked_work: Callable[[], bool],
     ) -> None:
-        self.windows = StepWindows(steps_per_window)
-        self.facts = EngineFacts()
-        self.has_work = has_work
-        # Whether every step is reported, so that silence means a stall.
-        self.reports_steps = False
-        # Other front ends feed the same engine, so our having no work says nothing of its load.
+        self.has_work = has_tracked_work
+        # Other workers feed the same engine, so our having no work says nothing of its load.
         self.shared = False
-        self.steps = 0
+        self.max_requests: int | None = None
+        self.devices: DeviceSelection | None = None
         self.under_pressure = False
         self.models: list[str] = []
         self.adapters: list[str] = []
-        self.stages: list[str] = []
         self.stages_now: list[str] = []
         self._bus = bus
+        self._lock = lock
         self._availability = availability
+        self._info = info
+        self._windows = windows
+        self._stages: list[str] = []
         self._loads: dict[int, Load] = {}
-        self._steps_at_tick = 0
+        # Whether every step is reported, if the engine has said.
+        self._every_step: bool | None = None
+        self._steps = self._steps_at_tick = 0
         self._busy_since: float | None = None
         self._timer = StallTimer(stall_timeout)
         bus.consume(["cache_trim"], self._on_preemption)
 
-    def step(
-        self, load: Load, rank: int = 0, steps: int = 1, times: StepTimes | None = None
+    @property
+    def facts(self) -> EngineFacts:
+        return self._info.facts
+
+    @property
+    def reports_steps(self) -> bool:
+        """Whether silence means a stall."""
+        return bool(self._loads) if self._every_step is None else self._every_step
+
+    @property
+    def node_stopped(self) -> bool:
+        return self._availability.holds("stopped")
+
+    def describe(self, **facts: Any) -> None:
+        self.shared = facts.pop("shared", self.shared)
+        self.max_requests = facts.pop("max_requests", self.max_requests)
+        self._stages = facts.pop("stages", self._stages)
+        self._info.describe(**facts)
+
+    def set_devices(self, devices: DeviceSelection) -> None:
+        self.devices = devices
+
+    def set_hooks(
+        self, hooks: Hooks | None, *, every_step: bool, has_work: Callable[[], bool] | None
     ) -> None:
+        self._info.set_hooks(hooks)
+        self._every_step = every_step
+        self.has_work = has_work or self.has_work
+
+    def step(self, load: Load, rank: int, durations: Sequence[float] | None) -> None:
+        """`None` is one step, of a length that is not given."""
+        steps = 1 if durations is None else len(durations)
         self._loads[rank] = load
-        if self.windows.wanted and steps:
-            self._add_to_window(load, steps, times)
-        self.steps += steps
+        if self._windows.enabled and steps:
+            self._add_to_window(load, durations)
+        self._steps += steps
         if steps and self._availability.holds("engine_stalled"):
             self._availability.set("engine_stalled", False)
         if not self.under_pressure and (load.kv_usage or 0) >= KV_HIGH_MARK:
@@ -112,32 +135,43 @@ class EngineState:
             return Load(total.running and 0, total.waiting and 0, None)
         return total
 
+    def kv_usage(self) -> float | None:
+        return self.load().kv_usage
+
+    def known_counts(self, cache_counts: dict[str, int]) -> dict[str, int | None]:
+        """A count that no hook feeds is unknown, not zero."""
+        fed = dict.fromkeys(("evicted_blocks", "resets"), self.facts.hooks == "scheduler")
+        fed["preemptions"] = self._info.reports_requests or self._steps > 0
+        return {name: n if n or fed.get(name, True) else None for name, n in cache_counts.items()}
+
     def tick(self, now: float) -> None:
         holds = self._availability.holds
-        resting = holds("engine_asleep") or holds("engine_dead")
-        steps, before = self.steps, self._steps_at_tick
-        self._steps_at_tick = steps
-        owes_step = self.reports_steps and not resting and self.has_work()
-        if not owes_step:
-            self._busy_since = None
-        if self._timer.stalled(now, has_work=owes_step, advanced=steps != before) and owes_step:
-            self._availability.set("engine_stalled", True)
-        elif steps != before:
-            self._availability.set("engine_stalled", False)
-        if self.under_pressure and self._fullest_cache() < KV_LOW_MARK:
-            self.under_pressure = False
-            self._bus.publish(CachePressureCleared(self.load().kv_usage), "engine")
-        if (stages := [] if resting else self.stages) != self.stages_now:
-            self.stages_now = stages
-            self._bus.publish(AvailableStageSetChanged(list(stages)), "engine")
+        with self._lock:
+            inactive = holds("engine_asleep") or holds("engine_dead")
+            self._watch_steps(now, due=self.reports_steps and not inactive and self.has_work())
+            if self.under_pressure and self._fullest_cache() < KV_LOW_MARK:
+                self.under_pressure = False
+                self._bus.publish(CachePressureCleared(self.kv_usage()), "engine")
+            if (stages := [] if inactive else self._stages) != self.stages_now:
+                self.stages_now = stages
+                self._bus.publish(AvailableStageSetChanged(list(stages)), "engine")
 
-    def _add_to_window(self, load: Load, steps: int, times: StepTimes | None) -> None:
-        with self._bus.lock:
-            now = self._bus.clock.monotonic()
-            if times is None and steps == 1 and self._busy_since is not None:
-                times = StepTimes(1, took := now - self._busy_since, took, took)
+    def _watch_steps(self, now: float, *, due: bool) -> None:
+        stepped, self._steps_at_tick = self._steps != self._steps_at_tick, self._steps
+        if not due:
+            self._busy_since = None
+        if self._timer.stalled(now, has_work=due, advanced=stepped) and due:
+            self._availability.set("engine_stalled", True)
+        elif stepped:
+            self._availability.set("engine_stalled", False)
+
+    def _add_to_window(self, load: Load, durations: Sequence[float] | None) -> None:
+        with self._lock:
+            now, steps = self._bus.clock.monotonic(), len(durations or ()) or 1
+            if durations is None:
+                durations = [] if self._busy_since is None else [now - self._busy_since]
             self._busy_since = None if load.running == 0 else now
-            self.windows.add(now, steps, times, load.running)
+            self._windows.add(now, steps, durations, load.running)
 
     def _fullest_cache(self) -> float:
         if self.load().kv_usage is None:
@@ -149,7 +183,7 @@ class EngineState:
         self._cross(CachePressureCrossed(event.data["kv_usage_ratio"], "preemption"))
 
     def _cross(self, crossing: CachePressureCrossed) -> None:
-        with self._bus.lock:
+        with self._lock:
             if not self.under_pressure:
                 self.under_pressure = True
                 self._bus.publish(crossing, "engine")

@@ -1,6 +1,7 @@
 """Raises and clears the conditions that follow from events: failures, OOMs and device faults."""
 
 from collections.abc import Callable
+from threading import RLock
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Condition
@@ -16,16 +17,19 @@ _DEVICE_CONDITIONS: dict[str, Condition | None] = {
     "device_lost": "device_lost",
     "device_recovered": None,
 }
-# An app that sheds load is saturated, not ill.
+# An app that sheds load is saturated, not faulty.
 _OVERLOAD_STATUSES = (503, 529)
 
 
 class FaultConditions:
-    def __init__(self, bus: Bus, availability: Availability) -> None:
+    def __init__(
+        self, bus: Bus, lock: RLock, availability: Availability, devices_certain: Callable[[], bool]
+    ) -> None:
+        self._lock = lock
         self._now: Callable[[], float] = bus.clock.monotonic
         self._availability = availability
         # A fault on a device that may not be ours must not refuse work.
-        self.devices_certain: Callable[[], bool] = lambda: True
+        self._devices_certain = devices_certain
         self._failures = 0
         self._expiries: dict[Condition, float] = {}
         bus.consume(["request_completed"], self._on_success)
@@ -35,7 +39,8 @@ class FaultConditions:
         bus.consume(_DEVICE_CONDITIONS, self._on_device)
 
     def tick(self, now: float) -> None:
-        self._clear([name for name, expiry in list(self._expiries.items()) if now >= expiry])
+        with self._lock:
+            self._clear([name for name, expiry in self._expiries.items() if now >= expiry])
 
     def forget_device(self, device: str) -> None:
         self._set_device(device, None)
@@ -59,7 +64,7 @@ class FaultConditions:
 
     def _on_device(self, event: Event) -> None:
         current = _DEVICE_CONDITIONS[event.kind]
-        if current is not None and event.source == "nvml" and not self.devices_certain():
+        if current is not None and event.source == "nvml" and not self._devices_certain():
             current = "device_degraded"
         self._set_device(event.data["device"] or "", current)
 

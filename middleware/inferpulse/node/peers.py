@@ -1,18 +1,12 @@
-"""What a node's logic needs to know of its other worker processes, and to tell them."""
+"""What a worker process needs to know of the node's other workers, and to tell them."""
 
 from typing import NamedTuple
 
 import msgspec
 
+from inferpulse.admission.policy import Demand
 from inferpulse.events.state import RequestTotals
 from inferpulse.node.engine import Load
-
-
-class Demand(NamedTuple):
-    active: int = 0
-    queued: int = 0
-    # Workers whose first waiting request came earlier than the one asked about.
-    earlier: int = 0
 
 
 class PeerEngine(NamedTuple):
@@ -32,7 +26,7 @@ _NO_DEMAND = Demand()
 
 
 class Peers:
-    """As it stands, a process that is alone. Called under the bus's lock, so nothing may block."""
+    """The default, for a single worker: no peers. Called under the lock, so nothing may block."""
 
     def demand(self, waiting_since: float | None = None) -> Demand:
         return _NO_DEMAND
@@ -45,7 +39,7 @@ class Peers:
         """Those that the others have to themselves."""
         return []
 
-    def books(self) -> RequestTotals | None:
+    def totals(self) -> RequestTotals | None:
         """Of the whole node, this worker and dead ones included."""
         return None
 
@@ -53,5 +47,8 @@ class Peers:
         """The others that are alive."""
         return []
 
-    def requests_changed(self) -> None:
-        """One of this worker's was opened, queued, admitted or closed."""
+    def post_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
+        """This worker's slots and queue."""
+
+    def post_open_requests(self, count: int, *, draining: bool) -> None:
+        """The requests that this worker's app has not returned from."""

@@ -16,10 +16,7 @@ class StreamActivity(Enum):
 class OpenRequest(Protocol):
     """Its methods may be called from any thread."""
 
-    def flow(self, elapsed: float) -> StreamActivity:
+    def poll_activity(self, elapsed: float) -> StreamActivity:
         """What happened in the `elapsed` seconds since the last call."""
 
     def cut_off(self, reason: TimeoutReason) -> None: ...
-
-    def reconsider(self) -> None:
-        """The node began to refuse work: a request that still waits for a slot should leave."""

@@ -1,12 +1,11 @@
 """One plain sentence on where a request's time went. It says only what was observed."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 from inferpulse.events.codes import Reason
 from inferpulse.requests.record import Record
-from inferpulse.requests.sequence import Phase, Sequence, Stage
+from inferpulse.requests.sequence import Sequence, Stage
 
 # A wait or a pause is mentioned if it is at least this long, and this share of the whole.
 NOTABLE_S = 0.005
@@ -43,15 +42,15 @@ _REASONS: dict[Reason, str] = {
 }
 
 
-def explain(record: Record, phases: list[Phase], now: float) -> str:
-    total = (now if record.ended_at is None else record.ended_at) - record.received_at
+def explain(record: Record, now: float) -> str:
+    total = record.duration(now)
     # With several choices, the one that ended last is the one that the client waited for.
-    lead = max(record.sequences.values(), key=lambda s: s.ended_at or math.inf, default=None)
-    spent = _time_by_phase(phases, lead, now)
+    last = max(record.engine.sequences.values(), key=lambda s: s.ended_at or math.inf, default=None)
+    spent = record.phases.times(None, now) | (record.phases.times(last.index, now) if last else {})
     clauses = [
-        *_waiting(record, lead, spent, total),
-        *_computing(record, lead, spent),
-        *_interruptions(record, lead, spent, total),
+        *_waiting(record, last, spent, total),
+        *_computing(record, last, spent),
+        *_interruptions(record, last, spent, total),
     ]
     opening = _opening(record, total)
     return f"{opening}: {'; '.join(clauses)}." if clauses else f"{opening}."
@@ -74,56 +73,47 @@ def _opening(record: Record, total: float) -> str:
     return f"{record.outcome.replace('_', ' ').capitalize()} after {format_seconds(total)} ({why})"
 
 
-def _time_by_phase(phases: list[Phase], lead: Sequence | None, now: float) -> dict[str, float]:
-    spent = defaultdict(float, lead.spent if lead else {})
-    # The list of phases is capped, so a sequence's own sums are used for its finished ones.
-    current = [lead.phase] if lead and lead.phase else []
-    for phase in [phase for phase in phases if phase.index is None] + current:
-        spent[phase.name] += (now if phase.ended_at is None else phase.ended_at) - phase.started_at
-    return dict(spent)
-
-
 def _waiting(
-    record: Record, lead: Sequence | None, spent: dict[str, float], total: float
+    record: Record, last: Sequence | None, spent: dict[str, float], total: float
 ) -> Iterator[str]:
-    if record.handed_at is not None:
-        let_in_at = record.admission.started_at if record.admission else record.handed_at
-        if _notable(let_in_at - record.received_at, total):
-            yield f"uploaded for {format_seconds(let_in_at - record.received_at)}"
+    if record.http.admitted_at is not None:
+        upload = record.http.admitted_at - spent.get("admission", 0) - record.received_at
+        if _notable(upload, total):
+            yield f"uploaded for {format_seconds(upload)}"
     if "admission" in spent:
-        behind = _behind(record.admission_ahead)
+        behind = _behind(record.http.ahead)
         yield f"waited {format_seconds(spent['admission'])} for admission{behind}"
     if _notable(spent.get("tokenize", 0), total):
         yield f"tokenized for {format_seconds(spent['tokenize'])}"
-    if lead is not None and "queue" in spent:
+    if last is not None and "queue" in spent:
         never_left = len(spent.keys() - {"admission", "tokenize", "queue"}) == 0
         if never_left or _notable(spent["queue"], total):
-            behind = _behind(lead.ahead) or " in the engine's queue"
+            behind = _behind(last.ahead) or " in the engine's queue"
             yield f"waited {format_seconds(spent['queue'])}{behind}"
 
 
-def _computing(record: Record, lead: Sequence | None, spent: dict[str, float]) -> Iterator[str]:
-    if lead is not None and "prefill" in spent:
-        size = "the prompt" if lead.prompt_tokens is None else _count(lead.prompt_tokens, "token")
-        if lead.prompt_tokens is not None and lead.computed_tokens != lead.prompt_tokens:
+def _computing(record: Record, last: Sequence | None, spent: dict[str, float]) -> Iterator[str]:
+    if last is not None and "prefill" in spent:
+        size = "the prompt" if last.prompt_tokens is None else _count(last.prompt_tokens, "token")
+        if last.prompt_tokens is not None and last.computed_tokens != last.prompt_tokens:
             size = (
-                f"{lead.computed_tokens} of {size}" if lead.computed_tokens else f"part of {size}"
+                f"{last.computed_tokens} of {size}" if last.computed_tokens else f"part of {size}"
             )
-        cached = f" ({lead.cached_tokens} cached)" if lead.cached_tokens else ""
+        cached = f" ({last.cached_tokens} cached)" if last.cached_tokens else ""
         yield f"prefilled {size}{cached} in {format_seconds(spent['prefill'])}"
     elif "wait" in spent and "decode" in spent:
         yield f"waited {format_seconds(spent['wait'])} for the first token"
     elif "wait" in spent:
-        readable = record.stream and record.answer.unparsed is None
+        readable = record.http.stream and record.answer.unparsed is None
         yield "no first token" if readable else "the app's time is not broken down"
     if "decode" in spent:
         yield f"generated {_output(record)} in {format_seconds(spent['decode'])}"
 
 
 def _interruptions(
-    record: Record, lead: Sequence | None, spent: dict[str, float], total: float
+    record: Record, last: Sequence | None, spent: dict[str, float], total: float
 ) -> Iterator[str]:
-    preempted = [sequence for sequence in record.sequences.values() if sequence.preemptions]
+    preempted = [sequence for sequence in record.engine.sequences.values() if sequence.preemptions]
     if preempted:
         count = sum(sequence.preemptions for sequence in preempted)
         times = {1: "once", 2: "twice"}.get(count, f"{count} times")
@@ -131,14 +121,14 @@ def _interruptions(
         pressure = f" at {usage:.0%} KV use" if usage else ""
         cost = f", which cost {format_seconds(spent['preempted'])}" if "preempted" in spent else ""
         yield f"preempted {times}{pressure}{cost}"
-    elif _notable(record.client_blocked_s, total):
-        yield f"the client read slowly for about {format_seconds(record.client_blocked_s)}"
+    elif _notable(record.http.client_blocked_s, total):
+        yield f"the client read slowly for about {format_seconds(record.http.client_blocked_s)}"
     else:
-        gap = lead.longest_gap_s if lead else record.answer.longest_gap_s
+        gap = last.longest_gap_s if last else record.answer.longest_gap_s
         if gap >= NOTABLE_GAP_S and _notable(gap, total):
             yield f"the longest pause was {format_seconds(gap)}"
-    if lead is not None and lead.stage is Stage.DONE and lead.ended_at and record.ended_at:
-        tail = record.ended_at - lead.ended_at
+    if last is not None and last.stage is Stage.DONE and last.ended_at and record.ended_at:
+        tail = record.ended_at - last.ended_at
         if tail >= NOTABLE_GAP_S:
             yield f"the answer ended {format_seconds(tail)} after the engine was done"
 
@@ -146,7 +136,9 @@ def _interruptions(
 def _output(record: Record) -> str:
     if record.output_tokens is None:
         return _count(record.answer.chunks, "chunk")
-    several = f" for {len(record.sequences)} sequences" if len(record.sequences) > 1 else ""
+    several = (
+        f" for {len(record.engine.sequences)} sequences" if len(record.engine.sequences) > 1 else ""
+    )
     return _count(record.output_tokens, "token") + several
 
 

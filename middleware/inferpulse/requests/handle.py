@@ -1,19 +1,18 @@
 """The interface through which an engine reports on a request."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 from inferpulse.events.catalogue import check_emitted
+from inferpulse.events.codes import Source
 from inferpulse.events.payload import Kind
 from inferpulse.events.text import clean_text
-from inferpulse.requests import engine_reports as reports
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
+from inferpulse.requests.transitions import engine as reports
 
-# A connector goes on sending after the response has ended.
-_AFTER_OUTCOME = ("runtime_state_export_completed", "runtime_state_export_failed")
 _MAX_COUNT = 2**48
 
 
@@ -26,7 +25,7 @@ class Request:
     `invariant_protocol_violation`. After the outcome, and outside a request, reports do nothing.
     """
 
-    __slots__ = ("_record", "_store")
+    __slots__ = ("__weakref__", "_record", "_store")
 
     def __init__(self, record: Record | None = None, store: RequestStore | None = None) -> None:
         self._record = record
@@ -62,6 +61,10 @@ class Request:
         """The engine has no room. The error that follows counts as `rejected`, not `failed`."""
         self._report(reports.refused, "overloaded")
 
+    def unavailable(self) -> None:
+        """As `overloaded`, for an engine that is paused."""
+        self._report(reports.refused, "unavailable")
+
     def queued(self, ahead: int | None = None, *, index: int = 0, at: float | None = None) -> None:
         """The request waits in the engine, behind `ahead` unfinished ones."""
         self._report_counts(reports.queued, at, index or 0, ahead)
@@ -80,6 +83,27 @@ class Request:
         tier. Choices of one prompt pass the same `prompt_index`, so that it counts once."""
         counts = prompt_tokens, cached_tokens, external_tokens, prompt_index
         self._report_counts(reports.prefill_started, at, index or 0, *counts)
+
+    def prompt_counted(
+        self,
+        prompt_tokens: int | None = None,
+        cached_tokens: int | None = None,
+        *,
+        external_tokens: int | None = None,
+        prompt_index: int | None = None,
+        index: int = 0,
+    ) -> None:
+        """In place of `prefill_started`, for a queued sequence whose start is not known."""
+        counts = prompt_tokens, cached_tokens, external_tokens, prompt_index
+        self._report_counts(reports.prompt_counted, None, index or 0, *counts)
+
+    def media_started(self, items: int = 1, *, index: int = 0, at: float | None = None) -> None:
+        """Images or audio of the prompt are scheduled for encoding."""
+        self._report_counts(reports.media_started, at, index or 0, items or 0)
+
+    def media_completed(self, *, index: int = 0, at: float | None = None) -> None:
+        """They are encoded."""
+        self._report_counts(reports.media_completed, at, index or 0)
 
     def prefill_progress(
         self, computed_tokens: int, *, index: int = 0, at: float | None = None
@@ -116,18 +140,13 @@ class Request:
 
     def emit(self, kind: str, /, **data: Any) -> None:
         """As `Pulse.emit`, but the event belongs to this request and joins its timeline."""
-        checked = check_emitted(kind, data)
-        if self._record is None or self._store is None:
-            return
-        if kind in _AFTER_OUTCOME and self._record.outcome is not None:
-            self._store.bus.publish_data(*checked, "hook", self._record.id)
-        else:
-            self._report(self._emit_checked, *checked)
+        self._emit(*check_emitted(kind, data), "hook")
 
-    def _emit_checked(self, record: Record, at: float, kind: Kind, data: dict[str, Any]) -> None:
-        if self._store is not None:
-            record.latest_at = at
-            record.keep(self._store.bus.publish_data(kind, data, "hook", record.id, at), kind)
+    def _emit(
+        self, kind: Kind, data: dict[str, Any], source: Source, at: float | None = None
+    ) -> None:
+        if self._record is not None and self._store is not None:
+            self._store.emit(self._record, kind, data, source, at)
 
     def _report(self, transition: Callable[..., None], *args: Any, at: float | None = None) -> None:
         if self._record is not None and self._store is not None:
@@ -148,6 +167,19 @@ class Request:
             self._report(transition, *checked, *extra, at=at)
 
 
+def report_tokens(store: RequestStore, counts: Iterable[tuple[Request, int, int]]) -> None:
+    """Each is (request, index, tokens)."""
+    plain = []
+    for request, index, n in counts:
+        record = request._record
+        is_valid = type(n) is int and type(index) is int and 0 < n < _MAX_COUNT and index >= 0
+        if is_valid and record is not None and request._store is store:
+            plain.append((record, index, n))
+        else:
+            request.tokens(n, index=index)
+    store.add_tokens(plain)
+
+
 def _as_count(value: int) -> int:
     count = operator.index(value)
     if not 0 <= count < _MAX_COUNT:
@@ -163,14 +195,5 @@ def current_request() -> Request:
     """The handle of the request being served. Take it in the handler and pass it on: a context
     variable does not follow work into an executor or a batching task."""
     request = CURRENT.get(_OUTSIDE)
-    if request._record is not None:
-        request._record.handle_taken = True
+    request._report(reports.expect_reports)
     return request
-
-
-def served_record() -> tuple[Record, RequestStore] | None:
-    """For our own adapters, which know facts that the public reports do not cover."""
-    request = CURRENT.get(_OUTSIDE)
-    if request._record is None or request._store is None:
-        return None
-    return request._record, request._store

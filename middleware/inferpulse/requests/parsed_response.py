@@ -1,4 +1,4 @@
-"""What a response's bytes have said so far. Wire readers fill it in; the tracker reads it."""
+"""What a response's bytes have said so far. Its reader fills it in."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class ParsedResponse:
     first_chunk_at: float | None = None
     last_chunk_at: float = 0.0
     longest_gap_s: float = 0.0
-    # Other signs of life, keep-alives apart: bookkeeping frames, and bytes that we cannot read.
+    # All else but keep-alives: bookkeeping frames, and bytes that we cannot read.
     other_pieces: int = 0
 
     ended: bool = False

@@ -1,4 +1,4 @@
-"""Choosing requests by outcome, model, client and duration."""
+"""Choosing requests by id, outcome, model, client and duration."""
 
 import heapq
 from collections.abc import Iterable
@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from inferpulse.requests.record import Record
-from inferpulse.requests.timeline import duration_of
 
 
 class Search(msgspec.Struct):
+    ids: frozenset[str]
     outcomes: frozenset[str]
     model: str | None
     client_id: str | None
@@ -19,7 +19,7 @@ class Search(msgspec.Struct):
     limit: int
 
 
-class Found(msgspec.Struct, omit_defaults=True):
+class SearchResult(msgspec.Struct, omit_defaults=True):
     requests: list[dict[str, Any]]
     matched: int
     silent_workers: int = 0
@@ -30,14 +30,15 @@ def choose(records: Iterable[Record], search: Search, now: float) -> tuple[list[
     matching = [
         record
         for record in records
-        if (not search.outcomes or (record.outcome or "in_flight") in search.outcomes)
+        if (not search.ids or record.id in search.ids)
+        and (not search.outcomes or (record.outcome or "in_flight") in search.outcomes)
         and search.model in (None, record.model)
         and search.client_id in (None, record.client_id)
-        and duration_of(record, now) >= search.min_duration
+        and record.duration(now) >= search.min_duration
     ]
     chosen = heapq.nlargest(
         search.limit,
         matching,
-        lambda r: (duration_of(r, now) if search.slowest_first else 0, r.events[0].seq),
+        lambda r: (r.duration(now) if search.slowest_first else 0, r.events.kept[0].seq),
     )
     return chosen, len(matching)

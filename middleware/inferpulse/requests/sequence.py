@@ -1,4 +1,4 @@
-"""One choice or prompt inside an engine, and the order in which its reports may come."""
+"""One choice or prompt inside an engine."""
 
 from enum import Enum, auto
 
@@ -15,21 +15,6 @@ class Stage(Enum):
     DONE = auto()
 
 
-_BEFORE_PREFILL = (Stage.NEW, Stage.QUEUED)
-_RUNNING = (Stage.PREFILL, Stage.DECODE)
-_UNFINISHED = (*_BEFORE_PREFILL, *_RUNNING)
-
-# The stages in which each report may come. An engine may skip stages; all else is a violation.
-ALLOWED_IN: dict[str, tuple[Stage, ...]] = {
-    "queued": _BEFORE_PREFILL,
-    "prefill_started": _BEFORE_PREFILL,
-    "prefill_progress": (Stage.PREFILL,),
-    "preempted": _RUNNING,
-    "resumed": _RUNNING,
-    "tokens": _UNFINISHED,
-    "finished": _UNFINISHED,
-}
-
 # What engines call their endings, in our codes. `abort` and `error` are failures, not endings.
 ENDINGS: dict[str, tuple[FinishReason, StopCondition | None]] = {
     "stop": ("stop", None),
@@ -44,25 +29,16 @@ ENDINGS: dict[str, tuple[FinishReason, StopCondition | None]] = {
 }
 
 
-class Phase(msgspec.Struct, gc=False):
-    name: str
-    index: int | None
-    started_at: float
-    ended_at: float | None = None
-
-
 class Sequence(msgspec.Struct):
     index: int
     # Choices that answer the same prompt share this number, and count its tokens once.
     prompt: int
     stage: Stage = Stage.NEW
-    # The engine gave up on it. Its open phase ends with the request, whose outcome says how.
-    halted: bool = False
+    # The engine gave up on it. Its last event comes with the request's outcome, which says why.
+    aborted: bool = False
     # Set from a preemption until new work is done; the engine recomputes after it resumes.
     preempted: bool = False
     resumed: bool = False
-    phase: Phase | None = None
-    spent: dict[str, float] = msgspec.field(default_factory=dict)
 
     ahead: int | None = None
     preemptions: int = 0
@@ -72,7 +48,7 @@ class Sequence(msgspec.Struct):
     computed_tokens: int | None = None
     output_tokens: int = 0
     # The output count at which the context window is nearly used up; 0 once said, or unknown.
-    context_mark: int = 0
+    context_warning_at: int = 0
 
     first_token_at: float = 0.0
     last_token_at: float = 0.0
@@ -84,7 +60,7 @@ class Sequence(msgspec.Struct):
 
     @property
     def active(self) -> bool:
-        return self.stage is not Stage.DONE and not self.halted
+        return self.stage is not Stage.DONE and not self.aborted
 
     @property
     def time_per_token_s(self) -> float | None:

@@ -1,22 +1,28 @@
-"""The requests in flight and the recent ones, and the locked way to change them."""
+"""The one owner of requests' state: those in flight, and the recent ones."""
 
 import itertools
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVarTuple
+from collections.abc import Callable, Iterable
+from threading import RLock
+from typing import Any, TypeVarTuple
 
-from inferpulse.events.bus import Bus
-from inferpulse.events.codes import OUTCOMES, Operation, Outcome
-from inferpulse.requests import outcome, wire_reports
-from inferpulse.requests.parsed_response import ParsedResponse
+from inferpulse.events.codes import OUTCOMES, FailReason, Operation, Outcome, Source
+from inferpulse.events.payload import Kind
+from inferpulse.requests.phases import EventData, Phases
 from inferpulse.requests.record import Context, Record
+from inferpulse.requests.timeline import timeline_of
+from inferpulse.requests.transitions import ending, engine, http, publishing
+from inferpulse.requests.verdict import Verdict, judge_response
 
 # Each outcome has its own history, so a flood of refusals cannot push out the failures.
 HISTORY: dict[Outcome, int] = {**dict.fromkeys(OUTCOMES, 250), "completed": 1000}
 
 # A batch of hundreds of prompts is a large record, so fewer of those are kept.
 MEAN_WEIGHT = 64
+
+# A connector goes on sending after the response has ended.
+_KINDS_AFTER_OUTCOME = ("runtime_state_export_completed", "runtime_state_export_failed")
 
 Args = TypeVarTuple("Args")
 
@@ -35,31 +41,47 @@ class _History(deque[Record]):
 
 
 def _weight(record: Record) -> int:
-    return len(record.events) + len(record.sequences)
+    return len(record.events.kept) + len(record.engine.sequences)
 
 
 class RequestStore:
-    def __init__(self, bus: Bus, context: Context) -> None:
-        self.bus = bus
-        self.context = context
-        self.in_flight: dict[str, Record] = {}
-        self.on_settled: list[Callable[[Record], None]] = []
-        # Set while requests are traced. It takes the request's headers.
-        self.find_trace_parent: Callable[[Iterable[tuple[bytes, bytes]]], object] | None = None
+    """Its methods are safe from any thread. A record changes only in here, under the lock, and
+    never after its outcome."""
+
+    def __init__(self, context: Context, lock: RLock) -> None:
+        self._context = context
+        self._bus = context.bus
+        self._lock = lock
+        self._in_flight: dict[str, Record] = {}
         self._history = {name: _History(size) for name, size in HISTORY.items()}
+        self._on_ending: list[Callable[[Record], None]] = []
+        self._on_ended: list[Callable[[Record], None]] = []
         self._numbers = itertools.count(secrets.randbits(32))
 
-    def open(self, path: str, operation: Operation, client_id: str | None) -> Record:
-        bus = self.bus
+    @property
+    def coalesced_updates(self) -> int:
+        return self._context.coalesced
+
+    def on_ending(self, callback: Callable[[Record], None]) -> None:
+        """For a reader of events that needs the record: it is called before the outcome's event."""
+        self._on_ending.append(callback)
+
+    def on_ended(self, callback: Callable[[Record], None]) -> None:
+        """It is called under the lock, after the outcome's event, and must not block."""
+        self._on_ended.append(callback)
+
+    def open(
+        self, path: str, operation: Operation, client_id: str | None, trace_parent: object = None
+    ) -> Record:
+        bus, context = self._bus, self._context
         # An odd multiplier scatters the counter without repeats, so ids differ at a glance.
         request_id = f"{next(self._numbers) * 0x9E3779B97F4B & 0xFFFFFFFFFFFF:012x}{bus.instance}"
         now = bus.clock.monotonic()
-        record = Record(
-            self.context, request_id, path, operation, now, ParsedResponse(), [], [], {}, client_id
-        )
-        with bus.lock:
-            self.in_flight[request_id] = record
-            wire_reports.received(record)
+        phases = Phases(sees_scheduling=context.engine.facts.hooks != "api")
+        record = Record(context, request_id, path, operation, client_id, now, trace_parent, phases)
+        with self._lock:
+            self._in_flight[request_id] = record
+            http.received(record, now)
         return record
 
     def apply(
@@ -69,10 +91,10 @@ class RequestStore:
         *args: *Args,
         at: float | None = None,
     ) -> None:
-        """Run a transition, from any thread. After the outcome nothing changes a record."""
-        bus = self.bus
+        """Run one of `transitions`. `at` dates it back."""
+        bus = self._bus
         try:
-            with bus.lock:
+            with self._lock:
                 if record.outcome is None:
                     now = bus.clock.monotonic()
                     stamp = now if at is None else min(now, max(at, record.received_at))
@@ -80,42 +102,78 @@ class RequestStore:
         except Exception as error:
             bus.errors.record("tracker", error)
 
-    def settle(self, record: Record, verdict: outcome.Verdict | None = None) -> None:
-        """With no verdict, the answer has ended and is judged by what it held."""
+    def add_tokens(self, counts: Iterable[tuple[Record, int, int]]) -> None:
+        """(record, sequence, tokens) for a whole step, which pays for the lock and clock once."""
+        try:
+            with self._lock:
+                now = self._bus.clock.monotonic()
+                for record, index, count in counts:
+                    if record.outcome is None:
+                        engine.tokens(record, now, index, count)
+        except Exception as error:
+            self._bus.errors.record("tracker", error)
+
+    def emit(
+        self, record: Record, kind: Kind, data: EventData, source: Source, at: float | None = None
+    ) -> None:
+        """An event that belongs to the request and changes no state."""
+        with self._lock:
+            if record.outcome is None:
+                self.apply(record, publishing.emit_data, kind, data, source, at=at)
+            elif kind.name in _KINDS_AFTER_OUTCOME:
+                self._bus.publish_data(kind, data, source, record.id, at)
+
+    def end(self, record: Record, verdict: Verdict | None = None) -> None:
+        """With no verdict, the response has ended and is judged by what it held."""
         if record.outcome is None:
-            self.apply(record, self._settle, verdict)
+            self.apply(record, self._end, verdict)
+
+    def note_engine_death(self, reason: FailReason, error_type: str | None) -> None:
+        with self._lock:
+            for record in self.in_flight():
+                self.apply(record, engine.died, reason, error_type)
 
     def tick(self, now: float) -> None:
-        for record in list(self.in_flight.values()):
-            if now >= record.progress_due:
-                self.apply(record, wire_reports.time_passed)
+        for record in self.in_flight():
+            if now >= record.progress.due:
+                self.apply(record, http.time_passed)
 
     def engine_has_work(self) -> bool:
         """An engine that is driven by its stream rests while the client is not reading."""
-        with self.bus.lock:
-            records = (record for record in self.in_flight.values() if not record.client_blocked)
-            if not self.context.engine_seen:
-                return any(record.handed_at is not None for record in records)
-            return any(s.active for record in records for s in record.sequences.values())
+        with self._lock:
+            records = (r for r in self._in_flight.values() if not r.http.client_blocked)
+            if not self._context.engine.reports_requests:
+                return any(record.http.admitted_at is not None for record in records)
+            return any(record.engine.active for record in records)
+
+    def in_flight(self) -> list[Record]:
+        """Oldest first."""
+        with self._lock:
+            return list(self._in_flight.values())
+
+    def all(self) -> list[Record]:
+        with self._lock:
+            return list(itertools.chain(self._in_flight.values(), *self._history.values()))
 
     def find(self, any_id: str) -> Record | None:
         """By our id, else the newest request with that client id or response id."""
-        records = list(self.all())
+        records = self.all()
         ours = next((record for record in records if record.id == any_id), None)
         theirs = (r for r in records if any_id in (r.client_id, r.answer.response_id))
         return ours or max(theirs, key=lambda record: record.received_at, default=None)
 
-    def all(self) -> Iterator[Record]:
-        with self.bus.lock:
-            groups = [list(group) for group in (self.in_flight.values(), *self._history.values())]
-        return itertools.chain(*groups)
+    def timeline(self, record: Record, *, with_events: bool = True) -> dict[str, Any]:
+        with self._lock:
+            return timeline_of(record, self._bus.clock.monotonic(), with_events=with_events)
 
-    def _settle(self, record: Record, at: float, verdict: outcome.Verdict | None) -> None:
-        verdict = verdict or outcome.judge_answer(record)
-        del self.in_flight[record.id]
+    def _end(self, record: Record, at: float, verdict: Verdict | None) -> None:
+        verdict = verdict or judge_response(record)
+        del self._in_flight[record.id]
         try:
-            outcome.settle(record, at, verdict)
+            for notify in self._on_ending:
+                notify(record)
+            ending.end(record, at, verdict)
         finally:
             self._history[verdict.outcome].keep(record)
-        for notify in self.on_settled:
+        for notify in self._on_ended:
             notify(record)

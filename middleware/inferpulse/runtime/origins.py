@@ -55,6 +55,7 @@ class Origins(Generic[T]):
 
 
 def _module_being_imported() -> str | None:
+    """From the stack: neither the import system nor Ray has a public way to say."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back

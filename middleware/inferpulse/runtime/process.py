@@ -1,246 +1,190 @@
-"""The one place where the parts are wired together. There is one `Runtime` for each process."""
+"""The life of one process's parts: starting, serving or training, and the last flush."""
 
 import asyncio
+import atexit
+import math
 import os
 import time
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from inferpulse.config import Config, unknown_variables
-from inferpulse.devices.hardware import Hardware
-from inferpulse.events.bus import Bus
-from inferpulse.events.bus_monitor import BusMonitor
-from inferpulse.events.clock import Clock, Timer
-from inferpulse.events.event import SCHEMA_VERSION
-from inferpulse.events.internal_errors import InternalErrors
+from inferpulse.devices.diagnosis import Diagnosis
+from inferpulse.engines.engine import EngineParts
+from inferpulse.events.clock import Clock
 from inferpulse.events.kinds.node import NodeStarting
-from inferpulse.events.notices import Notices
-from inferpulse.events.state import State
-from inferpulse.export.console import Fields, serving_fields
-from inferpulse.export.exports import Exports
-from inferpulse.export.metrics.device import collect_devices
-from inferpulse.export.metrics.node import (
-    collect_node,
-    count_requests,
-    date_incidents,
-    exporters_up,
-)
-from inferpulse.export.metrics.request import RequestMetrics
+from inferpulse.export.console import summarize_node
+from inferpulse.export.exporter import ExportSources, Summary
 from inferpulse.export.metrics.series import Series
-from inferpulse.export.sources import Sources
-from inferpulse.export.state_view import (
-    describe_cache,
-    describe_hardware,
-    describe_node,
-    known_cache_counts,
-)
-from inferpulse.node.controller import Node
-from inferpulse.node.failures import FailureReporter
-from inferpulse.requests.record import Context
-from inferpulse.requests.store import RequestStore
-from inferpulse.storage.incidents import Incidents
+from inferpulse.runtime.common import CommonParts
+from inferpulse.runtime.several_workers import build_several_workers
+from inferpulse.runtime.single_worker import NodeParts, build_single_worker
 from inferpulse.version import __version__
 
-TICK_S = 0.25
+FAILED_START_WAIT_S = 2.0
+LOG_FLUSH_S = 0.5
 
 
-class Output(NamedTuple):
-    ended_tokens: int = 0
-    running_tokens: int = 0
-    # Ended requests that generated something, in a number of tokens that is not known.
-    uncounted_requests: int = 0
-
-
-class Runtime:
-    """Building one opens nothing. `start` begins the background work, and `stop` ends it."""
+class Runtime(CommonParts):
+    """Building one opens nothing. The parts that depend on the other workers are built by
+    `build_node`, since only a running server can say whether there are any."""
 
     def __init__(self, config: Config, clock: Clock) -> None:
-        self.config = config
-        self.clock = clock
+        super().__init__(config, clock, self._describe_for_incident)
         self.pid = os.getpid()
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.errors = InternalErrors(strict=config.strict)
-        self.bus = bus = Bus(clock, self.errors)
-        self.notices = Notices(bus)
-        self.state = State()
-        self.state.listen(bus)
-        self.metrics = RequestMetrics(bus)
-        context = Context(bus, config.progress_interval, self.metrics.inter_token.observe)
-        self.requests = RequestStore(bus, context)
-        self.hardware = Hardware(config, bus, self.notices)
-        self.failures = FailureReporter(bus, self.requests, self.hardware)
-        self.node = Node(config, bus, self.state, self.requests.engine_has_work)
-        self.node.fault_watch.devices_certain = lambda: self.hardware.gpus.certain
-        self.pipeline = BusMonitor(bus)
-        self.incidents = Incidents(
-            bus,
+        self.node_parts: NodeParts | None = None
+        self.engine_parts = EngineParts(
+            self.bus,
             self.notices,
+            self.engine,
             self.requests,
-            config.state_dir,
-            self._describe,
-            self.node.availability.holds,
+            self.failures,
+            config.engine_hooks,
+            lambda: self.node_parts is not None and self.node_parts.node.drain.stopping,
+            self._record_failed_start,
         )
-        # With several workers these two are replaced: one by this worker's share, one by the sum.
-        self.collect_for_export: Callable[[], list[Series]] = self.collect
-        self.output: Callable[[], Output] = self.own_output
-        windows = self.node.engine.windows
-        sources = Sources(self.requests, self.metrics, windows, lambda: self.collect_for_export())
-        self.exports = Exports(config, bus, sources)
-        # Called with the time, off the event loop. They must not block.
-        self.on_tick: list[Callable[[float], None]] = [
-            self.requests.tick,
-            self.hardware.tick,
-            self.node.tick,
-        ]
-        self.on_second: list[Callable[[], None]] = [
-            self.node.report_capacity,
-            self._note_energy,
-            self.incidents.update,
-            self.exports.report,
-            self._report_pipeline,
-        ]
-        self._collect_work: Callable[[], list[Series]] = self._collect_serving
-        self._serving = True
-        self._ticker: Timer | None = None
-        self._started_at = self._reported_at = clock.monotonic()
+        # For a server that sends no lifespan. By weak reference, so that this can be freed.
+        self._at_exit = partial(_flush_at_exit, weakref.ref(self))
 
     def start(self) -> None:
-        if self._ticker is None:
+        """The server is starting."""
+        if not self.ticker.started:
             self.bus.publish(NodeStarting(__version__), "node")
             self._start_background()
 
-    def open_exports(self) -> None:
-        """Once the app has started. Blocks for a moment."""
-        self.exports.open(self._console_fields, serving=True)
+    def build_node(self, supervisor_pid: int | None, ordinal: int) -> NodeParts:
+        """Call once. With a supervisor, it blocks while this process joins the other workers."""
+        parts = None
+        if supervisor_pid is not None:
+            with self.errors.guard("start_up"):
+                parts = self._join_workers(supervisor_pid, ordinal)
+        self.node_parts = parts = parts or build_single_worker(self)
+        self.availability.on_change(parts.node.health_changed)
+        self.ticker.each_tick(parts.node.tick)
+        self.ticker.each_second(parts.node.report_capacity, partial(self._note_output, parts))
+        return parts
+
+    def serve_on(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Async subscribers run there."""
+        self.loop = loop
+
+    def open_exporters(self, parts: NodeParts) -> None:
+        """Once the app has started. Blocks."""
+
+        def summarize() -> Summary:
+            if not self.hardware.reporting:
+                return Summary({}, {})
+            return summarize_node(msgspec.to_builtins(self.snapshot()), parts.output_tokens().ended)
+
+        self._open_exporters(parts.exported_series, summarize, serving=True)
 
     def start_job(
-        self, collect: Callable[[], list[Series]], describe: Callable[[], tuple[Fields, Fields]]
+        self, collect: Callable[[], list[Series]], summarize: Callable[[], Summary]
     ) -> None:
         """In place of `start`, for a process that serves nothing."""
-        self._collect_work, self._serving = collect, False
+        metrics = build_single_worker(self).metrics
         self._start_background()
         self.watch_hardware()
-        with self.errors.guard("start_up"):
-            self.exports.open(describe, serving=False)
+        self._open_exporters(
+            lambda: [*collect(), *metrics.collect_process()], summarize, serving=False
+        )
 
     def watch_hardware(self) -> None:
-        self.hardware.start(self.failures.process_killed)
+        self.hardware.start(self.engine.devices, self.failures.process_killed)
 
-    def set_reporting(self, reporting: bool) -> None:
-        """Whether this worker is the one that reads the devices. The caller holds the lock."""
-        if reporting != self.hardware.reporting:
-            for device in () if reporting else self.hardware.gpus.devices:
-                self.node.fault_watch.forget_device(device.identity.id)
-            self.hardware.set_reporting(reporting)
+    def snapshot(self) -> dict[str, Any]:
+        """What `/pulse/state` serves for this process."""
+        return self._node_parts_or_idle().view.snapshot()
+
+    def stop_serving(self) -> None:
+        self._node_parts_or_idle().node.stop()
+        self.stop_background()
+
+    def stop_background(self) -> None:
+        self.hardware.stop()
+        self.ticker.stop()
 
     def flush(self, timeout: float) -> None:
         """Blocks until what must outlive the process is written, for at most `timeout`."""
         deadline = time.monotonic() + timeout
+        atexit.unregister(self._at_exit)
         self.incidents.update()
-        self.exports.close(timeout)
+        self._close_outputs(timeout)
         self.incidents.flush(max(deadline - time.monotonic(), 0))
+        self.log.flush(min(max(deadline - time.monotonic(), 0), LOG_FLUSH_S))
 
-    def stop(self) -> None:
-        if self._serving:
-            self.node.stop()
-        self.hardware.stop()
-        if self._ticker is not None:
-            self._ticker.cancel()
+    def _join_workers(self, supervisor_pid: int, ordinal: int) -> NodeParts | None:
+        try:
+            return build_several_workers(self, supervisor_pid, ordinal)
+        except OSError as error:
+            message = f"this worker cannot join the others, and is a node of its own: {error}"
+            self.notices.warn("workers", message, "node")
+            return None
 
-    def describe_engine(self, **facts: Any) -> None:
-        known = self.node.engine.facts
-        for name, value in facts.items():
-            if value is not None:
-                setattr(known, name, value)
-        self.metrics.provider = known.name or "unknown"
-        context = self.requests.context
-        context.context_tokens, context.block_size = known.context_tokens, known.block_size
-
-    def cache_counts(self) -> dict[str, int | None]:
-        return known_cache_counts(self.node, self.state, self.requests.context.engine_seen)
-
-    def own_output(self) -> Output:
-        with self.bus.lock:
-            running = sum(record.engine_tokens for record in self.requests.in_flight.values())
-            return Output(self.metrics.output_tokens, running, self.metrics.uncounted_requests)
-
-    def collect(self) -> list[Series]:
-        with self.bus.lock:
-            hardware = self.hardware
-            return [
-                *self._collect_work(),
-                exporters_up(dict(self.exports.health.working)),
-                *collect_devices(
-                    hardware.gpus.devices, hardware.host.last, hardware.energy_per_token
-                ),
-            ]
-
-    def snapshot(self) -> dict[str, Any]:
-        """What `/pulse/state` serves."""
-        with self.bus.lock:
-            now = self.clock.monotonic()
-            return {
-                "v": SCHEMA_VERSION,
-                "version": __version__,
-                "instance": self.bus.instance,
-                "time": self.bus.unix_time(now),
-                **describe_node(self.node, self.state, now - self._started_at),
-                "cache": describe_cache(self.node, self.cache_counts()),
-                **describe_hardware(self.hardware),
-                "incidents": list(reversed(self.incidents.listed.values())),
-                "exporters": dict(self.exports.health.working),
-                "events": self.pipeline.snapshot(),
-            }
+    def _node_parts_or_idle(self) -> NodeParts:
+        """A process that has not begun to serve is a node with no requests and no peers."""
+        return self.node_parts or build_single_worker(self)
 
     def _start_background(self) -> None:
-        self._started_at = self.clock.monotonic()
         for name, message in unknown_variables().items():
             self.notices.warn(f"unknown_setting:{name[:64]}", message, "node")
-        self.exports.start_journal()
-        self._ticker = self.clock.repeat(TICK_S, self._tick)
+        if self.journal is not None:
+            self.journal.start()
+        atexit.register(self._at_exit)
+        self.ticker.start()
 
-    def _collect_serving(self) -> list[Series]:
-        return [
-            *count_requests(self.state.books()),
-            *self.metrics.collect(),
-            *collect_node(self.node, self.cache_counts(), self.pipeline),
-            date_incidents(self.incidents.listed.values()),
-        ]
+    def _open_exporters(
+        self,
+        collect: Callable[[], list[Series]],
+        summarize: Callable[[], Summary],
+        *,
+        serving: bool,
+    ) -> None:
+        sources = ExportSources(
+            self.config,
+            self.bus,
+            self.exporter_health,
+            self.requests,
+            self.request_metrics,
+            self.step_windows,
+            collect,
+            summarize,
+            serving,
+        )
+        self.exporters.open(sources)
 
-    def _console_fields(self) -> tuple[Fields, Fields]:
-        if not self.hardware.reporting:
-            return {}, {}
-        return serving_fields(msgspec.to_builtins(self.snapshot()), self.output().ended_tokens)
+    def _close_outputs(self, timeout: float) -> None:
+        deadline = time.monotonic() + min(timeout, self.config.export.export_timeout)
+        if self.journal is not None:
+            self.journal.close()
+        self.exporters.close(deadline)
+        if self.journal is not None:
+            self.journal.join(max(deadline - time.monotonic(), 0))
 
-    def _describe(self) -> dict[str, Any]:
+    def _note_output(self, parts: NodeParts) -> None:
+        if self.hardware.reporting and self.hardware.gpus.devices:
+            ended, running, uncounted = parts.output_tokens()
+            self.hardware.note_output(ended + running, uncounted)
+
+    def _describe_for_incident(self) -> dict[str, Any]:
         state = self.snapshot()
         del state["incidents"]
         return {"state": state, "device_history": self.hardware.history()}
 
-    def _note_energy(self) -> None:
-        if self.hardware.reporting and self.hardware.gpus.devices:
-            with self.bus.lock:
-                ended, running, uncounted = self.output()
-                self.hardware.note_output(ended + running, uncounted)
+    def _record_failed_start(self, diagnosis: Diagnosis) -> None:
+        self.hardware.host.read_pressure()
+        self.watch_hardware()
+        self.hardware.gpus.first_round.wait(FAILED_START_WAIT_S)
+        self.failures.startup_failed(diagnosis, "engine")
+        self.hardware.stop()
+        self.flush(FAILED_START_WAIT_S)
 
-    def _tick(self) -> None:
-        now = self.clock.monotonic()
-        self.bus.follow_wall_clock()
-        for step in self.on_tick:
-            self._run_guarded(step, now)
-        if now - self._reported_at >= 1:
-            for report in self.on_second:
-                self._run_guarded(report)
-            self._reported_at = self.clock.monotonic()
 
-    def _run_guarded(self, work: Callable[..., None], *args: float) -> None:
-        try:
-            work(*args)
-        except Exception as error:
-            self.errors.note("tick", error)
-
-    def _report_pipeline(self) -> None:
-        self.pipeline.coalesced = self.requests.context.coalesced
-        self.pipeline.report()
+def _flush_at_exit(reference: weakref.ref[Runtime]) -> None:
+    if (runtime := reference()) is not None and runtime.pid == os.getpid():
+        runtime._close_outputs(math.inf)

@@ -1,6 +1,7 @@
 """Engine steps as aggregates over N steps: a record of each would cost more than the step."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_WINDOWS = 64
@@ -30,22 +31,30 @@ class StepWindow(NamedTuple):
 
 class StepWindows:
     def __init__(self, size: int) -> None:
-        # Set by a reader, who takes windows from the left. Until then nothing is added up.
-        self.wanted = False
-        self.closed: deque[StepWindow] = deque(maxlen=MAX_WINDOWS)
+        self.enabled = False
+        self._closed: deque[StepWindow] = deque(maxlen=MAX_WINDOWS)
         self._size = size
         self._steps = self._running_sum = self._running_steps = 0
         self._times: StepTimes | None = None
 
-    def add(self, now: float, steps: int, times: StepTimes | None, running: int | None) -> None:
+    def enable(self) -> None:
+        """Until there is a reader, nothing is added up."""
+        self.enabled = True
+
+    def take_closed(self) -> list[StepWindow]:
+        return [self._closed.popleft() for _ in range(len(self._closed))]
+
+    def add(self, now: float, steps: int, durations: Sequence[float], running: int | None) -> None:
         """Steps come in batches, so a window closes at the first report that fills it."""
         self._steps += steps
-        self._times = self._times if times is None else times.plus(self._times)
+        if durations:
+            times = StepTimes(len(durations), sum(durations), min(durations), max(durations))
+            self._times = times.plus(self._times)
         if running is not None:
             self._running_sum += running * steps
             self._running_steps += steps
         if self._steps >= self._size:
             running_mean = self._running_sum / self._running_steps if self._running_steps else None
-            self.closed.append(StepWindow(now, self._steps, self._times, running_mean))
+            self._closed.append(StepWindow(now, self._steps, self._times, running_mean))
             self._steps = self._running_sum = self._running_steps = 0
             self._times = None

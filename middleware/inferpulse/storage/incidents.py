@@ -20,7 +20,6 @@ from inferpulse.events.event import Event
 from inferpulse.events.notices import Notices
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
-from inferpulse.requests.timeline import timeline_of
 from inferpulse.storage.incident_files import MAX_INCIDENTS, IncidentFolder, read_incident
 from inferpulse.storage.incident_summary import CAUSES, leading_trigger, summarize
 from inferpulse.storage.saved_files import FormatError
@@ -59,6 +58,7 @@ class Incidents:
     def __init__(
         self,
         bus: Bus,
+        lock: threading.RLock,
         notices: Notices,
         store: RequestStore,
         state_dir: Path | None,
@@ -68,6 +68,7 @@ class Incidents:
         # By id: those on disk at start-up, and ours.
         self.listed: dict[str, dict[str, Any]] = {}
         self._bus = bus
+        self._lock = lock
         self._notices = notices
         self._store = store
         self._state_dir = state_dir
@@ -85,7 +86,7 @@ class Incidents:
             folder = IncidentFolder(self._state_dir)
         except OSError:
             return  # writing one would say why
-        unreported, news = folder.take_unreported(), []
+        unreported, unreported_entries = folder.take_unreported(), []
         for path in folder.files():
             try:
                 incident = read_incident(path)
@@ -93,22 +94,26 @@ class Incidents:
             except (OSError, FormatError, KeyError):
                 continue
             if path in unreported and incident.get("instance") != self._bus.instance:
-                news.append(entry)
-        if news:
-            more = f" ({len(news) - 1} more are beside it)" if len(news) > 1 else ""
-            summary, where = news[-1]["summary"], news[-1]["path"]
+                unreported_entries.append(entry)
+        if unreported_entries:
+            more = (
+                f" ({len(unreported_entries) - 1} more are beside it)"
+                if len(unreported_entries) > 1
+                else ""
+            )
+            summary, where = unreported_entries[-1]["summary"], unreported_entries[-1]["path"]
             message = f"an earlier run had an incident: {summary} See {where}{more}"
             self._notices.warn("previous_incident", message, "node")
 
-    def adopt(self, entries: Iterable[dict[str, Any]]) -> None:
+    def add_from_peers(self, entries: Iterable[dict[str, Any]]) -> None:
         """List what other workers have written."""
         theirs = {e["id"]: e for e in entries if not e["id"].endswith(self._bus.instance)}
-        with self._bus.lock:
+        with self._lock:
             self.listed = _newest({**self.listed, **theirs})
 
     def update(self) -> None:
-        """Write what has changed, such as the outcomes of the requests that were struck."""
-        with self._bus.lock:
+        """Write what has changed, such as the outcomes of the requests that were in flight."""
+        with self._lock:
             now = self._bus.clock.monotonic()
             self._recent = [
                 incident
@@ -144,21 +149,22 @@ class Incidents:
         now = self._bus.clock.monotonic()
         if not self._recent or now - self._recent[-1].opened_at >= MERGE_WINDOW_S:
             stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(event.time))
-            context = {**self._describe_node(), "events": self._bus.replay()[0][-MAX_EVENTS:]}
+            context = {**self._describe_node(), "events": self._bus.replay().events[-MAX_EVENTS:]}
             self._recent.append(_Incident(f"{stamp}-{self._bus.instance}", now, context))
         incident = self._recent[-1]
         kinds = {trigger.kind for trigger in incident.triggers}
         if len(incident.triggers) >= MAX_TRIGGERS and event.kind in kinds:
             return
         incident.triggers.append(event)
-        incident.in_flight = max(incident.in_flight, len(self._store.in_flight))
-        fresh = (item for item in self._store.in_flight.items() if item[0] not in incident.records)
+        in_flight = self._store.in_flight()
+        incident.in_flight = max(incident.in_flight, len(in_flight))
+        fresh = ((record.id, record) for record in in_flight if record.id not in incident.records)
         incident.records.update(list(itertools.islice(fresh, MAX_REQUESTS - len(incident.records))))
         self.update()
 
     def _write_all(self) -> None:
         while True:
-            with self._bus.lock:
+            with self._lock:
                 incident = next((i for i in self._recent if i.written != i.revision), None)
                 if incident is None:
                     self._writer = None
@@ -187,7 +193,7 @@ class Incidents:
             "pid": os.getpid(),
             "triggers": triggers,
             "in_flight": incident.in_flight,
-            "requests": [timeline_of(record, self._bus) for record in records],
+            "requests": [self._store.timeline(record) for record in records],
             **incident.context,
         }
         self._list(content, IncidentFolder(self._state_dir).write(content))
@@ -195,7 +201,7 @@ class Incidents:
 
     def _list(self, incident: dict[str, Any], path: Path) -> dict[str, Any]:
         entry = {**{name: incident[name] for name in _LISTED_FIELDS}, "path": str(path)}
-        with self._bus.lock:
+        with self._lock:
             self.listed = _newest({**self.listed, str(entry["id"]): entry})
         return entry
 

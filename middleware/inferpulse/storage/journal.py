@@ -17,7 +17,7 @@ from inferpulse.events.event import SCHEMA_VERSION, Event
 from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.subscription import QUEUE_LIMIT, Subscription
 from inferpulse.requests.record import Record
-from inferpulse.requests.timeline import timeline_of
+from inferpulse.requests.store import RequestStore
 
 NAME = "journal"
 FILES = 8
@@ -26,26 +26,24 @@ RETRY_S = 1.0
 
 
 class Journal:
-    def __init__(self, bus: Bus, health: ExporterHealth, folder: Path, max_bytes: int) -> None:
+    def __init__(
+        self, bus: Bus, health: ExporterHealth, store: RequestStore, folder: Path, max_bytes: int
+    ) -> None:
         self._bus = bus
         self._health = health
+        self._store = store
         self._files = _Files(folder, max_bytes, bus.instance)
         self._ready = threading.Event()
         self._closing = threading.Event()
         self._ended: OrderedDict[str, Record] = OrderedDict()
+        self._ended_lock = threading.Lock()
         self._subscription = Subscription(NAME, self._ready.set, internal=True)
         self._thread = threading.Thread(target=self._run, name="inferpulse-journal", daemon=True)
-        bus.attach(self._subscription)
+        bus.subscribe(self._subscription)
+        store.on_ending(self._keep_record)
 
     def start(self) -> None:
         self._thread.start()
-
-    def request_ended(self, record: Record) -> None:
-        """Its timeline joins its outcome's line. The caller holds the bus's lock."""
-        self._ended[record.id] = record
-        # A request has at least two events, so no more than this can be waiting.
-        if len(self._ended) > QUEUE_LIMIT // 2:
-            self._ended.popitem(last=False)
 
     def close(self) -> None:
         self._closing.set()
@@ -54,6 +52,14 @@ class Journal:
     def join(self, timeout: float) -> None:
         if self._thread.is_alive():
             self._thread.join(timeout)
+
+    def _keep_record(self, record: Record) -> None:
+        """Its timeline joins its outcome's line."""
+        with self._ended_lock:
+            self._ended[record.id] = record
+            # A request has at least two events, so no more than this can be waiting.
+            if len(self._ended) > QUEUE_LIMIT // 2:
+                self._ended.popitem(last=False)
 
     def _run(self) -> None:
         try:
@@ -76,12 +82,12 @@ class Journal:
     def _line(self, event: Event) -> bytes:
         line: object = event
         if event.kind in OUTCOME_KINDS:
-            with self._bus.lock:
+            with self._ended_lock:
                 record = self._ended.pop(event.request_id or "", None)
             if record is not None:
                 line = {
                     **asdict(event),
-                    "timeline": timeline_of(record, self._bus, with_events=False),
+                    "timeline": self._store.timeline(record, with_events=False),
                 }
         return msgspec.json.encode(line) + b"\n"
 

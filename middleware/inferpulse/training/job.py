@@ -82,6 +82,7 @@ class Job:
         self._samples: int | None = 0
         self._training_s = 0.0
         self._saves = 0
+        self._saves_lock = threading.Lock()
         self._sync_saves = Window()
         self.configure(
             global_batch_size=global_batch_size,
@@ -241,7 +242,7 @@ class Job:
         )
 
         def report() -> None:
-            with telemetry.runtime.bus.lock:
+            with self._saves_lock:
                 self._saves += 1
                 counted = replace(success, save_checkpoint_success_count=self._saves)
                 telemetry.emit(

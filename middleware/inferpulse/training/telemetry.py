@@ -1,12 +1,13 @@
-"""A job's tie to the pipeline: its runtime, its stack of open spans, and its series."""
+"""What a job reports through: its runtime, its stack of open spans, and its series."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from inferpulse.devices.nvidia.selection import DeviceSelection, parse_visible
+from inferpulse.devices.nvidia.selection import visible_devices
 from inferpulse.events.payload import Payload
-from inferpulse.export.console import Fields, gpu_fields
+from inferpulse.export.console import gpu_fields
+from inferpulse.export.exporter import Summary
 from inferpulse.export.metrics.series import Metric, Series, known
 from inferpulse.pulse import Pulse
 
@@ -41,18 +42,19 @@ class Telemetry:
         self._pulse = pulse
         self._reports = reports
         self._open: list[OpenSpan] = []
-        self.runtime.hardware.assigned = _own_device()
-        self.runtime.start_job(self._collect, self._describe)
+        if (device := _own_device()) is not None:
+            pulse.engine.set_devices(device)
+        self.runtime.start_job(self._collect, self._summarize)
 
     def begin(self, name: str, at: float | None = None, **attributes: Any) -> OpenSpan:
-        span, otlp = OpenSpan(name), self.runtime.exports.otlp
-        if self._reports and otlp is not None and otlp.traces is not None:
+        span, tracing = OpenSpan(name), self.runtime.exporters.tracing
+        if self._reports and tracing is not None:
             from opentelemetry import trace
 
             from inferpulse.export.otlp.attributes import flatten
 
             parent = trace.set_span_in_context(self._open[-1].exported) if self._open else None
-            tracer, start = otlp.traces.tracer, self._nanoseconds(at)
+            tracer, start = tracing.tracer, self._nanoseconds(at)
             span.exported = tracer.start_span(
                 name, parent, attributes=flatten(attributes), start_time=start
             )
@@ -75,35 +77,37 @@ class Telemetry:
     def emit(self, payload: Payload, *span_names: str) -> None:
         """On the innermost open span with one of these names. From any thread."""
         event = self.runtime.bus.publish(payload, "training") if self._reports else None
-        home = next((span for span in reversed(list(self._open)) if span.name in span_names), None)
-        if event is not None and home is not None and home.exported is not None:
+        target = next(
+            (span for span in reversed(list(self._open)) if span.name in span_names), None
+        )
+        if event is not None and target is not None and target.exported is not None:
             from inferpulse.export.otlp.attributes import flatten, nanoseconds
 
-            home.exported.add_event(event.kind, flatten(event.data), nanoseconds(event.time))
+            target.exported.add_event(event.kind, flatten(event.data), nanoseconds(event.time))
 
     def add_samples(self, count: int) -> None:
-        if (otlp := self.runtime.exports.otlp) is not None:
-            otlp.add_samples(count if self._reports else 0)
+        self.runtime.exporters.add_samples(count if self._reports else 0)
 
     def close(self) -> None:
         timeout = self.runtime.config.export.export_timeout
-        self.runtime.stop()
+        self.runtime.stop_background()
         self.runtime.flush(timeout)
-        self._pulse._retire(self.runtime, 0.5)
+        self._pulse._close_runtime(self.runtime, 0.5)
 
     def _collect(self) -> list[Series]:
         if not self._reports:
             return []
         return [known(ITERATIONS, {(): self.iterations}), known(VALUES, dict(self.last_values))]
 
-    def _describe(self) -> tuple[Fields, Fields]:
+    def _summarize(self) -> Summary:
         if not self._reports:
-            return {}, {}
+            return Summary({}, {})
         values = {
             name if loop == "training" else f"{loop}.{name}": value
             for (loop, name), value in dict(self.last_values).items()
         }
-        return {"iterations": self.iterations}, {**values, **gpu_fields(self.runtime.snapshot())}
+        readings = {**values, **gpu_fields(self.runtime.snapshot())}
+        return Summary({"iterations": self.iterations}, readings)
 
     def _nanoseconds(self, at: float | None) -> int:
         return int(
@@ -111,12 +115,12 @@ class Telemetry:
         )
 
 
-def _own_device() -> DeviceSelection | None:
+def _own_device() -> tuple[str, ...] | None:
     """Under a launcher, each process has the one GPU that its local rank names."""
     local_rank = os.environ.get("LOCAL_RANK", "").strip()
     if not local_rank.isdecimal():
         return None
-    visible = parse_visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    visible = visible_devices()
     if visible is None:
-        return DeviceSelection((local_rank,))
-    return DeviceSelection(visible[int(local_rank) :][:1] or visible)
+        return (local_rank,)
+    return visible[int(local_rank) :][:1] or visible

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from inferpulse.events.codes import FinishReason, StopCondition
+from inferpulse.events.codes import FinishReason, Operation, StopCondition
 from inferpulse.events.text import clean_text
 from inferpulse.requests.parsed_response import ParsedResponse
 
@@ -14,7 +14,7 @@ Json = dict[str, Any]
 Ending = tuple[FinishReason, StopCondition | None]
 
 _CONTEXT_ERRORS = ("context_length_exceeded", "exceed_context_size_error")
-LENGTH_PARAMETERS = ("input_tokens", "input_text")
+_LENGTH_PARAMETERS = ("input_tokens", "input_text")
 
 
 class Problem(NamedTuple):
@@ -25,12 +25,38 @@ class Problem(NamedTuple):
     message: str
 
 
+class Route(NamedTuple):
+    dialect: "Dialect"
+    operation: Operation
+    always_streams: bool = False
+
+    def streams(self, asked: bool | None) -> bool | None:
+        """Whether the response will stream, given the request's `stream` field."""
+        if self.operation == "embeddings":
+            return None
+        return self.always_streams or (self.dialect.streams_by_default and asked is None) or asked
+
+
 class Dialect(ABC):
+    # Its POST routes. These are tracked under any prefix, so that mounted apps work.
+    paths: ClassVar[dict[str, Operation]] = {}
+    # These are words that other routes end in too (`/reports/generate`), so only at the root.
+    root_paths: ClassVar[dict[str, Operation]] = {}
+    # Those of either kind that stream whatever the request says.
+    streaming_paths: ClassVar[tuple[str, ...]] = ()
+    # When a response is not in its route's dialect, the others are tried, lowest first.
+    recognition_order: ClassVar[int] = 100
     # After the first token, only a frame that matches this is parsed. It must match every frame
     # that holds an ending, usage, an error or a keep-alive; matching more only costs time.
     # Quotes inside JSON strings are escaped, so generated text cannot pose as a key.
     notable: ClassVar[re.Pattern[bytes]]
     streams_by_default: ClassVar[bool] = False
+
+    def routes(self, paths: dict[str, Operation]) -> dict[str, Route]:
+        return {
+            path: Route(self, operation, path in self.streaming_paths)
+            for path, operation in paths.items()
+        }
 
     @abstractmethod
     def recognises(self, message: Json) -> bool:
@@ -57,7 +83,7 @@ def read_error(error: object, answer: ParsedResponse) -> None:
     answer.context_exhausted = (
         details.get("code") in _CONTEXT_ERRORS
         or details.get("type") in _CONTEXT_ERRORS
-        or details.get("param") in LENGTH_PARAMETERS
+        or details.get("param") in _LENGTH_PARAMETERS
     )
 
 

@@ -8,8 +8,8 @@ import msgspec
 from inferpulse.events.codes import Unparsed
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect, Json, Problem, read_error
+from inferpulse.wire.dialects import DIALECTS
 from inferpulse.wire.framing import MAX_FRAME_BYTES, Frame, Framer, SseFramer
-from inferpulse.wire.routes import DIALECTS
 
 MAX_BODY_BYTES = 1024 * 1024
 

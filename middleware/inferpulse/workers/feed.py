@@ -11,38 +11,44 @@ from inferpulse.events.catalogue import find_kind
 from inferpulse.events.event import Event
 from inferpulse.events.feed import Feed, FeedOptions
 from inferpulse.workers import rpc
-from inferpulse.workers.peer_server import BEAT_S, Member, is_quiet
+from inferpulse.workers.membership import HEARTBEAT_S, Membership, is_quiet
+from inferpulse.workers.peer_server import PeerServer
 from inferpulse.workers.relay import Batch
 
 # For the relays to read what is already in their sockets.
 LAST_READ_S = 0.05
 
 
-class NodeFeed(Feed):
+class MultiWorkerFeed(Feed):
     """A position names the node, and then how far the reader has come with each worker."""
 
     def __init__(
-        self, bus: Bus, member: Member, name: str, options: FeedOptions, wake: Callable[[], object]
+        self,
+        bus: Bus,
+        membership: Membership,
+        server: PeerServer,
+        name: str,
+        options: FeedOptions,
+        wake: Callable[[], object],
     ) -> None:
         super().__init__(bus, name, options, wake)
-        # The relays fill it. It is on the bus only so that its losses are reported.
-        self.subscription.accepts = lambda event: False
-        self._member = member
+        self._membership = membership
+        self._server = server
         self._wake = wake
         self._position: dict[str, int] = {}
         self._relays: dict[str, asyncio.Task[None]] = {}
         self._departed: list[str] = []
         # While opening: the past, from each worker that has answered.
-        self._kept: list[list[Event]] | None = []
+        self._replayed: list[list[Event]] | None = []
         self._watcher: asyncio.Task[None] | None = None
 
     async def open(self) -> list[Event]:
-        member, options = self._member, self._options
-        self._bus.attach(self.subscription)
-        await member.sync()
-        rows = {row.instance_id: row for row in member.table.taken().values()}
+        membership, options = self._membership, self._options
+        self._bus.subscribe(self.subscription)
+        await self._server.sync()
+        rows = {row.instance_id: row for row in membership.table.taken().values()}
         resumed = dict(options.position or {})
-        if resumed and resumed.pop(member.node_id, None) is None:
+        if resumed and resumed.pop(membership.node_id, None) is None:
             self._gaps.append("restarted")
             resumed = {}
         elif resumed.keys() - rows.keys():
@@ -55,13 +61,13 @@ class NodeFeed(Feed):
         if begun := [first for name, first in self._start_relays().items() if name not in quiet]:
             await asyncio.wait(begun, timeout=rpc.TIMEOUT_S)
         self._watcher = asyncio.create_task(self._watch())
-        kept, self._kept = self._kept or [], None
-        return list(heapq.merge(*kept, key=attrgetter("time")))
+        replayed, self._replayed = self._replayed or [], None
+        return list(heapq.merge(*replayed, key=attrgetter("time")))
 
     def id_after(self, event: Event) -> bytes:
         self._position[event.instance] = event.seq
         parts = (f"{name}-{seq}" for name, seq in self._position.items())
-        return f"{self._member.node_id}-0.{'.'.join(parts)}".encode()
+        return f"{self._membership.node_id}-0.{'.'.join(parts)}".encode()
 
     def take_gaps(self) -> list[str]:
         while self._departed and not self.subscription.fullness:
@@ -69,7 +75,7 @@ class NodeFeed(Feed):
         return super().take_gaps()
 
     async def catch_up(self) -> None:
-        await self._member.sync()
+        await self._server.sync()
         await asyncio.sleep(LAST_READ_S)
 
     def close(self) -> None:
@@ -79,12 +85,12 @@ class NodeFeed(Feed):
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(BEAT_S)
+            await asyncio.sleep(HEARTBEAT_S)
             self._start_relays()
 
     def _start_relays(self) -> dict[str, asyncio.Future[None]]:
         """For each new one, a future that is done once its first batch is in."""
-        joined = {row.instance_id: n for n, row in self._member.table.taken().items()}
+        joined = {row.instance_id: n for n, row in self._membership.table.taken().items()}
         for name in [n for n, task in self._relays.items() if task.done() and n not in joined]:
             del self._relays[name]
         begun = {}
@@ -94,7 +100,7 @@ class NodeFeed(Feed):
         return begun
 
     async def _relay(self, instance: str, number: int, begun: asyncio.Future[None]) -> None:
-        table = self._member.table
+        table = self._membership.table
         row, after = table.used()[number], self._position.setdefault(instance, 0)
         follow = rpc.Follow(instance, after, self._options.only, row is table.own)
         whole = False
@@ -109,7 +115,7 @@ class NodeFeed(Feed):
                         if not begun.done():
                             begun.set_result(None)
             if not whole:
-                await asyncio.sleep(BEAT_S)
+                await asyncio.sleep(HEARTBEAT_S)
         if not whole:
             self._gaps.append("worker_gone")
         self._departed.append(instance)
@@ -117,13 +123,16 @@ class NodeFeed(Feed):
 
     def _take(self, batch: Batch, *, is_first: bool) -> None:
         subscription = self.subscription
-        if batch.forgotten and "expired" not in self._gaps:
+        if batch.expired and "expired" not in self._gaps:
             self._gaps.append("expired")
             self._wake()
-        if is_first and self._kept is not None:
-            self._kept.append(batch.events)
+        if is_first and self._replayed is not None:
+            self._replayed.append(batch.events)
             return
-        with self._bus.lock:
-            subscription.lost += batch.lost
-            for event in batch.events:
-                subscription.put(event, find_kind(event.kind))
+        subscription.count_upstream_losses(batch.lost)
+        for event in batch.events:
+            subscription.put(event, find_kind(event.kind))
+
+    def _accepts(self, event: Event) -> bool:
+        """The relays fill the subscription. It is on the bus only to have its losses reported."""
+        return False

@@ -9,18 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from inferpulse.storage.state_dir import is_open_to_others
-from inferpulse.workers.supervisor import process_key
+from inferpulse.workers.processes import process_key
 
 # A socket's whole path must fit in 104 bytes on some systems.
 MAX_PATH_BYTES = 92
-SWEEP_AFTER_S = 60.0
+REMOVE_AFTER_S = 60.0
 
 
 class NodeFolder:
     def __init__(self, supervisor: int, variant: str) -> None:
         """`variant` keeps apart the nodes of one supervisor. Raises `OSError` with the cause."""
         self.path = _create(f"{process_key(supervisor)}-{variant}")
-        # Held while we live: it keeps away both our own sweep and systemd's.
+        # Held while we live: it stops both our own clean-up and systemd's from removing the folder.
         self._descriptor = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         for other in self.path.parent.iterdir():
@@ -56,7 +56,7 @@ def _create(name: str) -> Path:
 def _remove_if_abandoned(path: Path) -> None:
     """A worker cannot know that it is its server's last, so a later server clears up."""
     supervisor = int(path.name.partition("-")[0])
-    if time.time() - path.stat().st_mtime < SWEEP_AFTER_S or (
+    if time.time() - path.stat().st_mtime < REMOVE_AFTER_S or (
         path.name.startswith(process_key(supervisor)) and _is_running(supervisor)
     ):
         return

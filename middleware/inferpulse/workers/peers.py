@@ -1,29 +1,34 @@
 """The node's view of the other workers, read straight from the table."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+from inferpulse.admission.policy import Demand
+from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
+from inferpulse.events.codes import Condition
 from inferpulse.events.event import Event
 from inferpulse.events.state import RequestTotals
-from inferpulse.node.engine import Load
-from inferpulse.node.peers import Demand, PeerEngine, Peers, Worker
-from inferpulse.runtime import Runtime
+from inferpulse.node.engine import EngineState, Load
+from inferpulse.node.peers import PeerEngine, Peers, Worker
 from inferpulse.workers.row import UNKNOWN, WorkerRow, add_up
 from inferpulse.workers.table import WorkerTable
 
 
 class TablePeers(Peers):
     def __init__(
-        self, runtime: Runtime, table: WorkerTable, nudge: Callable[[list[WorkerRow]], None]
+        self,
+        bus: Bus,
+        table: WorkerTable,
+        engine: EngineState,
+        wake: Callable[[list[WorkerRow]], None],
     ) -> None:
-        self._node = runtime.node
         self._table = table
-        self._nudge = nudge
-        runtime.bus.consume(["request_received"], self._count_arrival)
-        runtime.bus.consume(OUTCOME_KINDS, self._count_outcome)
-        runtime.node.availability.on_own_change = self.post_conditions
+        self._engine = engine
+        self._wake = wake
+        bus.consume(["request_received"], self._count_arrival)
+        bus.consume(OUTCOME_KINDS, self._count_outcome)
 
     def demand(self, waiting_since: float | None = None) -> Demand:
         active = queued = earlier = 0
@@ -44,10 +49,10 @@ class TablePeers(Peers):
                 _known(row.batch_slots),
                 _known(row.kv_capacity_tokens),
             )
-            for row in ([] if self._node.engine.shared else self._table.others())
+            for row in ([] if self._engine.shared else self._table.others())
         ]
 
-    def books(self) -> RequestTotals:
+    def totals(self) -> RequestTotals:
         return add_up(self._table.used())
 
     def workers(self) -> list[Worker]:
@@ -58,27 +63,28 @@ class TablePeers(Peers):
             if row is not table.own
         ]
 
-    def requests_changed(self) -> None:
-        node, own = self._node, self._table.own
-        before = own.active + own.queued, own.waiting_since
-        own.waiting_since = node.admission.waiting_since or 0
-        own.active, own.queued = node.admission.active, node.admission.queued
-        own.open = node.open_requests
-        if node.drain.active and not own.open:
-            self._nudge(self._table.others())
-        elif node.admission.limited and (
-            own.active + own.queued < before[0] or 0 < before[1] != own.waiting_since
-        ):
-            self._nudge([row for row in self._table.others() if row.queued])
+    def post_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
+        own = self._table.own
+        held_before, first_before = own.active + own.queued, own.waiting_since
+        own.waiting_since = waiting_since or 0
+        own.active, own.queued = active, queued
+        # Room has come free, or another worker's request may now be the first in the queue.
+        if active + queued < held_before or 0 < first_before != own.waiting_since:
+            self._wake([row for row in self._table.used() if row.queued and row is not own])
 
-    def post_conditions(self) -> None:
+    def post_open_requests(self, count: int, *, draining: bool) -> None:
+        self._table.own.open = count
+        if draining and not count:
+            self._wake(self._table.others())
+
+    def post_conditions(self, conditions: Collection[Condition]) -> None:
         own, before = self._table.own, self._table.own.conditions
-        own.set_conditions(self._node.availability.own_conditions)
+        own.set_conditions(conditions)
         if own.conditions != before:
-            self._nudge(self._table.others())
+            self._wake(self._table.others())
 
     def post_engine(self) -> None:
-        engine, own = self._node.engine, self._table.own
+        engine, own = self._engine, self._table.own
         values = *engine.load(), engine.facts.batch_slots, engine.facts.kv_capacity_tokens
         own.running, own.waiting, own.kv_usage, own.batch_slots, own.kv_capacity_tokens = (
             UNKNOWN if value is None else value for value in values

@@ -6,14 +6,15 @@ from functools import partial
 
 import msgspec
 
+from inferpulse.events.bus import Bus
 from inferpulse.events.clock import call_on
 from inferpulse.events.event import Event
 from inferpulse.events.subscription import Subscription
-from inferpulse.runtime import Runtime
+from inferpulse.node.engine import EngineState
 from inferpulse.workers.rpc import Follow, PeerConnection
 
 _ABOUT_THE_NODE = ("degraded_operation_entered", "degraded_operation_exited")
-# Each worker's names that worker's requests.
+# Each worker's event names its own requests, so none is a duplicate.
 _ABOUT_THE_WORKER = ("out_of_memory_condition",)
 
 
@@ -21,15 +22,15 @@ class Batch(msgspec.Struct):
     events: list[Event]
     lost: int = 0
     # In the first, which holds what was kept: older ones than these were wanted.
-    forgotten: bool = False
-    # The worker leaves in order, and nothing is missing.
+    expired: bool = False
+    # The worker stops cleanly, and nothing is missing.
     last: bool = False
 
 
 class EventSource:
-    def __init__(self, runtime: Runtime, is_reporter: Callable[[], bool]) -> None:
-        self._bus = runtime.bus
-        self._engine = runtime.node.engine
+    def __init__(self, bus: Bus, engine: EngineState, is_reporter: Callable[[], bool]) -> None:
+        self._bus = bus
+        self._engine = engine
         self._is_reporter = is_reporter
         self._open: set[Subscription] = set()
 
@@ -45,35 +46,35 @@ class EventSource:
         def wanted(event: Event) -> bool:
             if event.kind == "node_stopped":  # a stream ends with its host, whoever reports
                 return follow.is_host and follow.only.accepts(event)
-            return follow.only.accepts(event) and (self._is_reporter() or not self._is_echo(event))
+            return follow.only.accepts(event) and (
+                self._is_reporter() or not self._is_duplicate(event)
+            )
 
         subscription = Subscription(
             "worker_relay", partial(call_on, loop, ready.set), wanted, internal=True
         )
-        with bus.lock:
-            past, forgotten = bus.replay(follow.after)
-            bus.attach(subscription)
+        past, expired = bus.subscribe(subscription, follow.after)
         self._open.add(subscription)
         hung_up = asyncio.create_task(connection.closed_by_peer())
         hung_up.add_done_callback(lambda _: subscription.close())
         try:
-            await connection.send(Batch(list(filter(wanted, past)), forgotten=forgotten))
+            await connection.send(Batch(list(filter(wanted, past)), expired=expired))
             del past
-            closed, told = False, 0
+            closed, reported_lost = False, 0
             while not closed:
                 await ready.wait()
                 ready.clear()
                 closed = subscription.closed
                 while events := subscription.take():
-                    lost, told = subscription.lost - told, subscription.lost
+                    lost, reported_lost = subscription.lost - reported_lost, subscription.lost
                     await connection.send(Batch(events, lost))
-            await connection.send(Batch([], subscription.lost - told, last=True))
+            await connection.send(Batch([], subscription.lost - reported_lost, last=True))
         finally:
             self._open.discard(subscription)
             hung_up.cancel()
             subscription.close()
 
-    def _is_echo(self, event: Event) -> bool:
+    def _is_duplicate(self, event: Event) -> bool:
         """Every worker publishes it for its own subscribers, and a reader wants it once."""
         if event.request_id is not None or event.kind in _ABOUT_THE_WORKER:
             return False

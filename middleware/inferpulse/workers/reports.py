@@ -4,25 +4,17 @@ A sum is made only from files, one's own included, and a file's counts only rise
 show a total that another would later fall short of.
 """
 
-import functools
-import itertools
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from inferpulse.devices.monitor import SharedDevice
-from inferpulse.export.metrics.device import is_about_hardware
+from inferpulse.devices.device import SharedDevice
+from inferpulse.export.metrics.collector import OutputTokens
 from inferpulse.export.metrics.request import DURATION
-from inferpulse.export.metrics.series import Histogram, Metric, Series
-from inferpulse.runtime import Runtime
-from inferpulse.runtime.process import Output
+from inferpulse.export.metrics.series import Labels
+from inferpulse.workers.counts import Counts, add_all, points_of
 from inferpulse.workers.table import WorkerTable
-
-# Nested dictionaries and lists of numbers, where `None` is unknown.
-Counts = dict[str, Any]
-# Label values are printable, so this cannot be in one.
-_SEPARATOR = "\n"
 
 
 class Report(msgspec.Struct):
@@ -43,18 +35,22 @@ class Report(msgspec.Struct):
 class Reports:
     """Used on one thread, but `by_row` can be read from any. It is replaced, never changed."""
 
-    def __init__(self, runtime: Runtime, table: WorkerTable) -> None:
+    def __init__(self, table: WorkerTable, describe: Callable[[], Report]) -> None:
         self.by_row: dict[int, Report] = {}
-        self._runtime = runtime
+        self._describe = describe
         self._table = table
         self._versions: dict[int, int] = {}
         self.load()
-        self._carried = self.by_row.get(table.number, Report()).counts
-        runtime.metrics.inherit_labels(_points(self._carried.get("series", {}), DURATION))
+        # Of the row's earlier holders.
+        self._inherited = self.by_row.get(table.number, Report()).counts
+
+    def inherited_duration_labels(self) -> list[Labels]:
+        return list(points_of(self._inherited.get("series", {}), DURATION))
 
     def save(self) -> None:
         """Raises `OSError`."""
         table, report = self._table, self._describe()
+        report.counts = add_all([self._inherited, report.counts])
         if report != self.by_row.get(table.number):
             path = table.report_of(table.number)
             staged = path.with_suffix(".new")
@@ -70,7 +66,7 @@ class Reports:
                 try:
                     content = self._table.report_of(number).read_bytes()
                 except OSError:
-                    continue  # the last one that was read stands
+                    continue  # keep the last one that was read
                 self.by_row = {**self.by_row, number: msgspec.json.decode(content, type=Report)}
                 self._versions[number] = version
 
@@ -83,74 +79,5 @@ class Reports:
     def total(self, section: str) -> Counts:
         return add_all(report.counts.get(section) for report in self.by_row.values())
 
-    def output(self) -> Output:
-        return Output(**self.total("output"))
-
-    def _describe(self) -> Report:
-        runtime = self._runtime
-        with runtime.bus.lock:
-            instance, state, hardware = runtime.bus.instance, runtime.state, runtime.hardware
-            events = runtime.pipeline.snapshot()
-            subscribers = events.pop("subscribers")
-            counts = {
-                "series": {s.metric.name: _numbers(s) for s in runtime.collect() if adds_up(s)},
-                "cache": runtime.cache_counts(),
-                "events": events,
-                "output": runtime.own_output()._asdict(),
-            }
-            return Report(
-                instance,
-                add_all([self._carried, counts]),
-                dict(state.warnings),
-                dict(state.fallbacks),
-                runtime.node.availability.subjects("check_failed"),
-                dict(runtime.exports.health.working),
-                subscribers,
-                hardware.gpus.share() if hardware.reporting else [],
-                hardware.energy_per_token if hardware.reporting else None,
-                [e for key, e in runtime.incidents.listed.items() if key.endswith(instance)],
-            )
-
-
-def adds_up(series: Series) -> bool:
-    """Whether each worker counts its own part of it."""
-    return series.metric.kind in ("counter", "histogram") and not is_about_hardware(series.metric)
-
-
-def add_all(parts: Iterable[Counts | None]) -> Counts:
-    return functools.reduce(_add, parts, {})
-
-
-def series_from(totals: Counts, like: Series) -> Series:
-    points: dict[tuple[str, ...], float | Histogram] = {}
-    for labels, value in _points(totals, like.metric).items():
-        if isinstance(value, list):
-            histogram = points[labels] = Histogram(like.metric.bounds)
-            *histogram.counts, histogram.total = value
-        else:
-            points[labels] = value
-    return Series(like.metric, points)
-
-
-def _numbers(series: Series) -> Counts:
-    return {
-        _SEPARATOR.join(("", *labels)): [*point.counts, point.total]
-        if isinstance(point, Histogram)
-        else point
-        for labels, point in series.points.items()
-    }
-
-
-def _points(series: Counts, metric: Metric) -> dict[tuple[str, ...], Any]:
-    saved = series.get(metric.name, {})
-    return {tuple(key.split(_SEPARATOR)[1:]): value for key, value in saved.items()}
-
-
-def _add(one: Any, other: Any) -> Any:
-    if one is None or other is None:
-        return other if one is None else one
-    if isinstance(one, dict):
-        return {key: _add(one.get(key), other.get(key)) for key in one | other}
-    if isinstance(one, list):
-        return list(itertools.starmap(_add, itertools.zip_longest(one, other)))
-    return one + other
+    def output_tokens(self) -> OutputTokens:
+        return OutputTokens(**self.total("output"))

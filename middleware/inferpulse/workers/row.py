@@ -26,7 +26,7 @@ UNKNOWN = -1
 class Leaving(IntEnum):
     NO = 0
     SIGNALLED = 1
-    # It goes, and the node stays.
+    # This worker stops, and the node goes on.
     RETIRING = 2
 
 
@@ -42,7 +42,7 @@ class WorkerRow(ctypes.Structure):
     pid: int
     leaving: int
     _fields_ = (
-        # The holder. `pid` is written last, and is 0 in a vacant row.
+        # The holder. `pid` is written last, and is 0 in a free row.
         ("pid", ctypes.c_int64),
         ("instance", ctypes.c_int64),
         ("heard_at", ctypes.c_double),
@@ -65,8 +65,8 @@ class WorkerRow(ctypes.Structure):
         # The rest outlives the holder, and the next one carries on from it.
         ("first_taken_at", ctypes.c_double),
         ("report_version", ctypes.c_int64),
-        # The last drain or resume that was asked of it. The newest of all rows' is in force.
-        ("ordered_at", ctypes.c_double),
+        # The last drain or resume that it was asked for. The newest of all rows' is in force.
+        ("drain_changed_at", ctypes.c_double),
         ("refuse_at", ctypes.c_double),
         ("cut_at", ctypes.c_double),
         ("received", ctypes.c_int64),
@@ -79,7 +79,9 @@ class WorkerRow(ctypes.Structure):
 
     @property
     def in_flight(self) -> int:
-        ended = sum(self.ended[:])  # first, so that a request that ends meanwhile is not owed
+        ended = sum(
+            self.ended[:]
+        )  # first, so that a request that ends meanwhile is not counted as in flight
         return int(self.received - ended)
 
     def count_ending(self, outcome: Outcome, reason: str | None, requests: int = 1) -> None:
@@ -96,7 +98,7 @@ class WorkerRow(ctypes.Structure):
         return {name for n, name in enumerate(FAULT_CONDITIONS) if bits >> n & 1}
 
     def release(self) -> list[Death]:
-        """The caller holds its lock. One death, if the last holder did not leave in order."""
+        """The caller holds the row's lock. Returns a death if its holder did not stop cleanly."""
         death, expected = Death(self.pid, self.in_flight), self.leaving != Leaving.NO
         self.count_ending("failed", "worker_died", death.lost_requests)
         self.pid = self.leaving = self.seq = self.conditions = 0

@@ -81,8 +81,8 @@ async def ask(path: str, question: Question, shape: type[T] | Any) -> T:
         return await connection.receive(shape)
 
 
-def nudge(path: str) -> None:
-    """A call with no question: look at the table. One that is lost is made up for by the timer."""
+def wake(path: str) -> None:
+    """Connect and close, which asks for the table to be read before the next heartbeat."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
         caller.setblocking(False)
         caller.connect(path)

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 
 from inferpulse.node.drain import Drain
+from inferpulse.workers.processes import young_children
 from inferpulse.workers.row import Leaving
-from inferpulse.workers.supervisor import young_children
 from inferpulse.workers.table import WorkerTable
 
 # A supervisor that stops signals all its workers within this time.
@@ -25,16 +25,16 @@ POLL_S = 0.02
 
 class WorkerShutdown:
     def __init__(
-        self, table: WorkerTable, drain: Drain, supervisor: int, tell_all: Callable[[], None]
+        self, table: WorkerTable, drain: Drain, supervisor: int, wake_all: Callable[[], None]
     ) -> None:
         self._table = table
         self._drain = drain
         self._supervisor = supervisor
-        self._tell_all = tell_all
+        self._wake_all = wake_all
         self._joined_at = time.monotonic()
 
     def note_signal(self) -> None:
-        """Safe in a signal handler, and needed there: before this worker's loop next shows life."""
+        """Safe in a signal handler, and needed there: it must come before the next heartbeat."""
         if self._table.own.leaving == Leaving.NO:
             self._table.own.leaving = Leaving.SIGNALLED
 
@@ -88,4 +88,4 @@ class WorkerShutdown:
 
     def _announce_retiring(self) -> None:
         self._table.own.leaving = Leaving.RETIRING
-        self._tell_all()
+        self._wake_all()

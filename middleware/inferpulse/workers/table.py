@@ -1,4 +1,7 @@
-"""The mapped file of rows. A worker holds its row by a lock, which the kernel ends with it."""
+"""The mapped file in which each worker has a row.
+
+A worker holds its row by a file lock, which the kernel frees when the process ends.
+"""
 
 import ctypes
 import errno
@@ -7,18 +10,20 @@ import mmap
 import os
 import time
 from pathlib import Path
+from threading import RLock
 
 from inferpulse.workers.row import Death, WorkerRow
 
 MAX_WORKERS = 128
-# Without a word for this long, a whole process is frozen: stopped, or stuck with the GIL.
+# With no heartbeat for this long, a whole process is frozen: stopped, or stuck with the GIL.
 FROZEN_AFTER_S = 5.0
 
 
 class WorkerTable:
-    def __init__(self, folder: Path, stall_timeout: float) -> None:
+    def __init__(self, folder: Path, stall_timeout: float, lock: RLock) -> None:
         """Takes a row. Blocks; raises `OSError`."""
         self._folder = folder
+        self._runtime_lock = lock
         self._stall_timeout = max(stall_timeout, 1.0)
         self._frozen_after = min(self._stall_timeout, FROZEN_AFTER_S)
         # Closing any descriptor of the file ends a process's locks on it, so there is only this.
@@ -31,7 +36,7 @@ class WorkerTable:
             self._rows = list(
                 (WorkerRow * MAX_WORKERS).from_buffer(mmap.mmap(self._descriptor, size))
             )
-            self.number = next(filter(self._lock, range(MAX_WORKERS)), -1)
+            self.number = next(filter(self._lock_row, range(MAX_WORKERS)), -1)
             if self.number < 0:
                 raise OSError(f"a node can have {MAX_WORKERS} workers, and has them")
         except OSError:
@@ -40,6 +45,8 @@ class WorkerTable:
         self.own = self._rows[self.number]
         self.own.first_taken_at = self.own.first_taken_at or time.monotonic()
         self._used = self.number + 1
+        # The row's last holder may have died with nobody left to notice.
+        self._deaths: list[Death] = self.own.release()
 
     def used(self) -> list[WorkerRow]:
         """Every row that has had a worker, by number."""
@@ -61,11 +68,10 @@ class WorkerTable:
         now, own = time.monotonic(), self.own
         return [s for s in self.used() if s.pid and s is not own and not self.is_hung(s, now)]
 
-    def reap(self) -> list[Death]:
-        """Vacate the rows of workers that are gone."""
-        deaths = []
+    def release_dead_workers(self) -> list[Death]:
+        deaths, self._deaths = self._deaths, []
         for number, row in self.taken().items():
-            if row is not self.own and self._lock(number):
+            if row is not self.own and self._lock_row(number):
                 deaths += row.release()
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, number)
         return deaths
@@ -77,12 +83,13 @@ class WorkerTable:
         return self._folder / f"{number}.json"
 
     def close(self) -> None:
-        self.own.release()
-        # From here on the row may be another worker's.
-        self.own = WorkerRow()
+        with self._runtime_lock:  # requests are counted in the row under it
+            self.own.release()
+            # From here on the row may be another worker's.
+            self.own = WorkerRow()
         os.close(self._descriptor)
 
-    def _lock(self, number: int) -> bool:
+    def _lock_row(self, number: int) -> bool:
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
         except OSError as error:

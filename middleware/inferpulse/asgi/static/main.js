@@ -28,7 +28,6 @@ let missingSince = 0;
 
 const connection = new Connection({
   onState(state) {
-    requests.seesScheduling = state.engine.hooks !== "api";
     plots.addState(state);
     plots.draw(state, state.time);
     drawTiles(state);

@@ -1,16 +1,16 @@
 // The requests that the page knows of.
 
-import { getTimeline } from "./api.js";
+import { ApiError, get } from "./api.js";
 import { Request } from "./request.js";
 
 // Of those in flight, and again of those that have ended.
 export const MAX_REQUESTS = 1000;
-const LOOKUP_MS = 250;
+const LOOKUP_MS = 150;
+// The route's default limit.
+const MAX_LOOKED_UP = 100;
 
 export class Requests {
   listed = false;
-  // False where the start of prefill is learnt only with the first token.
-  seesScheduling = true;
   #inFlight = new Map();
   #ended = new Map();
   #lookingUp = false;
@@ -49,23 +49,30 @@ export class Requests {
     if (event.family === "generation" && !this.find(id))
       this.rate.markUncounted(event.time - 1, event.time);
     const request = this.#inFlight.get(id);
-    request?.apply(event, this);
+    request?.apply(event, this.rate);
     if (request?.outcome) this.#keep(request);
   }
 
-  // Asks the node for what events cannot tell: of rows on screen only, and four a second at most.
-  async lookUpOneOf(visible) {
-    const request = visible.find((one) => one.needsTimeline);
-    if (!request || this.#lookingUp) return;
+  // Of rows on screen only, in one call, and five a second at most: so the cost to the node does
+  // not grow with its traffic.
+  async refreshPhases(visible) {
+    const stale = visible.filter((one) => one.hasStalePhases).slice(0, MAX_LOOKED_UP);
+    if (!stale.length || this.#lookingUp) return;
     this.#lookingUp = true;
-    const changes = request.changes;
+    const changes = stale.map((one) => one.changes);
     try {
-      const timeline = await getTimeline(request.id);
-      if (timeline.outcome || changes === request.changes) request.takePhases(timeline);
+      const found = await get(`requests?id=${stale.map(({ id }) => id).join(",")}`);
+      const byId = new Map(found.requests.map((timeline) => [timeline.id, timeline]));
+      stale.forEach((one, position) => {
+        if (byId.has(one.id) || !found.silent_workers)
+          one.takePhases(byId.get(one.id), changes[position]);
+      });
     } catch (error) {
-      if (error.status === 404) request.needsTimeline = false;
+      // The connection shows what is wrong, and the next call tries again.
+      if (!(error instanceof ApiError)) throw error;
+    } finally {
+      setTimeout(() => (this.#lookingUp = false), LOOKUP_MS);
     }
-    setTimeout(() => (this.#lookingUp = false), LOOKUP_MS);
   }
 
   #keep(request) {

@@ -40,9 +40,7 @@ export class TokenRate {
   // Each is {time, value, exact}. A lower bound of 0 says nothing, so its value is null.
   points(now, inFlight) {
     if (this.#since === null) return [];
-    const producing = inFlight.filter(
-      (one) => one.countedAt !== null && one.phase?.name !== "preempted",
-    );
+    const producing = inFlight.filter((one) => one.countedAt !== null && !one.isPreempted);
     const countedAt = Math.min(
       this.followedUntil,
       ...producing.map((request) => request.countedAt),

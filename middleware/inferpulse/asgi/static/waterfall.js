@@ -106,7 +106,7 @@ export class Waterfall {
     );
     const active = visible.some(({ id }) => id === this.#selected);
     this.#list.setAttribute("aria-activedescendant", active ? `row-${this.#selected}` : "");
-    this.requests.lookUpOneOf(visible);
+    this.requests.refreshPhases(visible);
   }
 
   // The scale fits the rows on screen. A null origin starts each row at its own arrival.

@@ -1,13 +1,23 @@
-"""The NVML adapter. Any call here can hang on a sick driver, so only the monitor's thread calls."""
+"""NVIDIA's driver, through NVML."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pynvml
 
-from inferpulse.devices.reading import CLOCK_REASONS, Identity, Reading
+from inferpulse.devices.driver import (
+    ChosenDevices,
+    DeviceSelection,
+    Driver,
+    DriverError,
+    DriverFault,
+    FaultAction,
+)
+from inferpulse.devices.nvidia.selection import choose_devices
+from inferpulse.devices.nvidia.xids import action_for
+from inferpulse.devices.reading import Identity, Reading
 
 # Codes, since `str(error)` calls into the driver.
 _NO_DRIVER = (9, 12)
@@ -15,17 +25,22 @@ _TIMEOUT, _LOST, _RESET_REQUIRED = 10, 15, 16
 _RECOVERY_ACTION_FIELD = 230
 _XID_EVENT = 0x8
 _WHOLE_CARD = 0xFFFFFFFF
-
-
-class DriverError(Exception):
-    def __init__(self, code: int) -> None:
-        super().__init__(f"NVML error {code}")
-        self.no_driver = code in _NO_DRIVER
-
-
-class Xid(NamedTuple):
-    devices: list[str]
-    number: int
+# GPU reset, node reboot, drain and reset, bus reset, system reboot.
+_RESET_ACTIONS = (1, 2, 4, 6, 7)
+# Clock event reasons, by bit.
+_CLOCK_REASONS = {
+    0x1: "idle",
+    0x2: "application_clocks",
+    0x4: "software_power_cap",
+    0x8: "hardware_slowdown",
+    0x10: "sync_boost",
+    0x20: "software_thermal",
+    0x40: "hardware_thermal",
+    0x80: "power_brake",
+    0x100: "display",
+    0x200: "board_limit",
+    0x400: "reliability",
+}
 
 
 class _Handles(NamedTuple):
@@ -34,10 +49,11 @@ class _Handles(NamedTuple):
     card: Any
 
 
-class Nvml:
+class Nvml(Driver):
     """One init, paired with one shutdown: vLLM's own binding shares the library's count."""
 
-    def __init__(self) -> None:
+    def __init__(self, xid_actions: Mapping[int, FaultAction]) -> None:
+        self._xid_actions = xid_actions
         self._handles: dict[str, _Handles] = {}
         self._watched: list[Identity] = []
         self._events: Any = None
@@ -45,12 +61,19 @@ class Nvml:
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
-            raise DriverError(error.value) from None
+            raise _driver_error(error) from None
 
     def close(self) -> None:
         if self._events is not None:
             self._try(pynvml.nvmlEventSetFree, self._events)
         self._try(pynvml.nvmlShutdown)
+
+    def driver_version(self) -> str | None:
+        version: str | None = self._try(pynvml.nvmlSystemGetDriverVersion)
+        return version
+
+    def choose_devices(self, selection: DeviceSelection) -> ChosenDevices:
+        return choose_devices(selection, self.find_devices())
 
     def find_devices(self) -> list[Identity]:
         """Every card, and every MIG instance on one."""
@@ -76,25 +99,23 @@ class Nvml:
             return Reading(lost=True)
         return Reading(**values, reset_required=_RESET_REQUIRED in self._errors)
 
-    def watch_xids(self, devices: list[Identity]) -> bool:
-        """Returns whether every one of them will report its Xids."""
+    def watch_faults(self, devices: list[Identity]) -> bool:
         self._watched = [device for device in devices if device.id in self._handles]
         self._events = self._events or self._try(pynvml.nvmlEventSetCreate)
         registered = [self._register(self._handles[device.id].card) for device in self._watched]
         return all(registered)
 
-    def wait_for_xid(self, timeout: float) -> Xid | None:
-        """Raises `DriverError` if it could not wait, and the caller must then pause by itself."""
+    def wait_for_fault(self, timeout: float) -> DriverFault | None:
         if self._events is None:
-            raise DriverError(0)
+            raise DriverError("NVML has no event set")
         try:
             event = pynvml.nvmlEventSetWait_v2(self._events, int(timeout * 1000))
         except pynvml.NVMLError as error:
             if error.value == _TIMEOUT:
                 return None
-            raise DriverError(error.value) from None
+            raise _driver_error(error) from None
         # By address: handles do not compare equal, and a lost card will not give its UUID.
-        struck = [
+        affected = [
             device.id
             for device in self._watched
             if _address(self._handles[device.id].card) == _address(event.device)
@@ -102,7 +123,10 @@ class Nvml:
                 device.instance is None or event.gpuInstanceId in (_WHOLE_CARD, device.instance[0])
             )
         ]
-        return Xid(struck, int(event.eventData)) if event.eventType == _XID_EVENT else None
+        if event.eventType != _XID_EVENT:
+            return None
+        xid = int(event.eventData)
+        return DriverFault(affected, xid, action_for(xid, self._xid_actions))
 
     def _find_card(self, index: int) -> Any:
         return self._try(pynvml.nvmlDeviceGetHandleByIndex, index)
@@ -137,7 +161,7 @@ class Nvml:
         memory = memory or get(pynvml.nvmlDeviceGetMemoryInfo, own)
         if _LOST in self._errors:
             return {}
-        # A MIG instance shares its card's power with strangers, so the card's is not its own.
+        # A MIG instance shares its card's power with other instances, so the card's is not its own.
         whole = device.parent is None
         utilization = get(pynvml.nvmlDeviceGetUtilizationRates, own)
         temperature = get(pynvml.nvmlDeviceGetTemperatureV, card, pynvml.NVML_TEMPERATURE_GPU)
@@ -147,6 +171,7 @@ class Nvml:
         if bits is None:
             bits = get(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
         remaps = get(pynvml.nvmlDeviceGetRemappedRows, card)
+        recovery_action = self._read_recovery_action(card)
         ecc = pynvml.nvmlDeviceGetTotalEccErrors
         return {
             "memory_used_bytes": memory and memory.used,
@@ -162,7 +187,7 @@ class Nvml:
             "clock_reasons": (
                 None
                 if bits is None
-                else [name for bit, name in CLOCK_REASONS.items() if bits & bit]
+                else [name for bit, name in _CLOCK_REASONS.items() if bits & bit]
             ),
             "ecc_corrected": get(
                 ecc, card, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
@@ -173,7 +198,8 @@ class Nvml:
             "rows_remapped": remaps and remaps[0] + remaps[1],
             "remap_pending": remaps and bool(remaps[2]),
             "remap_failed": remaps and bool(remaps[3]),
-            "recovery_action": self._read_recovery_action(card),
+            "recovery_action": recovery_action,
+            "recovery_is_reset": recovery_action in _RESET_ACTIONS,
         }
 
     def _read_recovery_action(self, card: Any) -> int | None:
@@ -191,6 +217,10 @@ class Nvml:
         except pynvml.NVMLError as error:
             self._errors.add(error.value)
             return None
+
+
+def _driver_error(error: Any) -> DriverError:
+    return DriverError(f"NVML error {error.value}", no_driver=error.value in _NO_DRIVER)
 
 
 def _address(handle: Any) -> int | None:

@@ -1,34 +1,33 @@
 """Which devices a list such as `CUDA_VISIBLE_DEVICES` names. NVML itself ignores that variable."""
 
+import os
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from inferpulse.devices.driver import ChosenDevices, DeviceSelection
 from inferpulse.devices.reading import Identity
 
 
-class DeviceSelection(NamedTuple):
-    """Indices, `GPU-` UUIDs or unique prefixes, and `MIG-` ids. `None` is every card."""
-
-    entries: tuple[str, ...] | None = None
-    # Indices count as CUDA does, which on mixed cards may differ from NVML.
-    cuda_order: bool = True
-    # False when the node may use only some of them.
-    certain: bool = True
-
-
-def parse_visible(variable: str | None) -> tuple[str, ...] | None:
-    if variable is None:
+def visible_devices() -> tuple[str, ...] | None:
+    """The entries of `CUDA_VISIBLE_DEVICES`, or `None` if it is not set."""
+    if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     return tuple(entry.strip(" \"'") for entry in variable.split(",")) if variable.strip() else ()
 
 
-def select(wanted: DeviceSelection, found: list[Identity]) -> tuple[list[Identity], str | None]:
+def choose_devices(selection: DeviceSelection, found: list[Identity]) -> ChosenDevices:
+    chosen, bad_entry = _select(selection, found)
+    certain = selection.certain and not _is_ambiguous(selection, found)
+    # -1 is the usual way to hide all devices, or all that follow.
+    return ChosenDevices(chosen, certain, None if bad_entry == "-1" else bad_entry)
+
+
+def _select(selection: DeviceSelection, found: list[Identity]) -> tuple[list[Identity], str | None]:
     """The devices, and the entry that ended the list: as in CUDA, a bad one hides the rest."""
-    if wanted.entries is None:
+    if selection.entries is None:
         return [device for device in found if device.parent is None], None
     chosen: list[Identity] = []
-    for entry in wanted.entries:
+    for entry in selection.entries:
         matches = list(_matching(entry, found))
         if len(matches) != 1 or matches[0] in chosen:
             return chosen, entry
@@ -36,11 +35,16 @@ def select(wanted: DeviceSelection, found: list[Identity]) -> tuple[list[Identit
     return chosen, None
 
 
-def is_ambiguous(wanted: DeviceSelection, found: list[Identity], device_order: str | None) -> bool:
+def _is_ambiguous(selection: DeviceSelection, found: list[Identity]) -> bool:
     """CUDA numbers mixed cards fastest first, unless told to go by the bus as NVML does."""
-    by_index = any(entry.isdigit() for entry in wanted.entries or ())
+    by_index = any(entry.isdigit() for entry in selection.entries or ())
     names = {device.name for device in found if device.parent is None and device.name}
-    return wanted.cuda_order and by_index and len(names) > 1 and device_order != "PCI_BUS_ID"
+    return (
+        selection.runtime_order
+        and by_index
+        and len(names) > 1
+        and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    )
 
 
 def _matching(entry: str, found: list[Identity]) -> Iterable[Identity]:

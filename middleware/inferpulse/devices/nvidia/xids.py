@@ -1,11 +1,10 @@
 """What each Xid means for a node. After the immediate actions in NVIDIA's Xid catalog."""
 
 from collections.abc import Mapping
-from typing import Literal
 
-XidAction = Literal["application", "notice", "degraded", "reset", "lost"]
+from inferpulse.devices.driver import FaultAction
 
-_XIDS: dict[XidAction, tuple[int, ...]] = {
+_XIDS: dict[FaultAction, tuple[int, ...]] = {
     # The program faulted, and the card stays usable.
     "application": (8, 11, 13, 25, 31, 32, 39, 40, 41, 60, 68, 69, 80, 94),
     # Side effects of another fault, or for information.
@@ -16,6 +15,6 @@ _XIDS: dict[XidAction, tuple[int, ...]] = {
 _ACTIONS = {xid: action for action, xids in _XIDS.items() for xid in xids}
 
 
-def action_for(xid: int, overrides: Mapping[int, XidAction]) -> XidAction:
+def action_for(xid: int, overrides: Mapping[int, FaultAction]) -> FaultAction:
     """Any other Xid degrades the device, and the driver's recovery action decides the rest."""
     return overrides.get(xid) or _ACTIONS.get(xid, "degraded")

@@ -1,56 +1,48 @@
 """Applies the engine core's facts in the API server."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from inferpulse.devices.diagnosis import Diagnosis
+from inferpulse.engines import Diagnosis, Engine
+from inferpulse.engines.vllm.loads import Loads
 from inferpulse.engines.vllm.sequences import Binding, Sequences
 from inferpulse.engines.vllm.transport import facts_in
-from inferpulse.events.kinds import kv_cache
-from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
-from inferpulse.events.kinds.prefill import PromptCacheRestoreError
-from inferpulse.events.kinds.resource import ComputeFailure
-from inferpulse.node.engine import Load
-from inferpulse.requests import engine_reports
-from inferpulse.runtime import Runtime
-from inferpulse.steps.windows import StepTimes
 
 
 class CoreFacts:
     def __init__(
-        self, runtime: Runtime, sequences: Sequences, on_broken: Callable[[str], None]
+        self, engine: Engine, sequences: Sequences, loads: Loads, on_broken: Callable[[str], None]
     ) -> None:
-        self.evicted_blocks = 0
-        self._runtime = runtime
+        self._engine = engine
         self._sequences = sequences
+        self._loads = loads
         self._on_broken = on_broken
-        apply = runtime.requests.apply
+        self._evicted_blocks = self._evicted_blocks_taken = 0
         self._about_requests: dict[str, Callable[..., None]] = {
             "scheduled": sequences.scheduled,
             "prefill": lambda b, at, done: b.request.prefill_progress(done, index=b.index, at=at),
             "preempted": lambda b, at, usage: b.request.preempted(usage, index=b.index, at=at),
             "resumed": lambda b, at: b.request.resumed(index=b.index, at=at),
-            "media_started": lambda b, at, items: apply(
-                b.record, engine_reports.media_started, b.index, items, at=at
+            "media_started": lambda b, at, n: b.request.media_started(n, index=b.index, at=at),
+            "media_completed": lambda b, at: b.request.media_completed(index=b.index, at=at),
+            "lookup_error": lambda b, at, error_type: self._report(
+                "cache_lookup_error", b, at, error_type=error_type
             ),
-            "media_completed": lambda b, at: apply(
-                b.record, engine_reports.media_completed, b.index, at=at
-            ),
-            "lookup_error": lambda b, at, error_type: sequences.note(
-                b, kv_cache.CacheLookupError(b.index, error_type), at
-            ),
-            "imported": lambda b, at, tokens: sequences.note(
-                b, kv_cache.RuntimeStateImportCompleted(b.index, tokens), at
+            "imported": lambda b, at, tokens: self._report(
+                "runtime_state_import_completed", b, at, tokens=tokens
             ),
             "import_failed": self._import_failed,
-            "exported": self._exported,
+            "exported": lambda b, at: self._report(
+                "runtime_state_export_completed", b, at, tokens=b.prompt_tokens
+            ),
         }
         self._about_engine: dict[str, Callable[..., object]] = {
             "sample": self._sample,
-            "reset": lambda rank: runtime.bus.publish(kv_cache.CacheReset(), "engine"),
-            "paused": lambda rank, paused: runtime.node.engine.set_asleep(paused),
+            "reset": lambda rank: engine.report("cache_reset"),
+            "paused": lambda rank, paused: engine.asleep() if paused else engine.awake(),
             "broken": lambda rank, target: on_broken(target),
             "dead": self._dead,
         }
@@ -61,13 +53,19 @@ class CoreFacts:
         try:
             if (facts := facts_in(message)) is not None:
                 # By age, since the engine core's clock may be another machine's.
-                offset = self._runtime.clock.monotonic() - message.timestamp
+                offset = time.monotonic() - message.timestamp
                 for name, request_id, at, *values in facts:
                     self._apply(name, request_id, at + offset, message.engine_index, values)
         except Exception as error:
-            self._runtime.errors.note("vllm_hook", error)
+            self._engine.hook_failed(error)
             self._on_broken("EngineCoreOutputs")
         return facts is not None
+
+    def take_evicted_blocks(self) -> int:
+        """Since the last call, which may be from another thread."""
+        blocks = self._evicted_blocks - self._evicted_blocks_taken
+        self._evicted_blocks_taken += blocks
+        return blocks
 
     def _apply(
         self, name: str, request_id: str | None, at: float, rank: int, values: list[Any]
@@ -76,40 +74,39 @@ class CoreFacts:
         if request_id is None and name in self._about_engine:
             self._about_engine[name](rank, *values)
         elif request_id is not None and name in self._about_requests:
-            binding = sequences.bindings.get(request_id)
-            if binding is None and name == "exported":
-                binding = sequences.finished.pop(request_id, None)
+            binding = sequences.find(request_id, or_finished=name == "exported")
             if binding is not None and sequences.scheduler_reports:
                 self._about_requests[name](binding, at, *values)
         else:
-            sequences.unknown.add(f"fact:{name}")
+            sequences.note_unknown(f"fact:{name}")
+
+    def _report(self, kind: str, binding: Binding, at: float, **data: Any) -> None:
+        self._engine.report(kind, request=binding.request, at=at, index=binding.index, **data)
 
     def _sample(
-        self, rank: int, times: Any, running: int, waiting: int, usage: float, evicted: int
+        self,
+        rank: int,
+        durations: list[float],
+        running: int,
+        waiting: int,
+        usage: float,
+        evicted: int,
     ) -> None:
-        self.evicted_blocks += evicted
-        timed = StepTimes(*times) if times else None
-        self._runtime.node.engine.step(
-            Load(running, waiting, usage), rank, timed.steps if timed else 0, timed
-        )
+        self._evicted_blocks += evicted
+        self._loads.report(running, waiting, usage, rank=rank, durations=durations)
 
     def _import_failed(self, binding: Binding, at: float, recomputed: bool) -> None:
-        note = self._sequences.note
-        note(binding, kv_cache.RuntimeStateImportFailed(binding.index), at)
-        note(binding, PromptCacheRestoreError(binding.index, recomputed), at)
+        self._report("runtime_state_import_failed", binding, at)
+        self._report("prompt_cache_restore_error", binding, at, recomputed=recomputed)
         if recomputed:
-            note(binding, RecoverableNativeFailure("unknown"), at)
-
-    def _exported(self, binding: Binding, at: float) -> None:
-        done = kv_cache.RuntimeStateExportCompleted(binding.index, binding.prompt_tokens)
-        if binding.record.outcome is None:
-            self._sequences.note(binding, done, at)
-        else:
-            self._runtime.bus.publish(done, "engine", binding.record.id, at)
+            request = binding.request
+            self._engine.report(
+                "recoverable_native_failure", request=request, at=at, cause="unknown"
+            )
 
     def _dead(self, rank: int, found: dict[str, Any], in_step: bool) -> None:
         diagnosis = msgspec.convert(found, Diagnosis)
         if in_step and diagnosis.cause != "out_of_memory":
-            failure = ComputeFailure(trigger="step_raised", error_type=diagnosis.error_type)
-            self._runtime.bus.publish(failure, "engine")
-        self._runtime.failures.engine_died(diagnosis)
+            error_type = diagnosis.error_type
+            self._engine.report("compute_failure", trigger="step_raised", error_type=error_type)
+        self._engine.died(diagnosis)

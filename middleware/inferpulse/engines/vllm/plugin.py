@@ -1,5 +1,6 @@
 """The `vllm.general_plugins` entry point. vLLM calls it in every process, if merely installed."""
 
+import logging
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,15 @@ from inferpulse.engines.vllm.startup_hooks import StartupHooks
 from inferpulse.events.internal_errors import InternalErrors
 
 
+def show_warnings() -> None:
+    """A library that vLLM loads sets the root logger to ERROR, which would hide our warnings."""
+    logger = logging.getLogger("inferpulse")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.WARNING)
+
+
 def register() -> None:
+    show_warnings()
     enabled = False
     with suppress(ValueError):  # the middleware reports a bad value; here it would be a crash
         enabled = parse_switch(read_environment().get("engine_hooks", False))
@@ -29,7 +38,7 @@ def _install(errors: InternalErrors) -> None:
     if core_class is None or hasattr(core_class, transport.ATTACH_METHOD):
         return
     if patcher.has(client_class, "get_output_async"):
-        transport.unpack_carriers(client_class)
+        transport.install(client_class)
     startup = StartupHooks(patcher, core_class)
 
     def attach(core: Any, client_index: int, protocol: int) -> dict[str, Any]:
@@ -40,7 +49,7 @@ def _install(errors: InternalErrors) -> None:
         hooks = getattr(core, "_inferpulse_hooks", None)
         if hooks is None:
             hooks = core._inferpulse_hooks = SchedulerHooks(core, errors)
-        hooks.clients.add(client_index)
+        hooks.add_client(client_index)
         missing = patcher.missing + hooks.missing
         return {**reply, "working": hooks.working, "missing": missing, "startup": startup.events}
 

@@ -4,16 +4,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from inferpulse import current_request
+from inferpulse.engines import Engine
 from inferpulse.engines.patching import Patcher
-from inferpulse.events.kinds.prefill import MediaPrefillFailed
-from inferpulse.requests import engine_reports
-from inferpulse.requests.handle import current_request, served_record
-from inferpulse.wire.dialect import LENGTH_PARAMETERS
 
+_LENGTH_PARAMETERS = ("input_tokens", "input_text")
 _OVERLOADS = ("QueueOverflowError", "MaxQueuedTokensError")
 
 
-def hook_prompts(engine: Any, patcher: Patcher, enabled: Callable[[], bool]) -> None:
+def hook_prompts(engine: Engine, llm: Any, patcher: Patcher, enabled: Callable[[], bool]) -> None:
     def started(*_: Any, **__: Any) -> None:
         if enabled():
             current_request().tokenization_started()
@@ -21,15 +20,15 @@ def hook_prompts(engine: Any, patcher: Patcher, enabled: Callable[[], bool]) -> 
     def completed(rendered: Any, *_: Any, **__: Any) -> None:
         if enabled():
             prompts = rendered[1] if isinstance(rendered, tuple) else rendered
-            _report_rendered(prompts, engine.model_config.max_model_len)
+            _report_rendered(prompts, llm.model_config.max_model_len)
 
     def failed(error: Exception, *_: Any, **__: Any) -> None:
         if enabled():
-            _report_render_error(error)
+            _report_render_error(engine, error)
 
     for name in ("render_chat_async", "render_cmpl_async"):
-        patcher.wrap(engine.renderer, name, before=started, after=completed, failed=failed)
-    patcher.wrap(engine, "check_admission", failed=_report_overload)
+        patcher.wrap(llm.renderer, name, before=started, after=completed, failed=failed)
+    patcher.wrap(llm, "check_admission", failed=_report_overload)
 
 
 def _report_rendered(prompts: list[Any], context_tokens: int) -> None:
@@ -41,20 +40,18 @@ def _report_rendered(prompts: list[Any], context_tokens: int) -> None:
         current_request().prompt_too_long(max(lengths))
 
 
-def _report_render_error(error: Exception) -> None:
-    if getattr(error, "parameter", None) in LENGTH_PARAMETERS:
+def _report_render_error(engine: Engine, error: Exception) -> None:
+    request = current_request()
+    if getattr(error, "parameter", None) in _LENGTH_PARAMETERS:
         # The error's own count is only a lower bound: vLLM stops tokenizing at the limit.
-        current_request().prompt_too_long()
+        request.prompt_too_long()
         return
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-    if any(name.startswith("vllm.multimodal") for name in modules) and (served := served_record()):
-        record, store = served
-        store.apply(
-            record, engine_reports.note, MediaPrefillFailed(error_type=type(error).__name__)
-        )
-    current_request().tokenization_failed(error)
+    if any(name.startswith("vllm.multimodal") for name in modules) and request.id is not None:
+        engine.report("media_prefill_failed", request=request, error_type=type(error).__name__)
+    request.tokenization_failed(error)
 
 
 def _report_overload(error: Exception, *_: Any, **__: Any) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from inferpulse.devices.diagnosis import diagnose
+from inferpulse.engines import diagnose
 from inferpulse.engines.patching import Patcher
+from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.transport import Fact, make_sender
 from inferpulse.events.internal_errors import InternalErrors
 
@@ -21,7 +22,7 @@ SAMPLE_INTERVAL_S = 0.2
 
 class SchedulerHooks:
     def __init__(self, core: Any, errors: InternalErrors) -> None:
-        self.clients: set[int] = set()
+        self._clients: set[int] = set()
         self._errors = errors
         self._scheduler = scheduler = core.scheduler
         self._send = make_sender(core)
@@ -34,22 +35,24 @@ class SchedulerHooks:
         # When the step in progress began; 0 while the engine is idle.
         self._step_began = 0.0
         self._sample_due = 0.0
-        self._sample_owed = False
+        self._sample_pending = False
         self._counts = (0, 0)
 
         patcher = Patcher(self._on_error)
         self.missing = patcher.missing
         needed = ("schedule", "update_from_output", "get_request_counts", "get_kv_cache_usage")
-        self.working = all([patcher.has(scheduler, name) for name in needed])  # noqa: C419
+        fitting = [patcher.has(scheduler, name) for name in needed]
+        self.working = patcher.has_fields(fields.SCHEDULER) and all(fitting)
         patcher.wrap(core, "_send_engine_dead", before=self._on_death)
         if not self.working:
             return
+        transfers = scheduler.connector is not None and patcher.has_fields(fields.KV_TRANSFERS)
         patcher.wrap(scheduler, "schedule", after=self._on_schedule)
         patcher.wrap(
             scheduler,
             "update_from_output",
             ["scheduler_output", "model_runner_output"],
-            before=self._on_transfers if scheduler.connector is not None else None,
+            before=self._on_transfers if transfers else None,
             after=self._on_step,
         )
         patcher.wrap(scheduler, "_preempt_request", ["request"], before=self._on_preemption)
@@ -61,11 +64,15 @@ class SchedulerHooks:
             lookup = "get_num_new_matched_tokens"
             patcher.wrap(scheduler.connector, lookup, ["request"], failed=self._on_lookup_error)
 
+    def add_client(self, client_index: int) -> None:
+        """An API server that wants the facts."""
+        self._clients.add(client_index)
+
     def _on_schedule(self, output: Any, *_: Any, **__: Any) -> None:
         self._step_began = self._step_began or monotonic()
         if output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs:
             self._note_changes(output)
-        if self._pending or self._sample_owed:
+        if self._pending or self._sample_pending:
             self._flush(monotonic())
 
     def _note_changes(self, output: Any) -> None:
@@ -100,9 +107,9 @@ class SchedulerHooks:
         if self._step_began:  # else it only empties the pipeline, and its start is not known
             self._step_times.append(now - self._step_began)
         self._step_began = now if counts[0] else 0.0
-        self._sample_owed = now >= self._sample_due or counts != self._counts
+        self._sample_pending = now >= self._sample_due or counts != self._counts
         # Facts must come before the step's tokens. A sample can follow them, if a step follows.
-        if self._pending or (self._sample_owed and not counts[0]):
+        if self._pending or (self._sample_pending and not counts[0]):
             self._flush(now)
 
     def _note_prefill_chunks(self) -> None:
@@ -151,11 +158,11 @@ class SchedulerHooks:
 
     def _on_reset(self, succeeded: bool, *_: Any, **__: Any) -> None:
         if succeeded:
-            self._announce("reset")
+            self._send_to_all("reset")
 
     def _on_pause(self, result: None, pause_state: Any) -> None:
         self._step_began = 0.0
-        self._announce("paused", pause_state.name != "UNPAUSED")
+        self._send_to_all("paused", pause_state.name != "UNPAUSED")
 
     def _on_lookup_error(self, error: Exception, request: Any, *_: Any, **__: Any) -> None:
         self._note(request, "lookup_error", type(error).__name__)
@@ -163,7 +170,7 @@ class SchedulerHooks:
     def _on_death(self, *_: Any, **__: Any) -> None:
         """vLLM calls this from the `except` that caught the cause, and passes none of it on."""
         error = sys.exception()
-        self._announce("dead", msgspec.to_builtins(diagnose(error)), _raised_in_step(error))
+        self._send_to_all("dead", msgspec.to_builtins(diagnose(error)), _raised_in_step(error))
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
@@ -171,7 +178,7 @@ class SchedulerHooks:
         self._preempted.clear()
         if target not in self._broken:
             self._broken.add(target)
-            for client in self.clients:
+            for client in self._clients:
                 self._send(client, [("broken", None, monotonic(), target)])
 
     def _note(self, request: Any, name: str, *values: object) -> None:
@@ -181,23 +188,21 @@ class SchedulerHooks:
         if (request := self._scheduler.requests.get(request_id)) is not None:
             self._note(request, name, *values)
 
-    def _announce(self, name: str, *values: object) -> None:
+    def _send_to_all(self, name: str, *values: object) -> None:
         pending, self._pending = self._pending, defaultdict(list)
-        for client in self.clients:
+        for client in self._clients:
             self._send(client, [*pending[client], (name, None, monotonic(), *values)])
 
     def _flush(self, now: float) -> None:
         """Send the facts, each batch with a sample of the load that also counts the steps."""
         self._counts = counts = self._scheduler.get_request_counts()
-        usage, times = self._scheduler.get_kv_cache_usage(), None
-        if steps := self._step_times:
-            times = len(steps), sum(steps), min(steps), max(steps)
+        usage, times, self._step_times = self._scheduler.get_kv_cache_usage(), self._step_times, []
+        if times:
             self._sample_due = now + SAMPLE_INTERVAL_S
-            steps.clear()
         sample = ("sample", None, now, times, *counts, usage, self._evicted)
-        self._evicted, self._sample_owed = 0, False
+        self._evicted, self._sample_pending = 0, False
         try:
-            for client in self.clients:
+            for client in self._clients:
                 self._send(client, [sample, *self._pending.get(client, ())])
         finally:
             self._pending.clear()

@@ -3,18 +3,17 @@
 Ids are never parsed: `add_request` runs in the HTTP request's context, and binds them there.
 """
 
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from inferpulse import Request, current_request
+from inferpulse.engines import Engine
 from inferpulse.engines.patching import Patcher
-from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
-from inferpulse.events.kinds.kv_cache import CacheRecordCompleted
-from inferpulse.events.kinds.resource import ComputeFailure
-from inferpulse.requests import engine_reports
-from inferpulse.requests.handle import Request, served_record
-from inferpulse.requests.record import Record
-from inferpulse.runtime import Runtime
+from inferpulse.engines.vllm import fields
 
 # A connector reports the end of an export after the request has finished.
 MAX_FINISHED_BINDINGS = 4096
@@ -23,26 +22,34 @@ MAX_FINISHED_BINDINGS = 4096
 @dataclass(slots=True)
 class Binding:
     request: Request
-    record: Record
     index: int
     prompt_index: int
     prompt_tokens: int | None
     scheduled: bool = False
-    answered: bool = False
+    has_output: bool = False
     corrupted: bool = False
     finish_reason: Any = None
 
 
 class Sequences:
-    def __init__(self, runtime: Runtime, engine: Any, patcher: Patcher) -> None:
-        self.bindings: dict[str, Binding] = {}
-        self.finished: OrderedDict[str, Binding] = OrderedDict()
+    def __init__(
+        self,
+        engine: Engine,
+        llm: Any,
+        patcher: Patcher,
+        count_ahead: Callable[[], int | None] | None = None,
+    ) -> None:
+        """`count_ahead` is for an engine that also has other API servers' requests."""
         self.unknown: set[str] = set()
-        # Scheduling is reported live by the engine core, and not dated back from here.
-        self.scheduler_reports = False
-        self._runtime = runtime
-        self._processor = processor = engine.output_processor
-        config = engine.vllm_config
+        # Scheduling is reported live by the engine core; or else dated back from here.
+        self.scheduler_reports = self.replays_scheduling = False
+        self._engine = engine
+        self._count_ahead = count_ahead or self._count_own_requests
+        self._bindings: dict[str, Binding] = {}
+        self._finished: OrderedDict[str, Binding] = OrderedDict()
+        self._sequence_counts: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._processor = processor = llm.output_processor
+        config = llm.vllm_config
         self._keeps_finished = getattr(config, "kv_transfer_config", None) is not None
         self._caching = self._keeps_finished or bool(config.cache_config.enable_prefix_caching)
         targets = {
@@ -52,13 +59,28 @@ class Sequences:
             "get_num_unfinished_requests": [],
             "has_request": ["request_id"],
         }
-        self.working = all([patcher.has(processor, *target) for target in targets.items()])  # noqa: C419
+        fitting = [patcher.has(processor, *target) for target in targets.items()]
+        self.working = patcher.has_fields(fields.SEQUENCES) and all(fitting)
         if self.working:
             patcher.wrap(processor, "add_request", after=self._on_add)
             patcher.wrap(processor, "process_outputs", after=self._on_outputs)
             patcher.wrap(processor, "abort_requests", after=self._on_abort)
             ending = ["req_state", "finish_reason"]
             patcher.wrap(processor, "_update_stats_from_finished", ending, before=self._on_ending)
+
+    def use_scheduler_reports(self, live: bool) -> None:
+        self.scheduler_reports, self.replays_scheduling = live, not live
+
+    def stop(self) -> None:
+        """Bind no further request. Those that are bound are reported to their end."""
+        self.working = self.replays_scheduling = False
+
+    def find(self, request_id: str, *, or_finished: bool) -> Binding | None:
+        binding = self._bindings.get(request_id)
+        return self._finished.pop(request_id, None) if binding is None and or_finished else binding
+
+    def note_unknown(self, name: str) -> None:
+        self.unknown.add(name)
 
     def any_waiting_on_engine(self) -> bool:
         """Tracked or not. A realtime session that waits for its client's next input does not."""
@@ -77,30 +99,25 @@ class Sequences:
         *_: Any,
         **__: Any,
     ) -> None:
-        served = served_record()
-        if served is None or not self.working or request.request_id in self.bindings:
+        handle = current_request()
+        if handle.id is None or not self.working or request.request_id in self._bindings:
             return
-        record, store = served
         # vLLM adds a prompt's choices together and in order, so this counts as `choices` does.
-        index = len(record.sequences)
+        index = self._sequence_counts.get(handle, 0)
+        self._sequence_counts[handle] = index + 1
         token_ids = request.prompt_token_ids
         prompt_tokens = None if token_ids is None else len(token_ids)
-        binding = Binding(
-            Request(record, store), record, index, index - request_index, prompt_tokens
+        self._bindings[request.request_id] = Binding(
+            handle, index, index - request_index, prompt_tokens
         )
-        self.bindings[request.request_id] = binding
-        binding.request.queued(self._count_ahead(), index=index)
+        handle.queued(self._count_ahead(), index=index)
 
-    def _count_ahead(self) -> int | None:
-        engine = self._runtime.node.engine
-        if not engine.shared:
-            return int(self._processor.get_num_unfinished_requests()) - 1
-        running, waiting, _ = engine.load()
-        return None if running is None or waiting is None else running + waiting
+    def _count_own_requests(self) -> int:
+        return int(self._processor.get_num_unfinished_requests()) - 1
 
     def _on_ending(self, req_state: Any, finish_reason: Any, *_: Any, **__: Any) -> None:
         """The true reason: a stop string is found here, and the engine core never hears of it."""
-        if (binding := self.bindings.get(req_state.request_id)) is not None:
+        if (binding := self._bindings.get(req_state.request_id)) is not None:
             binding.finish_reason = finish_reason
 
     def _on_outputs(
@@ -111,40 +128,47 @@ class Sequences:
         *_: Any,
         **__: Any,
     ) -> None:
-        # Once for the whole step, where a request's handle would do both for each token.
-        with self._runtime.bus.lock:
-            self._apply(engine_core_outputs, engine_core_timestamp, self._runtime.clock.monotonic())
-
-    def _apply(self, outputs: list[Any], sent_at: float | None, now: float) -> None:
-        bindings, still_running = self.bindings, self._processor.has_request
-        for output in outputs:
+        bindings, still_running = self._bindings, self._processor.has_request
+        tokens, ended = [], []
+        for output in engine_core_outputs:
             if (binding := bindings.get(output.request_id)) is None:
                 continue
-            if output.events and not self.scheduler_reports and sent_at:
-                self._replay_events(binding, output, sent_at)
-            if not binding.answered:
+            if output.events and not self.scheduler_reports and engine_core_timestamp:
+                self._replay_events(binding, output, engine_core_timestamp)
+            if not binding.has_output:
                 self._on_first_output(binding, output)
-            elif output.new_token_ids and binding.record.outcome is None:
-                engine_reports.tokens(binding.record, now, binding.index, len(output.new_token_ids))
+            if output.new_token_ids:
+                tokens.append((binding.request, binding.index, len(output.new_token_ids)))
             if output.num_nans_in_logits and not binding.corrupted:
                 binding.corrupted = True
-                self.note(binding, ComputeFailure(trigger="nan_logits"))
+                self._engine.report(
+                    "compute_failure", request=binding.request, trigger="nan_logits"
+                )
             if not still_running(output.request_id):
-                self._finish(binding, output)
+                ended.append((binding, output))
+        self._engine.tokens(tokens)
+        for binding, output in ended:
+            self._finish(binding, output)
 
     def _on_first_output(self, binding: Binding, output: Any) -> None:
-        binding.answered = True
-        stats = output.prefill_stats
+        binding.has_output = True
+        request, index, stats = binding.request, binding.index, output.prefill_stats
         if stats is not None and not binding.scheduled:
-            counts = *self._prompt_counts(binding, stats), binding.prompt_index
-            store = self._runtime.requests
-            store.apply(binding.record, engine_reports.prompt_known, binding.index, *counts)
+            prompt, cached, external = self._prompt_counts(binding, stats)
+            request.prompt_counted(
+                prompt,
+                cached,
+                external_tokens=external,
+                prompt_index=binding.prompt_index,
+                index=index,
+            )
         if written := getattr(stats, "num_cache_creation_tokens", 0):
-            self.note(binding, CacheRecordCompleted(binding.index, written))
-        binding.request.tokens(len(output.new_token_ids), index=binding.index)
+            self._engine.report(
+                "cache_record_completed", request=request, index=index, tokens=written
+            )
 
     def _replay_events(self, binding: Binding, output: Any, sent_at: float) -> None:
-        request, index, now = binding.request, binding.index, self._runtime.clock.monotonic()
+        request, index, now = binding.request, binding.index, time.monotonic()
         for event in output.events:
             # By age, since the engine core's clock may be another machine's.
             at, name = now - (sent_at - event.timestamp), event.type.name
@@ -175,9 +199,6 @@ class Sequences:
             at=at,
         )
 
-    def note(self, binding: Binding, fact: Any, at: float | None = None) -> None:
-        self._runtime.requests.apply(binding.record, engine_reports.note, fact, at=at)
-
     def _prompt_counts(
         self, binding: Binding, stats: Any
     ) -> tuple[int | None, int | None, int | None]:
@@ -190,9 +211,11 @@ class Sequences:
         in_core = output.finish_reason.name.lower() if output.finish_reason is not None else None
         reason = in_core if binding.finish_reason is None else binding.finish_reason.name.lower()
         if getattr(getattr(output, "error", None), "code", None) == "engine_paused":
-            self._runtime.requests.apply(binding.record, engine_reports.refused, "unavailable")
+            binding.request.unavailable()
         elif reason == "error":
-            self.note(binding, RecoverableNativeFailure("unknown"))
+            self._engine.report(
+                "recoverable_native_failure", request=binding.request, cause="unknown"
+            )
         elif reason in ("stop", None) and in_core != "stop":
             reason = "stop_string"
         elif reason == "stop":
@@ -207,9 +230,9 @@ class Sequences:
                 binding.request.finished("abort", index=binding.index)
 
     def _release(self, request_id: str) -> Binding | None:
-        binding = self.bindings.pop(request_id, None)
+        binding = self._bindings.pop(request_id, None)
         if binding is not None and self._keeps_finished:
-            self.finished[request_id] = binding
-            if len(self.finished) > MAX_FINISHED_BINDINGS:
-                self.finished.popitem(last=False)
+            self._finished[request_id] = binding
+            if len(self._finished) > MAX_FINISHED_BINDINGS:
+                self._finished.popitem(last=False)
         return binding

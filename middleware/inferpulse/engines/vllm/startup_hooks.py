@@ -6,13 +6,19 @@ The events are kept with their times, and handed to the API server when it attac
 import time
 from typing import Any
 
-from msgspec.structs import asdict
-
-from inferpulse.devices.diagnosis import diagnose
+from inferpulse import Pulse
+from inferpulse.engines import Engine, diagnose
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.vllm.startup_incident import StartupEvent, record_failed_start
-from inferpulse.events.kinds import kv_cache, resource
-from inferpulse.events.payload import Payload
+from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm.description import describe_devices
+
+# (kind, data, Unix time)
+StartupEvent = tuple[str, dict[str, Any], float]
+
+
+def report_startup(engine: Engine, events: list[StartupEvent]) -> None:
+    for kind, data, unix_time in events:
+        engine.report(kind, at=time.monotonic() - (time.time() - unix_time), **data)
 
 
 class StartupHooks:
@@ -36,7 +42,7 @@ class StartupHooks:
             "_initialize_kv_caches",
             ["vllm_config"],
             before=self._cache_started,
-            after=self._cache_completed,
+            after=self._cache_completed if patcher.has_fields(fields.KV_CACHE_SIZE) else None,
             failed=self._cache_failed,
         )
         # A worker in a process of its own passes on only that it failed, so it keeps the record.
@@ -50,22 +56,23 @@ class StartupHooks:
         if hasattr(executor, "disable_extensible_kv_cache"):
             patcher.wrap(executor, "disable_extensible_kv_cache", after=self._cache_fell_back)
 
-    def _keep(self, payload: Payload) -> None:
-        self.events.append((payload.kind.name, asdict(payload), time.time()))
+    def _keep(self, kind: str, **data: Any) -> None:
+        self.events.append((kind, data, time.time()))
 
     def _backend_started(self, executor: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
         self._began_at = time.monotonic()
         self._config = vllm_config
         self._backend = str(vllm_config.device_config.device_type)
-        self._keep(resource.BackendInitializationStarted(self._backend))
+        self._keep("backend_initialization_started", backend=self._backend)
 
     def _backend_completed(self, result: None, executor: Any, *_: Any, **__: Any) -> None:
         # Known only where the worker shares this process.
         runner = getattr(getattr(executor, "driver_worker", None), "model_runner", None)
         size = getattr(runner, "model_memory_usage", None)
-        self._keep(resource.ResourceAllocationCompleted("weights", int(size) if size else None))
+        size_bytes = int(size) if size else None
+        self._keep("resource_allocation_completed", resource="weights", size_bytes=size_bytes)
         duration = time.monotonic() - self._began_at
-        self._keep(resource.BackendInitializationCompleted(self._backend, duration))
+        self._keep("backend_initialization_completed", backend=self._backend, duration_s=duration)
 
     def _backend_failed(self, error: Exception, *_: Any, **__: Any) -> None:
         self._fail(error, "weights")
@@ -76,38 +83,46 @@ class StartupHooks:
 
     def _cache_started(self, *_: Any, **__: Any) -> None:
         self._began_at = time.monotonic()
-        self._keep(kv_cache.KvCacheInitializationStarted())
+        self._keep("kv_cache_initialization_started")
 
     def _cache_completed(self, layout: Any, core: Any, vllm_config: Any, *_: Any) -> None:
         # Every tensor is a view into one allocation, and `size` is that allocation's.
         size = max((tensor.size for tensor in layout.kv_cache_tensors), default=None)
-        self._keep(resource.ResourceAllocationCompleted("kv_cache", size))
+        self._keep("resource_allocation_completed", resource="kv_cache", size_bytes=size)
         cache = vllm_config.cache_config
         self._keep(
-            kv_cache.KvCacheInitializationCompleted(
-                blocks=layout.num_blocks,
-                block_size_tokens=cache.block_size,
-                capacity_tokens=getattr(cache, "kv_cache_size_tokens", None),
-                duration_s=time.monotonic() - self._began_at,
-            )
+            "kv_cache_initialization_completed",
+            blocks=layout.num_blocks,
+            block_size_tokens=cache.block_size,
+            capacity_tokens=getattr(cache, "kv_cache_size_tokens", None),
+            duration_s=time.monotonic() - self._began_at,
         )
 
     def _cache_failed(self, error: Exception, *_: Any, **__: Any) -> None:
         self._fail(error, "kv_cache")
 
     def _cache_fell_back(self, *_: Any, **__: Any) -> None:
-        self._keep(resource.BackendFallbackActivated("kv_cache", "extensible", "fixed"))
+        self._keep(
+            "backend_fallback_activated", component="kv_cache", wanted="extensible", chosen="fixed"
+        )
 
-    def _fail(self, error: Exception, allocation: Any) -> None:
+    def _fail(self, error: Exception, allocation: str) -> None:
         if self._failed:
             return
         self._failed = True
         found = diagnose(error)
-        failure = found.cause, found.error_type
+        failure = {"cause": found.cause, "error_type": found.error_type}
         if found.cause == "out_of_memory":
             size = found.requested_bytes
-            self._keep(resource.ResourceAllocationFailed(allocation, size, *failure))
+            self._keep(
+                "resource_allocation_failed", resource=allocation, size_bytes=size, **failure
+            )
         if allocation == "kv_cache":
-            self._keep(kv_cache.KvCacheInitializationFailed(*failure))
-        self._keep(resource.BackendInitializationFailed(*failure))
-        record_failed_start(self.events, found, self._config)
+            self._keep("kv_cache_initialization_failed", **failure)
+        # No middleware will ever exist, so this process writes the incident.
+        engine = Pulse().engine
+        engine.describe("vllm")
+        if (config := self._config) is not None:
+            describe_devices(engine, config, on_cpu=config.device_config.device_type == "cpu")
+        report_startup(engine, self.events)
+        engine.failed_to_start(found)

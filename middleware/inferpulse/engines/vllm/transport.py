@@ -1,7 +1,7 @@
 """How facts travel from the engine core to the API server: on vLLM's own output queue.
 
 That keeps them in order with the tokens, takes them to the right API server, and crosses hosts.
-A batch rides in an output with a reserved request id, and is taken out before vLLM counts it.
+A batch is an output with a reserved request id, and is taken out before vLLM counts it.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from typing import Any
 # (name, vLLM's internal request id or None, the sender's monotonic time, *values)
 Fact = tuple[Any, ...]
 
-CARRIER_ID = "__inferpulse__"
-PROTOCOL = 1
+FACTS_ID = "__inferpulse__"
+PROTOCOL = 2
 ATTACH_METHOD = "inferpulse_attach"
-# Set on a client class once it takes carriers out, and on a client once someone wants them.
-UNPACKS = "_inferpulse_unpacks"
-RECEIVER = "_inferpulse_receiver"
+# Set on vLLM's client class once it takes our batches out, and on a client once they have a reader.
+_INSTALLED = "_inferpulse_installed"
+_RECEIVER = "_inferpulse_receiver"
 
 
 def make_sender(core: Any) -> Callable[[int, list[Fact]], None]:
@@ -24,29 +24,38 @@ def make_sender(core: Any) -> Callable[[int, list[Fact]], None]:
     put = core.output_queue.put_nowait
 
     def send(client_index: int, facts: list[Fact]) -> None:
-        carrier = EngineCoreOutput(CARRIER_ID, [], kv_transfer_params={"facts": facts})
-        put((client_index, EngineCoreOutputs(outputs=[carrier])))
+        output = EngineCoreOutput(FACTS_ID, [], kv_transfer_params={"facts": facts})
+        put((client_index, EngineCoreOutputs(outputs=[output])))
 
     return send
 
 
-def unpack_carriers(client_class: Any) -> None:
+def install(client_class: Any) -> None:
     """On the class, and early: by the time the server starts, one call is already waiting."""
     original = client_class.get_output_async
 
     async def get_output_async(self: Any, *args: Any, **kwargs: Any) -> Any:
         while True:
             message = await original(self, *args, **kwargs)
-            receiver = getattr(self, RECEIVER, None)
+            receiver = getattr(self, _RECEIVER, None)
             if receiver is None or not receiver(message):
                 return message
 
     client_class.get_output_async = get_output_async
-    setattr(client_class, UNPACKS, True)
+    setattr(client_class, _INSTALLED, True)
+
+
+def is_installed(client: Any) -> bool:
+    return getattr(client, _INSTALLED, False)
+
+
+def receive_with(client: Any, receiver: Callable[[Any], bool]) -> None:
+    """`receiver` gets each message, and returns whether it was ours."""
+    setattr(client, _RECEIVER, receiver)
 
 
 def facts_in(message: Any) -> list[Fact] | None:
     outputs = message.outputs
-    if outputs and outputs[0].request_id == CARRIER_ID:
+    if outputs and outputs[0].request_id == FACTS_ID:
         return list(outputs[0].kv_transfer_params["facts"])
     return None

@@ -34,6 +34,14 @@ class RequestQueued(Payload):
     index: int | None = None
 
 
+@kind("state", "engine")
+class RequestResumed(Payload):
+    """A preempted sequence goes on: its prefill is scheduled again, or it has produced a token
+    since it was scheduled again."""
+
+    index: int | None = None
+
+
 @kind("state", "node")
 class RequestAdmitted(Payload):
     """The request passed admission."""

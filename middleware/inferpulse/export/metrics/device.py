@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from inferpulse.devices.monitor import Device
+from inferpulse.devices.device import Device
 from inferpulse.devices.reading import CLOCK_REASONS, Reading
 from inferpulse.events.kinds.resource import Memory
 from inferpulse.export.metrics.series import Labels, Metric, Series, known
@@ -103,6 +103,4 @@ def _states(device: Device) -> dict[Labels, float | None]:
 
 def _clock_limits(device: Device) -> dict[Labels, float | None]:
     active = device.reading.clock_reasons
-    return (
-        {} if active is None else {(name,): int(name in active) for name in CLOCK_REASONS.values()}
-    )
+    return {} if active is None else {(name,): int(name in active) for name in CLOCK_REASONS}

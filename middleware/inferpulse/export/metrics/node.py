@@ -47,7 +47,7 @@ LAST_INCIDENT = Metric(
 )
 
 
-def date_incidents(listed: Iterable[Mapping[str, Any]]) -> Series:
+def last_incident_times(listed: Iterable[Mapping[str, Any]]) -> Series:
     """A fault that ends the process is seldom scraped, so the next process tells of it."""
     newest: dict[Labels, float] = {}
     for entry in listed:
@@ -61,16 +61,18 @@ def exporters_up(working: dict[str, bool]) -> Series:
     return known(EXPORTER_UP, {(name,): int(works) for name, works in working.items()})
 
 
-def count_requests(books: RequestTotals) -> list[Series]:
-    return [known(REQUESTS, dict(books.ended.items())), known(RECEIVED, {(): books.received})]
+def count_requests(totals: RequestTotals) -> list[Series]:
+    return [known(REQUESTS, dict(totals.ended.items())), known(RECEIVED, {(): totals.received})]
 
 
-def collect_node(node: Node, cache: Mapping[str, int | None], pipeline: BusMonitor) -> list[Series]:
+def collect_node(
+    node: Node, cache: Mapping[str, int | None], bus_monitor: BusMonitor
+) -> list[Series]:
     health, capacity, load = node.health, node.capacity(), node.load()
-    events, hung = pipeline.snapshot(), [worker.hung for worker in node.workers()]
+    events, hung = bus_monitor.snapshot(), [worker.hung for worker in node.workers()]
     lookups = {"hit": "hits", "partial": "partial_hits", "miss": "misses", "error": "errors"}
     return [
-        known(IN_FLIGHT, {(): node.books().in_flight}),
+        known(IN_FLIGHT, {(): node.totals().in_flight}),
         known(QUEUED, {("admission",): capacity.queued, ("engine",): load.waiting}),
         known(RUNNING, {(): load.running}),
         known(KV_USAGE, {(): load.kv_usage}),

@@ -7,6 +7,7 @@ from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.event import Event
 from inferpulse.export.metrics.series import Histogram, Labels, Metric, Series
+from inferpulse.requests.engine_info import EngineInfo
 
 MAX_MODEL_LABELS = 32
 
@@ -77,10 +78,10 @@ INTER_TOKEN = Metric(
 
 
 class RequestMetrics:
-    def __init__(self, bus: Bus) -> None:
-        self.provider = "unknown"
+    def __init__(self, bus: Bus, engine: EngineInfo) -> None:
+        self._engine = engine
         self.inter_token = Histogram(INTER_TOKEN.bounds)
-        self.on_sample: Callable[[Metric, Labels, float], None] | None = None
+        self._on_sample: list[Callable[[Metric, Labels, float], None]] = []
         self.output_tokens = 0
         # Ended requests that generated something, in a number of tokens that is not known.
         self.uncounted_requests = 0
@@ -95,8 +96,16 @@ class RequestMetrics:
         bus.consume(["request_execution_started"], self._on_execution)
         bus.consume(["prefill_completed"], self._on_prefill)
 
+    @property
+    def provider(self) -> str:
+        return self._engine.facts.name or "unknown"
+
+    def on_sample(self, callback: Callable[[Metric, Labels, float], None]) -> None:
+        """It is called under the lock with each histogram sample, but for those of every token."""
+        self._on_sample.append(callback)
+
     def collect(self) -> list[Series]:
-        """Copies, safe to use after the caller has released the bus's lock."""
+        """The caller holds the lock. These are copies, safe to use afterwards."""
         series = [Series(metric, dict(counts)) for metric, counts in self._counters.items()]
         for metric in (DURATION, FIRST_TOKEN, PER_TOKEN, QUEUE, PREFILL, INTER_TOKEN):
             points = self._histograms[metric.name]
@@ -153,5 +162,5 @@ class RequestMetrics:
         if (histogram := points.get(labels)) is None:
             histogram = points[labels] = Histogram(metric.bounds)
         histogram.observe(value)
-        if self.on_sample is not None:
-            self.on_sample(metric, labels, value)
+        for notify in self._on_sample:
+            notify(metric, labels, value)

@@ -42,7 +42,7 @@ class ApplicationSpan:
         self._tracer = tracer
         self._bus = bus
         self._steps = steps
-        steps.wanted = True
+        steps.enable()
         settings = config.model_dump(
             mode="json", exclude={"admin_token": True, "export": {"endpoint"}}
         )
@@ -53,8 +53,7 @@ class ApplicationSpan:
         entries = [
             (e.kind, flatten(e.data), nanoseconds(e.time)) for e in events if e.kind in KINDS
         ]
-        while self._steps.closed:
-            entries.append(self._describe(self._steps.closed.popleft()))
+        entries += map(self._describe, self._steps.take_closed())
         if not entries:
             return
         times = [at for _, _, at in entries]

@@ -3,36 +3,26 @@
 import threading
 import time
 
-from inferpulse.config import Config
-from inferpulse.events.bus import Bus
 from inferpulse.events.clock import on_event_loop
 from inferpulse.events.event import Event
-from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.kinds.event_system import EventsSampled
 from inferpulse.events.subscription import Subscription
-from inferpulse.export.destinations import Destination, Signal
+from inferpulse.export.exporter import Exporter, ExportSources
 from inferpulse.export.otlp.application_span import ApplicationSpan
 from inferpulse.export.otlp.attributes import build_resource
+from inferpulse.export.otlp.destinations import Destination, Signal
 from inferpulse.export.otlp.logs import Logs, is_logged
 from inferpulse.export.otlp.metrics import AppMeter, to_otlp
 from inferpulse.export.otlp.sender import Sender
-from inferpulse.export.otlp.traces import Traces, find_parent
-from inferpulse.export.sources import Sources
+from inferpulse.export.otlp.traces import Traces
 from inferpulse.requests.record import Record
 
 FORCED_FLUSH_GAP_S = 1.0
 
 
-class OtlpExport:
-    def __init__(
-        self,
-        config: Config,
-        bus: Bus,
-        health: ExporterHealth,
-        sources: Sources,
-        destinations: dict[Signal, Destination],
-        serving: bool,
-    ) -> None:
+class OtlpExporter(Exporter):
+    def __init__(self, sources: ExportSources, destinations: dict[Signal, Destination]) -> None:
+        config, bus, health, serving = sources.config, sources.bus, sources.health, sources.serving
         self._config = export = config.export
         self._bus = bus
         self._sources = sources
@@ -44,11 +34,12 @@ class OtlpExport:
             for signal, where in destinations.items()
             if where.protocol is not None
         }
-        self.traces = self._logs = self._app_meter = self._application = None
+        self._traces = self._logs = self._app_meter = self._application = None
         if where := destinations.get("traces"):
-            self.traces = Traces(where, export, self._resource, bus, sources, self._count_loss)
+            self._traces = Traces(where, self._resource, sources, self._count_loss)
+            self.tracing = self._traces
             if serving:  # a job has an application span of its own
-                self._application = ApplicationSpan(self.traces.tracer, config, bus, sources.steps)
+                self._application = ApplicationSpan(self._traces.tracer, config, bus, sources.steps)
         if where := destinations.get("logs"):
             self._logs = Logs(where, self._resource)
         if (where := destinations.get("metrics")) and where.protocol is None:
@@ -61,17 +52,15 @@ class OtlpExport:
         self._in_background = serving or export.async_export
         self._building = threading.Lock()
         self._wanted, self._closing = threading.Event(), threading.Event()
-        self._events = Subscription("otlp", lambda: None, is_logged, internal=True)
-        with bus.lock:
-            self._earlier = [event for event in bus.replay()[0] if is_logged(event)]
-            bus.attach(self._events)
-            sources.requests.on_settled.append(self._request_ended)
-            sources.requests.find_trace_parent = find_parent if self.traces else None
+        self._events = Subscription(
+            "otlp", lambda: None, is_logged, internal=True, downstream_fullness=self._fullness
+        )
+        self._earlier = list(filter(is_logged, bus.subscribe(self._events, after_seq=0).events))
+        sources.requests.on_ended(self._request_ended)
         self._thread = threading.Thread(target=self._run, name="inferpulse-otlp", daemon=True)
         self._thread.start()
 
     def add_samples(self, count: int) -> None:
-        """From a caller that holds no lock, and that may be asked to do the flush."""
         self._samples += count
         if self._config.async_export or on_event_loop():
             if self._batch_is_full() or (not self._in_background and self._interval_is_over()):
@@ -81,21 +70,25 @@ class OtlpExport:
             self._flush_here()
 
     def report(self) -> None:
-        if self.traces and (count := self.traces.sampled_out - self._reported_sampled_out):
+        if self._traces and (count := self._traces.sampled_out - self._reported_sampled_out):
             self._reported_sampled_out += count
             self._bus.publish(EventsSampled(count), "export")
-        fullest = max((sender.fullness for sender in self._senders.values()), default=0)
-        self._events.downstream_fullness = fullest
 
-    def close(self, deadline: float) -> None:
+    def close(self) -> None:
         self._closing.set()
         self._wanted.set()
+
+    def join(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         for join in (self._thread.join, *(sender.join for sender in self._senders.values())):
             join(max(deadline - time.monotonic(), 0))
 
+    def _fullness(self) -> float:
+        return max((sender.fullness for sender in self._senders.values()), default=0)
+
     def _request_ended(self, record: Record) -> None:
-        if self.traces is not None:
-            self.traces.request_ended(record)
+        if self._traces is not None:
+            self._traces.request_ended(record)
         self._samples += 1
         if self._batch_is_full():
             self._wanted.set()
@@ -139,12 +132,12 @@ class OtlpExport:
     def _build_traces(self, events: list[Event]) -> None:
         if self._application is not None:
             self._application.record(events)
-        if self.traces is not None:
+        if self._traces is not None:
             sender = self._senders.get("traces")
             may_encode = sender is not None and sender.takes_encoded_spans
-            encoded = self.traces.record_requests(may_encode=may_encode)
+            encoded = self._traces.record_requests(may_encode=may_encode)
             if sender is not None:
-                sender.add([*self.traces.take_spans(), *encoded])
+                sender.add([*self._traces.take_spans(), *encoded])
 
     def _build_logs(self, events: list[Event]) -> None:
         if self._logs is not None and (records := self._logs.record(events)):
@@ -159,8 +152,8 @@ class OtlpExport:
 
     def _flush_app_providers(self) -> None:
         """Uvicorn ends by raising SIGTERM again, so their own exit handlers never run."""
-        if self.traces is not None:
-            self.traces.close()
+        if self._traces is not None:
+            self._traces.close()
         for where in self._destinations.values():
             try:
                 if (flush := getattr(where.app_provider, "force_flush", None)) is not None:

@@ -8,8 +8,8 @@ from opentelemetry.sdk.logs import LoggerProvider, LogRecordProcessor, ReadableL
 from opentelemetry.sdk.resources import Resource
 
 from inferpulse.events.event import Event
-from inferpulse.export.destinations import Destination
 from inferpulse.export.otlp.attributes import SCOPE, flatten, nanoseconds
+from inferpulse.export.otlp.destinations import Destination
 from inferpulse.version import __version__
 
 _ERRORS = (

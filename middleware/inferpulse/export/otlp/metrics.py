@@ -65,7 +65,7 @@ class AppMeter:
         self._instruments: dict[str, Any] = {}
         self._latest: dict[str, Series] = {}
         self._samples: deque[tuple[Metric, Labels, float]] = deque()
-        request_metrics.on_sample = self._keep_sample
+        request_metrics.on_sample(self._keep_sample)
 
     def record(self, series: list[Series]) -> None:
         self._latest = {one.metric.name: one for one in series}

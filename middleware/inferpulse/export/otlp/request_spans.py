@@ -8,7 +8,6 @@ from inferpulse.events.bus import Bus
 from inferpulse.export.otlp.attributes import flatten, nanoseconds
 from inferpulse.requests.explanation import explain
 from inferpulse.requests.record import Record
-from inferpulse.requests.timeline import phases_of
 
 _SPAN_OF_PHASE = {"admission": "queue", "queue": "queue", "prefill": "prefill", "decode": "decode"}
 _SPAN_OF_FAMILY = {"prefill": "prefill", "kv_cache": "prefill", "generation": "decode"}
@@ -35,10 +34,9 @@ def plan_spans(record: Record, bus: Bus, provider: str) -> list[PlannedSpan]:
         return nanoseconds(bus.unix_time(monotonic))
 
     ended_at = record.received_at if record.ended_at is None else record.ended_at
-    phases = phases_of(record)
     # With several sequences, a span runs from the first one's start to the last one's end.
     windows: dict[str, tuple[int, int]] = {}
-    for phase in phases:
+    for phase in record.phases.listed:
         if name := _SPAN_OF_PHASE.get(phase.name):
             start, end = (
                 at(phase.started_at),
@@ -46,17 +44,17 @@ def plan_spans(record: Record, bus: Bus, provider: str) -> list[PlannedSpan]:
             )
             earlier = windows.get(name, (start, end))
             windows[name] = min(start, earlier[0]), max(end, earlier[1])
-    if "decode" in windows and record.sequences:  # the list of phases is capped
-        last = max(sequence.ended_at or ended_at for sequence in record.sequences.values())
+    if "decode" in windows and record.engine.sequences:  # the list of phases is capped
+        last = max(sequence.ended_at or ended_at for sequence in record.engine.sequences.values())
         windows["decode"] = windows["decode"][0], at(last)
 
     attributes = _attributes(record, provider, windows, ended_at)
-    attributes["inferpulse.explanation"] = explain(record, phases, ended_at)
+    attributes["inferpulse.explanation"] = explain(record, ended_at)
     request = PlannedSpan("request", at(record.received_at), at(ended_at), attributes, [])
     if record.outcome in ("failed", "timed_out"):
         request.error = record.reason or ""
     spans = {name: PlannedSpan(name, *window, {}, []) for name, window in windows.items()}
-    for event in record.events:
+    for event in record.events.kept:
         # On the span that it is about, if it also falls within that.
         name = _SPAN_OF_KIND.get(event.kind) or _SPAN_OF_FAMILY.get(event.family, "")
         span, time = spans.get(name, request), nanoseconds(event.time)
@@ -79,8 +77,8 @@ def _attributes(
         {
             "gen_ai.operation.name": record.operation,
             "gen_ai.provider.name": provider,
-            "gen_ai.request.model": record.requested_model,
-            "gen_ai.request.stream": record.stream,
+            "gen_ai.request.model": record.http.requested_model,
+            "gen_ai.request.stream": record.http.stream,
             "gen_ai.response.id": record.answer.response_id,
             "gen_ai.response.model": record.answer.model,
             "gen_ai.response.finish_reasons": [record.reason]
@@ -94,7 +92,7 @@ def _attributes(
             "gen_ai.latency.time_in_queue": seconds_in("queue"),
             "gen_ai.latency.time_in_model_prefill": seconds_in("prefill"),
             "gen_ai.latency.time_in_model_decode": seconds_in("decode"),
-            "http.response.status_code": record.status_code,
+            "http.response.status_code": record.http.status_code,
             "url.path": record.path,
             "error.type": record.reason if record.outcome in ("failed", "timed_out") else None,
             "inferpulse.request.id": record.id,

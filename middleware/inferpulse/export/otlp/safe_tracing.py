@@ -17,7 +17,7 @@ _WITH_QUERY = ("http.url", "http.target", "url.full")
 _LEFT_OUT = ("url.query", "exception.message", "exception.stacktrace")
 
 
-class LateProvider(TracerProvider):
+class DeferredProvider(TracerProvider):
     def __init__(
         self, resolve: Callable[[], TracerProvider | None], scrubs: Callable[[str], bool]
     ) -> None:
@@ -25,24 +25,27 @@ class LateProvider(TracerProvider):
         self.resolve = resolve
         self._scrubs = scrubs
 
+    def follow(self, resolve: Callable[[], TracerProvider | None]) -> None:
+        self.resolve = resolve
+
     def get_tracer(self, instrumenting_module_name: str, *args: Any, **kwargs: Any) -> Tracer:
         def open_on(provider: TracerProvider) -> Tracer:
             return provider.get_tracer(instrumenting_module_name, *args, **kwargs)
 
-        return _LateTracer(self, open_on, self._scrubs(instrumenting_module_name))
+        return _DeferredTracer(self, open_on, self._scrubs(instrumenting_module_name))
 
 
-class _LateTracer(Tracer):
+class _DeferredTracer(Tracer):
     def __init__(
-        self, late: LateProvider, open_on: Callable[[TracerProvider], Tracer], scrub: bool
+        self, deferred: DeferredProvider, open_on: Callable[[TracerProvider], Tracer], scrub: bool
     ) -> None:
-        self._late = late
+        self._deferred = deferred
         self._open_on = open_on
         self._scrub = scrub
         self._current: tuple[TracerProvider | None, Tracer] = None, trace.NoOpTracer()
 
     def start_span(self, name: str, *args: Any, **kwargs: Any) -> Span:
-        if (provider := self._late.resolve()) is not self._current[0]:
+        if (provider := self._deferred.resolve()) is not self._current[0]:
             self._current = provider, self._open_on(provider or trace.NoOpTracerProvider())
         if not self._scrub:
             return self._current[1].start_span(name, *args, **kwargs)

@@ -12,7 +12,7 @@ from opentelemetry.sdk.resources import Resource
 
 from inferpulse.config.export import ExportConfig
 from inferpulse.events.exporter_health import ExporterHealth
-from inferpulse.export.destinations import Destination
+from inferpulse.export.otlp.destinations import Destination
 from inferpulse.export.otlp.span_export import for_encoded_spans
 
 MAX_QUEUED = 8192

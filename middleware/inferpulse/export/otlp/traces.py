@@ -10,13 +10,11 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.trace import SpanContext, StatusCode
 
-from inferpulse.config.export import ExportConfig
-from inferpulse.events.bus import Bus
-from inferpulse.export.destinations import Destination
+from inferpulse.export.exporter import ExportSources
 from inferpulse.export.otlp import span_writers
 from inferpulse.export.otlp.attributes import SCOPE
+from inferpulse.export.otlp.destinations import Destination
 from inferpulse.export.otlp.request_spans import plan_spans
-from inferpulse.export.sources import Sources
 from inferpulse.requests.record import Record
 from inferpulse.version import __version__
 
@@ -45,22 +43,20 @@ class Traces:
     def __init__(
         self,
         destination: Destination,
-        config: ExportConfig,
         resource: Resource,
-        bus: Bus,
-        sources: Sources,
+        sources: ExportSources,
         on_loss: Callable[[str, int], None],
     ) -> None:
         self.sampled_out = 0
         self.provider = destination.app_provider
-        self._config = config
-        self._bus = bus
+        self._config = sources.config.export
+        self._bus = sources.bus
         self._sources = sources
         self._on_loss = on_loss
         self._ended: deque[Record] = deque()
         self._collector = _Collector(on_loss)
         self._held: list[ReadableSpan] = []
-        self._rescued: OrderedDict[int, None] = OrderedDict()
+        self._kept_traces: OrderedDict[int, None] = OrderedDict()
         # A vendor's provider may take no processor, and then cannot feed our endpoint.
         if self.provider is None or (
             destination.protocol and not hasattr(self.provider, "add_span_processor")
@@ -70,13 +66,23 @@ class Traces:
                 resource=resource, shutdown_on_exit=False, span_limits=limits
             )
         self.is_ours = self.provider is not destination.app_provider
-        self._is_plain = self.is_ours and span_writers.sdk_has_its_defaults()
+        self._may_skip_sdk = self.is_ours and span_writers.sdk_has_its_defaults()
         if destination.protocol is not None:
             self.provider.add_span_processor(self._collector)
         self.tracer = self.provider.get_tracer(SCOPE, __version__)
 
+    def find_parent(self, headers: Iterable[tuple[bytes, bytes]]) -> SpanContext | None:
+        """The server span around us, else the caller's."""
+        parent = trace.get_current_span().get_span_context()
+        if not parent.is_valid:
+            carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
+            parent = trace.get_current_span(
+                propagate.extract(carrier, Context())
+            ).get_span_context()
+        return parent if parent.is_valid else None
+
     def request_ended(self, record: Record) -> None:
-        """On the request's path, under the bus's lock."""
+        """On the request's path, under the lock."""
         if not self._keeps(record):
             self.sampled_out += 1
         elif len(self._ended) < MAX_WAITING_REQUESTS:
@@ -91,24 +97,24 @@ class Traces:
             record = self._ended.popleft()
             planned = plan_spans(record, self._bus, self._sources.request_metrics.provider)
             parent = record.trace_parent if isinstance(record.trace_parent, SpanContext) else None
-            if may_encode and self._is_plain:
+            if may_encode and self._may_skip_sdk:
                 encoded += span_writers.encode(planned, parent)
             else:
                 span_writers.record_with(self.tracer, planned, parent)
             if (trace_id := _trace_id(record)) is not None and not self._in_sample(trace_id):
-                self._rescued[trace_id] = None
-                if len(self._rescued) > MAX_WAITING_REQUESTS:
-                    self._rescued.popitem(last=False)
+                self._kept_traces[trace_id] = None
+                if len(self._kept_traces) > MAX_WAITING_REQUESTS:
+                    self._kept_traces.popitem(last=False)
         return encoded
 
     def take_spans(self) -> list[ReadableSpan]:
-        """Those to export. The app's spans share their request's fate, so they wait for it."""
+        """Those to export. The app's spans wait for their request's end, which decides."""
         waiting = self._collector.spans
         spans = self._held + [waiting.popleft() for _ in range(len(waiting))]
         if self._config.sample_ratio >= 1 or not self.is_ours:
             return spans
-        with self._bus.lock:
-            records = (*self._sources.requests.in_flight.values(), *self._ended)
+        # In this order, a request that ends meanwhile is in at least one of the two.
+        records = [*self._sources.requests.in_flight(), *self._ended.copy()]
         undecided = {_trace_id(record) for record in records}
         kept, self._held = [], []
         for span in spans:
@@ -137,22 +143,13 @@ class Traces:
         return (
             (scope is not None and scope.name == SCOPE)
             or span.status.status_code is StatusCode.ERROR
-            or trace_id in self._rescued
+            or trace_id in self._kept_traces
             or self._in_sample(trace_id)
         )
 
     def _in_sample(self, number: int) -> bool:
         """By the trace id where there is one, so that all nodes keep the same traces."""
         return number & 0xFFFFFFFF < self._config.sample_ratio * 2**32
-
-
-def find_parent(headers: Iterable[tuple[bytes, bytes]]) -> SpanContext | None:
-    """The server span around us, else the caller's."""
-    parent = trace.get_current_span().get_span_context()
-    if not parent.is_valid:
-        carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
-        parent = trace.get_current_span(propagate.extract(carrier, Context())).get_span_context()
-    return parent if parent.is_valid else None
 
 
 def _trace_id(record: Record) -> int | None:

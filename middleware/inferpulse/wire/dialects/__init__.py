@@ -1,1 +1,14 @@
-"""One small reader for each API."""
+"""One module for each API. Each names its reader `DIALECT`, and is found by being here."""
+
+import importlib
+import pkgutil
+
+from inferpulse.wire.dialect import Dialect
+
+DIALECTS: list[Dialect] = sorted(
+    (
+        importlib.import_module(module.name).DIALECT
+        for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+    ),
+    key=lambda dialect: dialect.recognition_order,
+)

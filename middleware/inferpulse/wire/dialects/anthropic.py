@@ -18,6 +18,8 @@ _ERROR_TYPES = {429: "rate_limit_error", 503: "overloaded_error", 504: "timeout_
 
 
 class Anthropic(Dialect):
+    paths = {"/v1/messages": "chat"}
+    recognition_order = 2
     notable = re.compile(rb'"(?:error"|ping"|message_|content_block_st|signature_delta")')
 
     def recognises(self, message: Json) -> bool:
@@ -63,3 +65,6 @@ class Anthropic(Dialect):
             total += (read or 0) + (written or 0)
             total = max(total, answer.input_tokens or 0)
         dialect.read_counts(answer, total, usage.get("output_tokens"), read)
+
+
+DIALECT = Anthropic()

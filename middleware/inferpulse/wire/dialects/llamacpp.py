@@ -14,6 +14,14 @@ _ENDINGS: dict[str, Ending] = {
 
 
 class LlamaCpp(Dialect):
+    root_paths = {
+        "/completion": "text_completion",
+        "/completions": "text_completion",
+        "/infill": "text_completion",
+        "/embedding": "embeddings",
+        "/embeddings": "embeddings",
+    }
+    recognition_order = 4
     # The last frame is known by what it lacks, since `response_fields` can take `stop` out of it.
     notable = re.compile(rb'"(?:error|prompt_progress)"|\A(?!.*"stop"\s*:\s*f)', re.DOTALL)
 
@@ -46,3 +54,6 @@ class LlamaCpp(Dialect):
         asked_for = as_object(message.get("generation_settings")).get("n_predict")
         if ending == "limit" and message.get("truncated") is True:
             answer.context_exhausted = asked_for not in (None, output)
+
+
+DIALECT = LlamaCpp()

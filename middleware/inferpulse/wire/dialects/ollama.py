@@ -10,6 +10,13 @@ _ENDINGS: dict[str, Ending] = {"stop": ("stop", None), "length": ("length", None
 
 
 class Ollama(Dialect):
+    paths = {
+        "/api/generate": "text_completion",
+        "/api/chat": "chat",
+        "/api/embed": "embeddings",
+        "/api/embeddings": "embeddings",
+    }
+    recognition_order = 3
     notable = re.compile(rb'"(?:error"|done"\s*:\s*t)')
     streams_by_default = True
 
@@ -30,3 +37,6 @@ class Ollama(Dialect):
 
     def error_body(self, problem: Problem) -> Json:
         return {"error": problem.message}
+
+
+DIALECT = Ollama()

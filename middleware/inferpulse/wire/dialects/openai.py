@@ -27,6 +27,13 @@ _ENDINGS: dict[str, Ending] = {
 
 
 class OpenAi(Dialect):
+    paths = {
+        "/v1/chat/completions": "chat",
+        "/chat/completions": "chat",
+        "/v1/completions": "text_completion",
+        "/v1/embeddings": "embeddings",
+    }
+    recognition_order = 0
     notable = re.compile(rb'"(?:error"|finish_reason"\s*:\s*"|usage"\s*:\s*\{|choices"\s*:\s*\[\])')
 
     def recognises(self, message: Json) -> bool:
@@ -86,3 +93,6 @@ def _read_llama_cpp_counts(
         # Nothing says whether the choices share a prompt or each has its own.
         answer.input_tokens = answer.cached_tokens = None
         answer.output_tokens = earlier_output + (as_count(timings["predicted_n"]) or 0)
+
+
+DIALECT = OpenAi()

@@ -17,6 +17,9 @@ _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class Responses(OpenAi):
+    paths = {"/v1/responses": "chat"}
+    root_paths = {"/responses": "chat"}
+    recognition_order = 1
     notable = re.compile(
         rb'"(?:error"|response"\s*:|keepalive"|response\.[a-z_.]+\.(?:done|added)")'
     )
@@ -68,3 +71,6 @@ class Responses(OpenAi):
             answer.finish_reason, answer.stop_condition = "tool_calls", "tool_call"
         else:
             answer.finish_reason = "stop"
+
+
+DIALECT = Responses()

@@ -14,6 +14,9 @@ _ENDINGS: dict[str, Ending] = {
 
 
 class Tgi(Dialect):
+    root_paths = {"/generate": "text_completion", "/generate_stream": "text_completion"}
+    streaming_paths = ("/generate_stream",)
+    recognition_order = 5
     notable = re.compile(rb'"(?:error"|generated_text"\s*:\s*"|details"\s*:\s*\{)')
 
     def recognises(self, message: Json) -> bool:
@@ -29,3 +32,6 @@ class Tgi(Dialect):
     def error_body(self, problem: Problem) -> Json:
         kind = "overloaded" if problem.status in (429, 503) else "incomplete_generation"
         return {"error": problem.message, "error_type": kind}
+
+
+DIALECT = Tgi()

@@ -9,35 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import click
-from starlette.types import Scope
 
 from inferpulse import Event, Middleware
-from inferpulse.asgi.serving import Serving
+from inferpulse.asgi.middleware import Ready
 
 
 class ServedMiddleware(Middleware):
     # vLLM builds the instance and exits with 0 whatever happened, so the launcher looks here.
     engine_died = False
 
-    def _on_ready(self, serving: Serving, scope: Scope) -> None:
-        serving.runtime.bus.consume(["fatal_native_failure"], _note_death)
-        state = scope["app"].state
+    def _on_ready(self, ready: Ready) -> None:
+        ready.bus.consume(["fatal_native_failure"], _note_death)
+        state = ready.scope["app"].state
         if getattr(state.engine_client.engine_core, "client_index", 0) == 0:
-            self._greeting = asyncio.create_task(_greet(serving, state.server, state.args))
+            greeting = _greeting(self.pulse.config.pulse_path, ready.token_file, state.args)
+            self._greeting = asyncio.create_task(_greet(state.server, greeting))
 
 
 def _note_death(event: Event) -> None:
     ServedMiddleware.engine_died = True
 
 
-async def _greet(serving: Serving, server: Any, args: Any) -> None:
+async def _greet(server: Any, greeting: str) -> None:
     while not server.started:  # noqa: ASYNC110 - uvicorn has no event for this
         await asyncio.sleep(0.02)
-    click.echo(_greeting(serving, args), err=True)
+    click.echo(greeting, err=True)
 
 
-def _greeting(serving: Serving, args: Any) -> str:
-    pulse_path, token_file = serving.runtime.config.pulse_path, serving.admin.token_file
+def _greeting(pulse_path: str, token_file: Path | None, args: Any) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
     scheme = "https" if args.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{args.port}"
@@ -56,7 +55,7 @@ def _greeting(serving: Serving, args: Any) -> str:
     model = (args.served_model_name or [args.model])[0]
     message = {"role": "user", "content": "Name three rivers."}
     body = json.dumps({"model": model, "messages": [message], "max_tokens": 40})
-    on_cpu = " on the CPU worker (no GPU was found)" if serving.runtime.state.cpu_fallback else ""
+    on_cpu = " on the CPU worker (no GPU was found)" if _on_cpu_worker() else ""
     key = " -H 'Authorization: Bearer YOUR_API_KEY'" if args.api_key else ""
     return (
         f"\ninferpulse is serving {model} at {url}{on_cpu}.\n\n"
@@ -65,6 +64,12 @@ def _greeting(serving: Serving, args: Any) -> str:
         f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n\n"
         f"See where its time went:\n  {explain}\n"
     )
+
+
+def _on_cpu_worker() -> bool:
+    from vllm.platforms import current_platform
+
+    return getattr(type(current_platform), "is_inferpulse_fallback", False)
 
 
 def _own_command() -> str:

@@ -1,31 +1,10 @@
-"""Whether this process is one of a server's workers, and of which server."""
+"""What the kernel says of a server's processes."""
 
 import hashlib
 import os
-import sys
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
-
-# (module, function): a worker's main thread runs under one of these, and nothing else does.
-_WORKER_ENTRIES = {
-    ("uvicorn._subprocess", "subprocess_started"),
-    ("gunicorn.arbiter", "spawn_worker"),
-    ("vllm.v1.utils", "run_api_server_worker_proc"),
-}
-
-
-def find_supervisor() -> int | None:
-    """The pid of the process that runs this one as a worker. Call it on the server's loop."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_bootstrap" and frame.f_globals["__name__"] != "threading":
-            return None  # a process that the app started, forked with a worker's stack
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _WORKER_ENTRIES:
-            # Uvicorn's reloader starts its one worker the same way, but each time is a restart.
-            reloads = getattr(frame.f_locals.get("config"), "should_reload", False)
-            return None if reloads else os.getppid()
-    return None
 
 
 def process_key(pid: int) -> str:

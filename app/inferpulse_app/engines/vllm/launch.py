@@ -12,7 +12,7 @@ import click
 from inferpulse import Config, ConfigError
 from inferpulse.config.base import read_environment
 from inferpulse_app import cpu_worker
-from inferpulse_app.served import ServedMiddleware
+from inferpulse_app.engines.vllm.middleware import ServedMiddleware
 
 # Longer than a proxy keeps an idle connection, so that it never reuses one that we have closed.
 KEEP_ALIVE_S = 120

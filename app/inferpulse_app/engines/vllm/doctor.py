@@ -5,6 +5,7 @@ from importlib import metadata, util
 
 from inferpulse_app.diagnosis.child import ProbeFailed, run_probe
 from inferpulse_app.diagnosis.finding import Finding
+from inferpulse_app.exits import say
 
 IMPORT_TIMEOUT_S = 120.0
 _DEPTHS = {
@@ -14,12 +15,12 @@ _DEPTHS = {
 }
 
 
-def has_vllm() -> bool:
+def _has_vllm() -> bool:
     return util.find_spec("vllm") is not None
 
 
-def check_plugin() -> list[Finding]:
-    if not has_vllm():
+def check_installation() -> list[Finding]:
+    if not _has_vllm():
         return [Finding("hooks", "info", "vLLM is not installed here, so there is none to hook")]
     if "inferpulse" not in metadata.entry_points(group="vllm.general_plugins").names:
         detail = "vLLM cannot find the plugin for the scheduler hooks: reinstall inferpulse"
@@ -32,8 +33,11 @@ def check_plugin() -> list[Finding]:
 
 
 async def try_hooks() -> list[Finding]:
+    if not _has_vllm():
+        return []
+    say("No node is running, so vLLM is loaded to try the hooks. That takes a while.")
     try:
-        found = await run_probe("inferpulse_app.diagnosis.hook_probe", IMPORT_TIMEOUT_S)
+        found = await run_probe("inferpulse_app.engines.vllm.hook_probe", IMPORT_TIMEOUT_S)
     except TimeoutError:
         detail = f"not known: vLLM did not load in {IMPORT_TIMEOUT_S:.0f} s"
         return [Finding("hooks", "warn", detail)]

@@ -25,6 +25,10 @@ class Destination(NamedTuple):
     app_provider: Any
 
 
+def find_destinations(config: ExportConfig) -> dict[Signal, Destination]:
+    return {signal: where for signal in SIGNALS if (where := find_destination(config, signal))}
+
+
 def find_destination(config: ExportConfig, signal: Signal) -> Destination | None:
     if (
         _variable("OTEL_SDK_DISABLED") == "true"

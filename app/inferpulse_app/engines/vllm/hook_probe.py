@@ -1,6 +1,6 @@
 """Puts our real hooks on the installed vLLM's classes, with no engine, to see which targets fit.
 
-Run by `hooks.py`, in a process of its own: it takes seconds, and leaves the classes patched.
+Run by `doctor.py`, in a process of its own: it takes seconds, and leaves the classes patched.
 """
 
 from queue import Queue
@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from inferpulse.engines.patching import Patcher
+from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.sequences import Sequences
@@ -28,16 +29,17 @@ def try_hooks() -> dict[str, Any]:
 
 
 def _try_api_server(patcher: Patcher) -> bool:
-    engine = patcher.find("vllm.v1.engine.async_llm", "AsyncLLM")
+    llm = patcher.find("vllm.v1.engine.async_llm", "AsyncLLM")
     processor = patcher.find("vllm.v1.engine.output_processor", "OutputProcessor")
-    if engine is None or processor is None:
+    if llm is None or processor is None:
         return False
-    engine.output_processor = processor
-    engine.renderer = patcher.find("vllm.renderers.base", "BaseRenderer")
-    engine.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=True))
-    hook_prompts(engine, patcher, lambda: False)
-    no_runtime: Any = None  # only a hook that fires needs one
-    return Sequences(no_runtime, engine, patcher).working
+    llm.output_processor = processor
+    llm.renderer = patcher.find("vllm.renderers.base", "BaseRenderer")
+    llm.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=True))
+    engine: Any = None  # only a hook that fires needs one
+    hook_prompts(engine, llm, patcher, lambda: False)
+    patcher.has_fields(fields.STATS)
+    return Sequences(engine, llm, patcher).working
 
 
 def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
@@ -51,7 +53,7 @@ def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
     scheduler.connector, scheduler.kv_cache_manager = None, SimpleNamespace(block_pool=pool)
     core.scheduler, core.output_queue = scheduler, Queue()
     hooks = SchedulerHooks(core, errors)
-    patcher.missing += hooks.missing
+    patcher.note_missing(*hooks.missing)
     return hooks.working
 
 

@@ -1,0 +1,77 @@
+"""Whether a request is admitted, waits or is refused. Pure: no clock, lock or state."""
+
+from typing import Literal, NamedTuple
+
+from inferpulse.events.codes import Operation
+
+Refusal = Literal["draining", "unavailable", "overloaded", "kv_pressure"]
+Decision = Literal["admit", "wait"] | Refusal
+
+
+class RequestDescription(NamedTuple):
+    """What is known of a request when it asks to be admitted."""
+
+    received_at: float
+    operation: Operation
+    # From its body, which is read first only when some limit is set.
+    model: str | None = None
+    stream: bool | None = None
+
+
+class NodeStatus(NamedTuple):
+    # It has a certain fault, or has stopped.
+    unavailable: bool
+    # A drain refuses the requests that are received from this time on.
+    draining_from: float
+
+
+class Limits(NamedTuple):
+    max_concurrent: int | None = None
+    max_queue: int = 0
+    max_kv_usage: float | None = None
+
+
+class Demand(NamedTuple):
+    active: int = 0
+    queued: int = 0
+    # Workers whose first waiting request came earlier than the one asked about.
+    earlier: int = 0
+
+
+class Occupancy(NamedTuple):
+    own: Demand = Demand()
+    peers: Demand = Demand()
+    kv_usage: float | None = None
+
+
+def decide(
+    request: RequestDescription, status: NodeStatus, limits: Limits, occupancy: Occupancy
+) -> Decision:
+    if (refusal := closed_to(request.received_at, status)) is not None:
+        return refusal
+    shortage = find_shortage(limits, occupancy)
+    if shortage is None and not occupancy.own.queued:
+        return "admit"
+    if occupancy.own.queued + occupancy.peers.queued < limits.max_queue:
+        return "wait"
+    return shortage or "overloaded"
+
+
+def closed_to(received_at: float, status: NodeStatus) -> Refusal | None:
+    """Why the node would refuse a request of that time, however much room it has."""
+    if received_at >= status.draining_from:
+        return "draining"
+    return "unavailable" if status.unavailable else None
+
+
+def find_shortage(limits: Limits, occupancy: Occupancy) -> Refusal | None:
+    """What keeps this worker's next request from starting now."""
+    own, peers, kv_usage = occupancy
+    # A slot is left for each worker whose request came first, and no more: it may be hung.
+    taken = own.active + peers.active + peers.earlier
+    if limits.max_concurrent is not None and taken >= limits.max_concurrent:
+        return "overloaded"
+    # With nothing running, a high reading is stale, and no request would come to refresh it.
+    if limits.max_kv_usage is not None and kv_usage is not None and own.active:
+        return "kv_pressure" if kv_usage >= limits.max_kv_usage else None
+    return None

@@ -1,0 +1,33 @@
+"""The states of a response on its way out."""
+
+from enum import Enum, auto
+
+
+class ResponseState(Enum):
+    NOT_STARTED = auto()
+    # The headers are sent, and the body may be of any length.
+    OPEN = auto()
+    # The headers gave the body's length, so nothing can be added to it.
+    OPEN_FIXED_LENGTH = auto()
+    # The dialect's end marker, or an error, has been handed to the server. Bytes may follow.
+    ENDING = auto()
+    # The last message has been handed to the server.
+    COMPLETE = auto()
+    # We answer in the app's place, and discard what it sends.
+    TAKEN_OVER = auto()
+
+
+_S = ResponseState
+# The states from which each can be entered. A response never goes back.
+_ENTERED_FROM: dict[ResponseState, tuple[ResponseState, ...]] = {
+    _S.OPEN: (_S.NOT_STARTED,),
+    _S.OPEN_FIXED_LENGTH: (_S.NOT_STARTED,),
+    _S.ENDING: (_S.OPEN, _S.OPEN_FIXED_LENGTH),
+    _S.COMPLETE: (_S.NOT_STARTED, _S.OPEN, _S.OPEN_FIXED_LENGTH, _S.ENDING),
+    _S.TAKEN_OVER: (_S.NOT_STARTED, _S.OPEN, _S.OPEN_FIXED_LENGTH, _S.ENDING, _S.COMPLETE),
+}
+
+
+def advance(state: ResponseState, to: ResponseState) -> ResponseState:
+    """The state that follows: `to`, or the same one if the table does not allow that."""
+    return to if state in _ENTERED_FROM[to] else state

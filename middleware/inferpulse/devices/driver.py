@@ -1,0 +1,55 @@
+"""What the monitor needs from a vendor's driver."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from inferpulse.devices.reading import Identity, Reading
+
+# What a fault means for its device. `application` and `notice` leave it usable.
+FaultAction = Literal["application", "notice", "degraded", "reset", "lost"]
+
+
+class DriverError(Exception):
+    def __init__(self, message: str, *, no_driver: bool = False) -> None:
+        super().__init__(message)
+        self.no_driver = no_driver
+
+
+class DeviceSelection(NamedTuple):
+    # Indices and ids, in the vendor's spelling. `None` is every card.
+    entries: tuple[str, ...] | None = None
+    # Indices count as the compute runtime does, which on mixed cards may differ from the driver.
+    runtime_order: bool = True
+    # False when the node may use only some of them.
+    certain: bool = True
+
+
+class ChosenDevices(NamedTuple):
+    devices: list[Identity]
+    # Whether the node is known to use every one of them.
+    certain: bool
+    # The entry that matched no single device, and so ended the list.
+    bad_entry: str | None
+
+
+class DriverFault(NamedTuple):
+    """An error that the driver announces, such as an Xid."""
+
+    devices: list[str]
+    number: int
+    action: FaultAction
+
+
+class Driver(Protocol):
+    """Any call can hang on a faulty driver, so only the monitor's thread calls."""
+
+    def choose_devices(self, selection: DeviceSelection) -> ChosenDevices: ...
+
+    def read(self, device: Identity) -> Reading: ...
+
+    def watch_faults(self, devices: list[Identity]) -> bool:
+        """Returns whether every one of them will announce its faults."""
+
+    def wait_for_fault(self, timeout: float) -> DriverFault | None:
+        """Raises `DriverError` if it could not wait, and the caller must then pause by itself."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,196 @@
+"""Attaches a node to the vLLM engine behind it, as deeply as this version of vLLM allows."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from inferpulse.engines import Adapter, Engine, Server
+from inferpulse.engines.patching import Patcher
+from inferpulse.engines.vllm import fields, transport
+from inferpulse.engines.vllm.core_facts import CoreFacts
+from inferpulse.engines.vllm.description import describe
+from inferpulse.engines.vllm.loads import Loads
+from inferpulse.engines.vllm.plugin import show_warnings
+from inferpulse.engines.vllm.prompts import hook_prompts
+from inferpulse.engines.vllm.sequences import Sequences
+from inferpulse.engines.vllm.server import find_server, is_shared
+from inferpulse.engines.vllm.startup_hooks import report_startup
+
+ATTACH_TIMEOUT_S = 30.0
+REPORT_INTERVAL_S = 1.0
+
+
+class VllmAdapter(Adapter):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._state: Any = None
+        # vLLM's `AsyncLLM`.
+        self._llm: Any = None
+        self._version: str | None = None
+        self._patcher = Patcher(self._on_hook_error)
+        self._loads = Loads(engine)
+        self._sequences: Sequences | None = None
+        self._core: CoreFacts | None = None
+        self._stats_show_steps = False
+        self._reported: set[str] = set()
+        self._reported_at = 0.0
+
+    async def attach(self, app: Any) -> bool:
+        if "vllm" not in sys.modules:
+            return False
+        show_warnings()
+        self._state = getattr(app, "state", None)
+        self._llm = getattr(self._state, "engine_client", None)
+        if self._llm is None:
+            return False
+        self._version = getattr(sys.modules["vllm"], "__version__", None)
+        try:
+            await self._hook()
+        except Exception as error:
+            self._on_hook_error(type(self._llm).__name__, error)
+        try:
+            self.poll()
+        except Exception as error:
+            self.engine.hook_failed(error)
+        return True
+
+    def poll(self) -> None:
+        if (now := time.monotonic()) - self._reported_at >= REPORT_INTERVAL_S:
+            self._reported_at = now
+            self._report_each_second()
+        if (models := getattr(self._state, "openai_serving_models", None)) is not None:
+            served = [base.name for base in getattr(models, "base_model_paths", ())]
+            self.engine.set_models(served, sorted(getattr(models, "lora_requests", ())))
+        if not getattr(self._llm, "is_running", True):
+            self._on_engine_gone(None)
+
+    def server(self) -> Server | None:
+        return find_server(self._state)
+
+    async def _hook(self) -> None:
+        engine, llm, patcher = self.engine, self._llm, self._patcher
+        engine.describe("vllm", version=self._version)
+        describe(engine, llm)
+        self._hook_lifecycle()
+        shared = is_shared(llm)
+        count_ahead = self._loads.count_requests if shared else None
+        sequences = self._sequences = Sequences(engine, llm, patcher, count_ahead)
+        if not sequences.working:
+            self._fall_back_to_wire()
+            return
+        hook_prompts(engine, llm, patcher, lambda: sequences.working)
+        reads_stats = patcher.has_fields(fields.STATS) and patcher.wrap(
+            llm.output_processor,
+            "update_scheduler_stats",
+            ["scheduler_stats"],
+            before=self._on_stats,
+        )
+        # With several API servers, each step's stats go to only one of them.
+        self._stats_show_steps = reads_stats and bool(llm.log_stats) and not shared
+        obstacle = await self._attach_scheduler(sequences)
+        self._use_scheduler(obstacle)
+        if sequences.working and (obstacle is None or self._stats_show_steps) and not shared:
+            self._loads.report(0, 0, 0.0, durations=())  # nothing has been sent to it yet
+
+    def _hook_lifecycle(self) -> None:
+        engine, llm, wrap = self.engine, self._llm, self._patcher.wrap
+        wrap(llm.output_processor, "propagate_error", before=self._on_engine_gone)
+        for name in ("sleep", "pause_generation"):
+            wrap(llm, name, after=lambda *_, **__: engine.asleep())
+        wrap(llm, "resume_generation", after=lambda *_, **__: engine.awake())
+        wrap(llm, "wake_up", after=self._on_wake)
+
+    async def _attach_scheduler(self, sequences: Sequences) -> str | None:
+        """Returns why it could not be done, if so."""
+        client = self._llm.engine_core
+        if not self.engine.hooks_enabled:
+            return "INFERPULSE_ENGINE_HOOKS is not set"
+        if not transport.is_installed(client):
+            return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
+        self._core = CoreFacts(self.engine, sequences, self._loads, self._on_scheduler_broken)
+        transport.receive_with(client, self._core.receive)
+        try:
+            async with asyncio.timeout(ATTACH_TIMEOUT_S):
+                replies = await client.call_utility_all_async(
+                    transport.ATTACH_METHOD, client.client_index, transport.PROTOCOL
+                )
+        except Exception:
+            self._patcher.note_missing(f"EngineCore.{transport.ATTACH_METHOD}")
+            return "the engine core does not have the plugin, or could not attach it"
+        if any(reply["protocol"] != transport.PROTOCOL for reply in replies):
+            self._patcher.note_missing("inferpulse protocol")
+            return "the engine core runs another version of inferpulse"
+        for reply in replies:
+            self._patcher.note_missing(*reply["missing"])
+            report_startup(self.engine, reply["startup"])
+        return None if all(reply["working"] for reply in replies) else "hook targets are missing"
+
+    def _use_scheduler(self, obstacle: str | None) -> None:
+        if (sequences := self._sequences) is None or not sequences.working:
+            return
+        live = obstacle is None
+        sequences.use_scheduler_reports(live)
+        self.engine.set_hooks(
+            "scheduler" if live else "api",
+            every_step=live or self._stats_show_steps,
+            has_work=sequences.any_waiting_on_engine,
+        )
+        if not live:
+            message = f"queue, prefill and cache events arrive with the first token: {obstacle}"
+            self.engine.fall_back("scheduler_hooks", message)
+
+    def _fall_back_to_wire(self) -> None:
+        if self._sequences is not None:
+            self._sequences.stop()
+        self.engine.set_hooks(None)
+        message = f"vLLM {self._version} cannot be hooked, so events come from the wire only"
+        self.engine.fall_back("engine_hooks", message)
+
+    def _report_each_second(self) -> None:
+        engine = self.engine
+        if targets := self._not_yet_reported(self._patcher.missing):
+            engine.report("event_schema_incompatibility", targets=targets, version=self._version)
+        if self._sequences and (names := self._not_yet_reported(self._sequences.unknown)):
+            engine.report("unknown_native_event_received", names=names)
+        if self._core and (blocks := self._core.take_evicted_blocks()):
+            engine.report("cache_eviction", blocks=blocks)
+
+    def _not_yet_reported(self, names: Iterable[str]) -> list[str]:
+        fresh = sorted(set(names) - self._reported)
+        self._reported.update(fresh)
+        return fresh
+
+    def _on_hook_error(self, target: str, error: Exception) -> None:
+        """A hook found other data than it expects. Half a timeline would mislead, so stop."""
+        self.engine.hook_failed(error)
+        self._patcher.note_missing(target)
+        self._fall_back_to_wire()
+
+    def _on_scheduler_broken(self, target: str) -> None:
+        self._patcher.note_missing(target)
+        self._use_scheduler(f"the hook on {target} failed")
+
+    def _on_wake(self, awake: bool | None, *_: Any, **__: Any) -> None:
+        # A partial wake returns false; older versions return nothing.
+        if awake is False:
+            self.engine.asleep()
+        else:
+            self.engine.awake()
+
+    def _on_stats(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        stats = scheduler_stats
+        if self._sequences is None or not self._sequences.replays_scheduling:
+            return
+        if stats is None or len(self._llm.engine_core.core_engines) > 1:
+            self._loads.report(None, None, None)
+        else:
+            waiting = stats.num_waiting_reqs + getattr(stats, "num_skipped_waiting_reqs", 0)
+            self._loads.report(stats.num_running_reqs, waiting, stats.kv_cache_usage)
+
+    def _on_engine_gone(self, error: BaseException | None, *_: Any, **__: Any) -> None:
+        # vLLM raises the same error when it is stopped on purpose.
+        resources = getattr(self._llm.engine_core, "resources", None)
+        if not getattr(resources, "stop_requested", False):
+            self.engine.exited(None if type(error).__name__ == "EngineDeadError" else error)

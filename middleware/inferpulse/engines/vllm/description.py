@@ -1,0 +1,73 @@
+"""The engine's sizes, stages and GPUs, from vLLM's configuration."""
+
+from typing import Any, NamedTuple
+
+from inferpulse.devices.nvidia.selection import visible_devices
+from inferpulse.engines import Engine
+from inferpulse.engines.vllm.server import is_shared
+
+_STAGES_BY_ROLE = {"kv_producer": ["prefill"], "kv_consumer": ["decode"]}
+
+
+class Assignment(NamedTuple):
+    devices: tuple[str, ...] | None
+    certain: bool = True
+
+
+def describe(engine: Engine, llm: Any) -> None:
+    from vllm.platforms import current_platform
+
+    config = llm.vllm_config
+    cache, scheduler = config.cache_config, config.scheduler_config
+    engines = len(getattr(llm.engine_core, "core_engines", ())) or 1
+    kv_tokens = getattr(cache, "kv_cache_size_tokens", None)
+    slots = getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs
+    engine.describe(
+        context_tokens=config.model_config.max_model_len,
+        block_size=cache.block_size,
+        kv_capacity_tokens=kv_tokens * engines if kv_tokens else None,
+        batch_slots=slots * engines,
+        # vLLM refuses past this limit only after a stream's 200. Our gate gives a real 429.
+        max_requests=getattr(scheduler, "max_num_queued_reqs", None) or None,
+        stages=_stages(config),
+        shared=is_shared(llm),
+    )
+    if getattr(type(current_platform), "is_inferpulse_fallback", False):
+        engine.report("cpu_fallback_activated")
+    describe_devices(engine, config, on_cpu=current_platform.is_cpu())
+    if current_platform.is_cpu():
+        engine.report("device_selected", device="cpu")
+
+
+def describe_devices(engine: Engine, config: Any, *, on_cpu: bool) -> None:
+    devices, certain = assigned_devices(config, on_cpu=on_cpu)
+    engine.set_devices(devices, certain=certain)
+
+
+def assigned_devices(config: Any, *, on_cpu: bool) -> Assignment:
+    """Visible does not mean used. It never asks CUDA, which would take memory on a card."""
+    if on_cpu:
+        return Assignment(())
+    parallel = config.parallel_config
+    # vLLM takes an empty variable as unset.
+    visible = visible_devices() or None
+    if physical := getattr(parallel, "assigned_physical_gpu_ids", None):
+        visible = tuple(map(str, physical))
+    replicas = parallel.data_parallel_size
+    placed_by_others = (
+        parallel.distributed_executor_backend in ("ray", "external_launcher")
+        or getattr(parallel, "data_parallel_backend", "mp") == "ray"
+        or (replicas > 1 and parallel.data_parallel_size_local != replicas)
+    )
+    if placed_by_others:
+        return Assignment(visible, visible is not None and len(visible) <= parallel.world_size)
+    count = getattr(parallel, "local_world_size", parallel.world_size) * replicas
+    return Assignment((visible or tuple(map(str, range(count))))[:count])
+
+
+def _stages(config: Any) -> list[str]:
+    role = getattr(getattr(config, "kv_transfer_config", None), "kv_role", None)
+    generates = getattr(config.model_config, "runner_type", "generate") == "generate"
+    stages = _STAGES_BY_ROLE.get(role or "", ["prefill", "decode"]) if generates else ["prefill"]
+    ranks = config.parallel_config.pipeline_parallel_size
+    return stages + [f"pipeline_rank_{n}" for n in range(ranks) if ranks > 1]

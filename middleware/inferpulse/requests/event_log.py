@@ -1,0 +1,43 @@
+"""The events that a request's timeline keeps: a fixed number, however long the request runs."""
+
+from inferpulse.events.event import Event
+from inferpulse.events.payload import Kind
+
+MAX_EVENTS = 128
+# The ends of phases are kept for longer, since many choices give many of them.
+MAX_EVENTS_WITH_ENDINGS = 512
+MAX_PROGRESS_EVENTS = 8
+
+
+class EventLog:
+    __slots__ = ("_progress_kept", "kept", "latest_at", "omitted")
+
+    def __init__(self) -> None:
+        self.kept: list[Event] = []
+        self.omitted = 0
+        self.latest_at = 0.0
+        self._progress_kept = 0
+
+    def add(self, event: Event, kind: Kind) -> None:
+        if kind.delivery == "progress":
+            if self._progress_kept < MAX_PROGRESS_EVENTS:
+                self._progress_kept += 1
+            else:
+                self._drop_latest(event.kind)
+        elif len(self.kept) >= MAX_EVENTS and not _kept_past_limit(kind, len(self.kept)):
+            self.omitted += 1
+            return
+        self.kept.append(event)
+
+    def _drop_latest(self, kind: str) -> None:
+        """Make room for newer progress, but keep the first of its kind."""
+        positions = [position for position, event in enumerate(self.kept) if event.kind == kind]
+        if len(positions) > 1:
+            del self.kept[positions[-1]]
+            self.omitted += 1
+
+
+def _kept_past_limit(kind: Kind, count: int) -> bool:
+    if kind.delivery == "terminal":
+        return kind.family == "request" or count < MAX_EVENTS_WITH_ENDINGS
+    return kind.name == "first_token_produced"

@@ -1,0 +1,171 @@
+"""A request's end: its errors, its outcome, and the last event of each phase that is open."""
+
+from typing import Any
+
+from inferpulse.events.codes import Outcome
+from inferpulse.events.kinds import generation, kv_cache, prefill, request
+from inferpulse.requests import cache_use
+from inferpulse.requests.record import Record
+from inferpulse.requests.sequence import Sequence, Stage
+from inferpulse.requests.transitions import engine, http
+from inferpulse.requests.transitions.publishing import drop_progress, emit
+from inferpulse.requests.transitions.table import advance_request, advance_sequence
+from inferpulse.requests.verdict import Verdict
+
+_OUTCOME_EVENTS: dict[Outcome, Any] = {
+    "completed": request.RequestCompleted,
+    "failed": request.RequestFailed,
+    "cancelled": request.RequestCancelled,
+    "timed_out": request.RequestTimedOut,
+    "rejected": request.RequestRejected,
+}
+_GENERATION_EVENTS: dict[Outcome, type[generation.GenerationInterrupted]] = {
+    "failed": generation.GenerationFailed,
+    "rejected": generation.GenerationFailed,
+    "cancelled": generation.GenerationCancelled,
+    "timed_out": generation.GenerationTimedOut,
+}
+
+
+def app_raised(record: Record, at: float, error_type: str | None) -> None:
+    record.error_type = record.error_type or error_type
+
+
+def ran_out_of_memory(record: Record, at: float, error_type: str | None) -> None:
+    record.engine.failure, record.error_type = "out_of_memory", error_type
+
+
+def end(record: Record, at: float, verdict: Verdict) -> None:
+    if verdict.outcome != "rejected":
+        http.start_executing(record)
+    advance_request(record, "ended")
+    record.outcome, record.reason, record.ended_at = verdict.outcome, verdict.reason, at
+    record.http.status_code = record.http.status_code or verdict.status_code
+    drop_progress(record)
+    if record.reporter == "engine":
+        _close_tokenizing(record, at, verdict)
+        for sequence in record.engine.sequences.values():
+            if sequence.stage is not Stage.DONE:
+                _close_sequence(record, at, sequence, verdict)
+    else:
+        _close_wire(record, at, verdict)
+    emit(record, _outcome_event(record, at, verdict.outcome), verdict.source, at)
+
+
+def _close_tokenizing(record: Record, at: float, verdict: Verdict) -> None:
+    if (duration := engine.tokenizing_for(record, at)) is None:
+        return
+    if verdict.outcome == "completed":
+        emit(record, prefill.TokenizationCompleted(None, duration), "tracker", at)
+    else:
+        emit(record, prefill.TokenizationFailed(None, verdict.reason, duration), "tracker", at)
+
+
+def _close_sequence(record: Record, at: float, sequence: Sequence, verdict: Verdict) -> None:
+    outcome, reason = verdict.outcome, verdict.reason
+    if outcome == "completed":
+        finish_reason = record.answer.finish_reason
+        engine.complete_sequence(record, at, sequence, finish_reason, "tracker")
+        return
+    stage = advance_sequence(sequence, "finished")
+    sequence.ended_at = at if sequence.ended_at is None else sequence.ended_at
+    index = sequence.index
+    if sequence.media_items:
+        media = prefill.MediaPrefillFailed(index, sequence.media_items, record.error_type, reason)
+        emit(record, media, "tracker", at)
+    if stage is Stage.PREFILL:
+        left = outcome in ("cancelled", "timed_out")
+        kind = prefill.PrefillCancelled if left else prefill.PrefillFailed
+        position = index, sequence.prompt_tokens, sequence.computed_tokens
+        duration = record.phases.time_in("prefill", index, at)
+        emit(record, kind(*position, duration, reason), "tracker", at)
+    elif stage is Stage.DECODE:
+        interrupted = _GENERATION_EVENTS[outcome](
+            index=index,
+            output_tokens=sequence.output_tokens,
+            duration_s=sequence.ended_at - sequence.first_token_at,
+            longest_gap_s=sequence.longest_gap_s or None,
+            reason=reason,
+        )
+        emit(record, interrupted, "tracker", at)
+
+
+def _close_wire(record: Record, at: float, verdict: Verdict) -> None:
+    answer = record.answer
+    if verdict.outcome == "completed":
+        _complete_wire(record, at)
+    elif record.reporter == "wire" and answer.first_chunk_at is not None:
+        interrupted = _GENERATION_EVENTS[verdict.outcome](
+            output_tokens=answer.output_tokens,
+            chunks=answer.chunks,
+            duration_s=at - answer.first_chunk_at,
+            longest_gap_s=answer.longest_gap_s or None,
+            reason=verdict.reason,
+        )
+        emit(record, interrupted, "tracker", at)
+    elif answer.context_exhausted:
+        emit(record, kv_cache.ContextExhausted(during="prompt"), "wire", at)
+
+
+def _complete_wire(record: Record, at: float) -> None:
+    """Report what only the end of a response shows: usage and why it stopped."""
+    answer = record.answer
+    if answer.cached_tokens is not None:
+        block_size = record.context.engine.facts.block_size
+        use = None, answer.input_tokens, answer.cached_tokens, block_size
+        emit(record, cache_use.grade(cache_use.RESTORE, *use), "wire", at)
+    generated = record.reporter == "wire" or answer.finish_reason or answer.output_tokens
+    if record.operation == "embeddings" or not generated:
+        return
+    if answer.context_exhausted:
+        emit(record, kv_cache.ContextExhausted(during="generation"), "wire", at)
+    elif answer.finish_reason in ("stop", "tool_calls"):
+        emit(record, generation.StopConditionReached(None, answer.stop_condition), "wire", at)
+    completed = generation.GenerationCompleted(
+        output_tokens=answer.output_tokens,
+        chunks=answer.chunks or None,
+        duration_s=None if answer.first_chunk_at is None else at - answer.first_chunk_at,
+        longest_gap_s=answer.longest_gap_s or None,
+        finish_reason=answer.finish_reason,
+        time_per_output_token_s=_wire_time_per_output_token(record, at),
+    )
+    emit(record, completed, "wire", at)
+
+
+def _outcome_event(record: Record, at: float, outcome: Outcome) -> request.RequestEnded:
+    event: request.RequestEnded = _OUTCOME_EVENTS[outcome](
+        record.operation,
+        record.model,
+        record.http.status_code,
+        at - record.received_at,
+        record.ttft_s,
+        record.input_tokens,
+        record.output_tokens,
+        record.cached_tokens,
+        record.answer.unparsed,
+        record.reason,
+    )
+    if isinstance(event, request.RequestFailed):
+        event.error_type, event.error_code = record.error_type, record.answer.error_code
+    elif isinstance(event, request.RequestCompleted):
+        event.time_per_output_token_s = _time_per_output_token(record, at)
+    return event
+
+
+def _time_per_output_token(record: Record, at: float) -> float | None:
+    if not record.engine.tokens:
+        return _wire_time_per_output_token(record, at)
+    # Choices decode side by side, so each one's time is set against its own tokens.
+    decoded = [
+        sequence for sequence in record.engine.sequences.values() if sequence.output_tokens > 1
+    ]
+    gaps = sum(sequence.output_tokens - 1 for sequence in decoded)
+    return sum(s.last_token_at - s.first_token_at for s in decoded) / gaps if gaps else None
+
+
+def _wire_time_per_output_token(record: Record, ended_at: float) -> float | None:
+    """OpenTelemetry's definition: the time after the first token, over the further tokens."""
+    first_at, count = record.answer.first_chunk_at, record.answer.output_tokens
+    if first_at is None or count is None or count < 2:
+        return None
+    return (ended_at - first_at) / (count - 1)

@@ -1,0 +1,94 @@
+"""What the middleware reports: admission, the request's body and the response."""
+
+from inferpulse.events.kinds import generation, prefill
+from inferpulse.events.kinds.request import (
+    RequestAdmitted,
+    RequestExecutionStarted,
+    RequestQueued,
+    RequestReceived,
+)
+from inferpulse.requests.record import Record, RequestStage
+from inferpulse.requests.transitions.publishing import emit, publish_progress
+from inferpulse.requests.transitions.table import advance_request
+
+# How long an engine has to report on a request before the wire says that execution began.
+ENGINE_REPORT_WAIT_S = 0.25
+
+
+def received(record: Record, at: float) -> None:
+    emit(record, RequestReceived(record.path, record.operation, record.client_id), "wire", at)
+
+
+def body_read(record: Record, at: float, model: str | None, stream: bool | None) -> None:
+    record.http.requested_model = model
+    if record.http.status_code is None:
+        record.http.stream = stream
+
+
+def queued(record: Record, at: float, ahead: int) -> None:
+    if advance_request(record, "queued"):
+        record.http.ahead = ahead
+        emit(record, RequestQueued("admission", ahead), "node", at)
+
+
+def admitted(record: Record, at: float) -> None:
+    if advance_request(record, "admitted"):
+        record.http.admitted_at = at
+        emit(record, RequestAdmitted(admission_wait(record, at) or 0.0), "node", at)
+
+
+def response_started(record: Record, at: float, status_code: int, streams: bool) -> None:
+    record.http.status_code = status_code
+    if status_code < 300:
+        record.http.stream = streams
+        if not _engine_expected(record):
+            start_executing(record)
+
+
+def output_sent(record: Record, at: float) -> None:
+    """The response's reader has seen the first output, or progress is due."""
+    first_at = record.answer.first_chunk_at
+    if record.reporter == "engine" or first_at is None:
+        return
+    if record.reporter is None:
+        start_executing(record)
+        record.reporter, record.first_token_at = "wire", first_at
+        emit(record, prefill.PrefillCompleted(None, record.answer.input_tokens), "wire", first_at)
+        emit(record, generation.GenerationStarted(), "wire", first_at)
+        emit(record, generation.FirstTokenProduced(first_at - record.received_at), "wire", first_at)
+    if at >= record.progress.due:
+        publish_progress(record, at)
+
+
+def reader_failed(record: Record, at: float) -> None:
+    record.answer.unparsed = "internal_error"
+
+
+def client_blocked(record: Record, at: float, blocked: bool, waited_s: float) -> None:
+    """`waited_s` is the time since the last report in which the client read nothing."""
+    record.http.client_blocked = blocked
+    record.http.client_blocked_s += waited_s
+
+
+def time_passed(record: Record, now: float) -> None:
+    admitted_at = record.http.admitted_at
+    if record.stage is not RequestStage.EXECUTING and not _engine_expected(record):
+        if admitted_at is not None and now - admitted_at >= ENGINE_REPORT_WAIT_S:
+            start_executing(record)
+    elif now >= record.progress.due:
+        publish_progress(record, now)
+
+
+def start_executing(record: Record) -> None:
+    """With no engine to say otherwise, execution began when the app was handed the request."""
+    at = record.http.admitted_at
+    if record.reporter is None and at is not None and advance_request(record, "execution_started"):
+        emit(record, RequestExecutionStarted(admission_wait(record, at)), "wire", at)
+
+
+def admission_wait(record: Record, now: float) -> float | None:
+    return None if record.http.ahead is None else record.phases.time_in("admission", None, now)
+
+
+def _engine_expected(record: Record) -> bool:
+    return record.engine.expected or record.context.engine.reports_requests

@@ -1,0 +1,60 @@
+"""Publishing a request's events. Each also joins its timeline, and moves its phases on."""
+
+from msgspec.structs import asdict
+
+from inferpulse.events.bus import check_declared
+from inferpulse.events.codes import Source
+from inferpulse.events.kinds.generation import GenerationProgress
+from inferpulse.events.kinds.prefill import PrefillProgress
+from inferpulse.events.payload import Kind, Payload
+from inferpulse.requests.phases import RULES, EventData
+from inferpulse.requests.record import Record
+from inferpulse.requests.sequence import Stage
+
+
+def emit(record: Record, payload: Payload, source: Source, at: float) -> None:
+    kind, data = payload.kind, asdict(payload)
+    if record.context.bus.errors.strict:
+        check_declared(kind, source, data)
+    if (rule := RULES.get(kind.name)) is not None:
+        rule(record.phases, source, data, at)
+    emit_data(record, at, kind, data, source)
+
+
+def emit_data(record: Record, at: float, kind: Kind, data: EventData, source: Source) -> None:
+    """An event that changes no state."""
+    log = record.events
+    # A report may be dated back, but a request's events stay in the order of their times.
+    if at > log.latest_at:
+        log.latest_at = at
+    event = record.context.bus.publish_locked(kind, data, source, record.id, log.latest_at)
+    if event is not None:
+        log.add(event, kind)
+
+
+def publish_progress(record: Record, at: float) -> None:
+    """Publish the newest value, if it has not been published."""
+    if not (pending := _take_pending_progress(record)):
+        return
+    record.context.coalesced += pending - 1
+    record.progress.due = at + record.context.progress_interval
+    sequence = record.progress.sequence
+    if record.reporter != "engine":
+        emit(record, GenerationProgress(None, record.answer.chunks), "wire", at)
+    elif sequence is not None and sequence.stage is Stage.PREFILL:
+        position = sequence.index, sequence.prompt_tokens, sequence.computed_tokens
+        emit(record, PrefillProgress(*position), "engine", at)
+    else:
+        emit(record, GenerationProgress(record.engine.tokens), "engine", at)
+
+
+def drop_progress(record: Record) -> None:
+    """The phase has ended, and its last event holds the final value."""
+    record.context.coalesced += _take_pending_progress(record)
+
+
+def _take_pending_progress(record: Record) -> int:
+    progress = record.progress
+    updates = record.answer.chunks if record.reporter == "wire" else progress.engine_updates
+    pending, progress.published = updates - progress.published, updates
+    return max(pending, 0)

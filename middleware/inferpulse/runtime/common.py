@@ -1,0 +1,89 @@
+"""The parts that every process has, whether it serves alone, is one of several, or trains."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from inferpulse.config import Config
+from inferpulse.devices.hardware import Hardware
+from inferpulse.events.bus import Bus
+from inferpulse.events.bus_monitor import BusMonitor
+from inferpulse.events.clock import Clock
+from inferpulse.events.exporter_health import ExporterHealth
+from inferpulse.events.internal_errors import InternalErrors
+from inferpulse.events.log import Log
+from inferpulse.events.notices import Notices
+from inferpulse.events.state import State
+from inferpulse.export.metrics.request import RequestMetrics
+from inferpulse.export.registry import Exporters
+from inferpulse.node.availability import Availability
+from inferpulse.node.engine import EngineState
+from inferpulse.node.failures import FailureReporter
+from inferpulse.node.fault_conditions import FaultConditions
+from inferpulse.requests.engine_info import EngineInfo
+from inferpulse.requests.record import Context
+from inferpulse.requests.store import RequestStore
+from inferpulse.runtime.ticker import Ticker
+from inferpulse.steps.windows import StepWindows
+from inferpulse.storage.incidents import Incidents
+from inferpulse.storage.journal import Journal
+
+
+class CommonParts:
+    def __init__(
+        self, config: Config, clock: Clock, describe_node: Callable[[], dict[str, Any]]
+    ) -> None:
+        """`describe_node` is for incidents, and is not called before this returns."""
+        self.config = config
+        self.clock = clock
+        # One lock for all parts: an event's consumers run on its publisher's stack and call into
+        # other parts, so separate locks would be taken in both orders. Each part takes it inside
+        # its own methods, and nothing that holds it blocks or calls a user's code.
+        self.lock = lock = threading.RLock()
+        self.log = Log()
+        self.errors = InternalErrors(self.log, strict=config.strict)
+        self.bus = bus = Bus(clock, self.errors, lock)
+        self.notices = notices = Notices(bus, self.log)
+        self.state = State(bus)
+
+        info = EngineInfo()
+        self.request_metrics = metrics = RequestMetrics(bus, info)
+        context = Context(bus, info, config.progress_interval, metrics.inter_token.observe)
+        self.requests = requests = RequestStore(context, lock)
+        self.hardware = hardware = Hardware(
+            bus, lock, notices, config.gpu_interval, config.devices, config.xid_actions
+        )
+        self.failures = FailureReporter(bus, lock, requests, hardware)
+
+        self.availability = Availability(bus, lock, config.unready_on, config.restart_on)
+        self.step_windows = StepWindows(config.export.steps_per_report)
+        self.engine = EngineState(
+            bus,
+            lock,
+            self.availability,
+            info,
+            self.step_windows,
+            config.stall_timeout,
+            requests.engine_has_work,
+        )
+        self.fault_conditions = FaultConditions(
+            bus, lock, self.availability, lambda: hardware.gpus.certain
+        )
+
+        self.bus_monitor = BusMonitor(bus, lambda: requests.coalesced_updates)
+        self.incidents = Incidents(
+            bus, lock, notices, requests, config.state_dir, describe_node, self.availability.holds
+        )
+        self.exporter_health = health = ExporterHealth(bus, self.log)
+        self.exporters = Exporters()
+        self.journal = None
+        if (folder := config.journal_dir) is not None:
+            self.journal = Journal(bus, health, requests, folder, config.journal_max_bytes)
+
+        self.ticker = Ticker(bus)
+        self.ticker.each_tick(
+            requests.tick, hardware.tick, self.engine.tick, self.fault_conditions.tick
+        )
+        self.ticker.each_second(
+            self.incidents.update, health.report, self.exporters.report, self.bus_monitor.report
+        )
