@@ -100,7 +100,8 @@ def test_a_request_with_no_outcome_is_shown_from_its_events(crashed):
         ("queue", 0, False),
         ("prefill", pytest.approx(2), False),
         ("decode", pytest.approx(3), False),
-        ("unknown", pytest.approx(4), True),
+        ("preempted", pytest.approx(4), False),
+        ("decode", pytest.approx(8), True),
     ]
     shown = run_here("explain", "stuck", "--file", crashed.journal).out
     assert "no outcome" in shown

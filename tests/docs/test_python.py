@@ -53,7 +53,7 @@ def test_the_middleware_wraps_an_app_with_its_limit(block, serve_as_it_is):
     node.open_gate("open")
 
 
-@covers("request.prefill_started", "docs/wrapping.md")
+@covers("request.prefill_started", "docs/engines.md")
 def test_an_engine_of_ones_own_reports_its_phases_and_tokens(block, serve_as_it_is):
     model = SimpleNamespace(decode=lambda prompt: [7, 8, 9])
     names = block.execute(inferpulse=inferpulse, asyncio=asyncio, app=FastAPI(), model=model)
@@ -64,6 +64,18 @@ def test_an_engine_of_ones_own_reports_its_phases_and_tokens(block, serve_as_it_
     assert ending(timeline) == ("completed", "stop")
     assert [phase["name"] for phase in timeline["phases"]] == ["queue", "prefill", "decode"]
     assert (timeline["input_tokens"], timeline["output_tokens"]) == (2, 3)
+
+
+@covers("class MyAdapter", "docs/engines.md")
+def test_an_adapter_hooks_its_engine_and_no_other(block):
+    pulse, app = inferpulse.Pulse(), FastAPI()
+    adapter = block.execute()["MyAdapter"](pulse.engine)
+    assert not asyncio.run(adapter.attach(app))
+    app.state.my_engine = SimpleNamespace(slots=4)
+    assert asyncio.run(adapter.attach(app))
+    app.state.my_engine.on_token()
+    engine = pulse._get_runtime().snapshot()["engine"]
+    assert (engine["name"], engine["hooks"], engine["batch_slots"]) == ("my_engine", "scheduler", 4)
 
 
 @covers("pulse.add_check", "docs/guarantees.md")

@@ -53,7 +53,7 @@ export class Requests {
     if (request?.outcome) this.#keep(request);
   }
 
-  // Of rows on screen only, in one call, and five a second at most: so the cost to the node does
+  // Of rows on screen only, in one call, and only so often, so that the cost to the node does
   // not grow with its traffic.
   async refreshPhases(visible) {
     const stale = visible.filter((one) => one.hasStalePhases).slice(0, MAX_LOOKED_UP);
