@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.report import row, target
-from benchmarks.rounds import answer_rounds, contenders
+from benchmarks.rounds import serve_rounds, variant_processes
 from tests.support.vllm_server import MODEL, PORTABLE
 
 BATCHES = (8, 64, 256)
@@ -29,7 +29,7 @@ def timed(method: Callable[..., Any], spent: list[float], sign: int) -> Callable
     return wrapper
 
 
-def contend(name: str) -> None:
+def run_variant(name: str) -> None:
     """The hooks sit between two timers, since a step's own time varies by more than they cost."""
     os.environ.update(PORTABLE, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     from vllm import EngineArgs, LLMEngine, SamplingParams
@@ -73,12 +73,12 @@ def contend(name: str) -> None:
         engine.step()
         return took
 
-    answer_rounds(between_timers)
+    serve_rounds(between_timers)
 
 
 def run() -> None:
     added: dict[int, list[float]] = defaultdict(list)
-    with contenders(__name__, ["stock", "hooked"]) as rounds:
+    with variant_processes(__name__, ["stock", "hooked"]) as rounds:
         for _ in range(ROUNDS):
             for batch in BATCHES:
                 added[batch].append(rounds["hooked"](batch) - rounds["stock"](batch))
@@ -89,4 +89,4 @@ def run() -> None:
 
 
 if __name__ == "__main__":
-    contend(*sys.argv[1:])
+    run_variant(*sys.argv[1:])

@@ -8,8 +8,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.contenders import PATH
 from benchmarks.report import percentile, row, target
+from benchmarks.variants import PATH
 from tests.support.servers import BIN, ProcessServer
 
 STREAMS = 500
@@ -52,7 +52,7 @@ def run() -> None:
     latencies: dict[str, list[float]] = defaultdict(list)
     for _ in range(ROUNDS):
         for name, factory in APPS.items():
-            command = [BIN / "uvicorn", "--factory", f"benchmarks.contenders:{factory}"]
+            command = [BIN / "uvicorn", "--factory", f"benchmarks.variants:{factory}"]
             command += ["--port", "{port}", "--no-access-log"]
             with (
                 tempfile.TemporaryDirectory() as folder,

@@ -6,8 +6,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.contenders import PATH
 from benchmarks.report import percentile, row, target
+from benchmarks.variants import PATH
 from tests.support.collector import Collector
 from tests.support.servers import BIN, ProcessServer
 
@@ -15,7 +15,7 @@ ROUNDS = 3
 REQUESTS = 1500
 EXPORT_TIMEOUT_S = 2
 COMMAND = [
-    *(BIN / "uvicorn", "--factory", "benchmarks.contenders:wrapped_app"),
+    *(BIN / "uvicorn", "--factory", "benchmarks.variants:wrapped_app"),
     *("--port", "{port}", "--no-access-log"),
 ]
 

@@ -7,10 +7,10 @@ import tempfile
 from contextlib import suppress
 from typing import Any
 
-from benchmarks.contenders import CLOSING, OPENING, PATH, TOKENS, frame
 from benchmarks.report import row, target
-from benchmarks.rounds import answer_rounds, contenders, resident_bytes
+from benchmarks.rounds import resident_bytes, serve_rounds, variant_processes
 from benchmarks.sink import sink
+from benchmarks.variants import CLOSING, OPENING, PATH, TOKENS, frame
 
 ROUNDS = 10
 REQUESTS = 100_000
@@ -18,7 +18,7 @@ AT_ONCE = 20
 _START = {"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream")]}
 
 
-def contend(name: str, collector: str, folder: str) -> None:
+def run_variant(name: str, collector: str, folder: str) -> None:
     def no_handle() -> None:
         return None
 
@@ -70,14 +70,14 @@ def contend(name: str, collector: str, folder: str) -> None:
         return resident_bytes()
 
     with asyncio.Runner() as runner:
-        answer_rounds(lambda requests: runner.run(serve(requests)))
+        serve_rounds(lambda requests: runner.run(serve(requests)))
 
 
 def run() -> None:
     with (
         sink() as collector,
         tempfile.TemporaryDirectory() as folder,
-        contenders(__name__, ["bare", "inferpulse"], collector, folder) as rounds,
+        variant_processes(__name__, ["bare", "inferpulse"], collector, folder) as rounds,
     ):
         added = [
             (rounds["inferpulse"](REQUESTS) - rounds["bare"](REQUESTS)) / 1e6 for _ in range(ROUNDS)
@@ -89,4 +89,4 @@ def run() -> None:
 
 
 if __name__ == "__main__":
-    contend(*sys.argv[1:])
+    run_variant(*sys.argv[1:])

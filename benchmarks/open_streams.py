@@ -7,9 +7,9 @@ import sys
 import time
 from collections import defaultdict
 
-from benchmarks.contenders import CONTENDERS, call, create_app
 from benchmarks.report import row, target
-from benchmarks.rounds import answer_rounds, contenders, resident_bytes
+from benchmarks.rounds import resident_bytes, serve_rounds, variant_processes
+from benchmarks.variants import VARIANTS, call, create_app
 
 MANY, FEW = 5000, 500
 ROUNDS = 4
@@ -36,10 +36,10 @@ class Pace:
             stream.set_result(None)
 
 
-def contend(name: str) -> None:
+def run_variant(name: str) -> None:
     pace = Pace()
     app = create_app(pace)
-    CONTENDERS[name](app, "")
+    VARIANTS[name](app, "")
 
     async def measure(streams: int, steps: int) -> tuple[float, float]:
         """Bytes for each open stream, and CPU seconds for each chunk."""
@@ -60,12 +60,12 @@ def contend(name: str) -> None:
         return held / streams, took / (streams * steps)
 
     with asyncio.Runner() as runner:
-        answer_rounds(lambda *values: runner.run(measure(*values)))
+        serve_rounds(lambda *values: runner.run(measure(*values)))
 
 
 def run() -> None:
     costs: dict[tuple[str, int], list[float]] = defaultdict(list)
-    with contenders(__name__, ["bare", "inferpulse"]) as rounds:
+    with variant_processes(__name__, ["bare", "inferpulse"]) as rounds:
         sizes = {}
         for name, run_round in rounds.items():
             run_round(10, 1)
@@ -91,4 +91,4 @@ def run() -> None:
 
 
 if __name__ == "__main__":
-    contend(*sys.argv[1:])
+    run_variant(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Contenders in processes of their own, which take turns at rounds of work."""
+"""Runs each variant in its own process, in alternating rounds."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ _MARK = "result "
 
 
 @contextmanager
-def contenders(
+def variant_processes(
     module: str, names: Iterable[str], *arguments: str
 ) -> Iterator[dict[str, Callable[..., Any]]]:
     """For each name, a function that runs one round in `python -m module NAME ARGUMENTS`."""
@@ -35,8 +35,8 @@ def contenders(
         yield {name: rounds_of(process) for name, process in processes.items()}
 
 
-def answer_rounds(run_round: Callable[..., Any]) -> None:
-    """The other end."""
+def serve_rounds(run_round: Callable[..., Any]) -> None:
+    """Runs in the child: reads each round's arguments, and prints its result."""
     for line in sys.stdin:
         print(_MARK + json.dumps(run_round(*json.loads(line))), flush=True)
 

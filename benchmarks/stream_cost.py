@@ -6,19 +6,19 @@ import sys
 import time
 from collections import defaultdict
 
-from benchmarks.contenders import CONTENDERS, call, create_app
 from benchmarks.report import row, target
-from benchmarks.rounds import answer_rounds, contenders
+from benchmarks.rounds import serve_rounds, variant_processes
 from benchmarks.sink import sink
+from benchmarks.variants import VARIANTS, call, create_app
 
 ROUNDS = 30
 REQUESTS = 200
 CHUNKS, FEW_CHUNKS = 256, 2
 
 
-def contend(name: str, collector: str) -> None:
+def run_variant(name: str, collector: str) -> None:
     app = create_app()
-    flush = CONTENDERS[name](app, collector)
+    flush = VARIANTS[name](app, collector)
 
     async def cpu_per_request(requests: int, chunks: int) -> float:
         began = time.process_time()
@@ -28,12 +28,12 @@ def contend(name: str, collector: str) -> None:
         return (time.process_time() - began) / requests
 
     with asyncio.Runner() as runner:
-        answer_rounds(lambda *values: runner.run(cpu_per_request(*values)))
+        serve_rounds(lambda *values: runner.run(cpu_per_request(*values)))
 
 
 def run() -> None:
     costs: dict[tuple[str, int], list[float]] = defaultdict(list)
-    with sink() as collector, contenders(__name__, CONTENDERS, collector) as rounds:
+    with sink() as collector, variant_processes(__name__, VARIANTS, collector) as rounds:
         for _ in range(ROUNDS + 1):
             for name, run_round in rounds.items():
                 requests = REQUESTS // 10 if name == "default peer" else REQUESTS
@@ -46,7 +46,7 @@ def run() -> None:
         return statistics.median(wrapped - bare for wrapped, bare in pairs)
 
     row("the bare app", f"{statistics.median(costs['bare', CHUNKS]) * 1e3:.3f} ms")
-    for name in list(CONTENDERS)[1:]:
+    for name in list(VARIANTS)[1:]:
         per_chunk = (added(name) - added(name, FEW_CHUNKS)) / (CHUNKS - FEW_CHUNKS)
         row(f"added by {name}", f"{added(name) * 1e3:.3f} ms  ({per_chunk * 1e6:.2f} µs a chunk)")
     target("inferpulse / lean peer", added("inferpulse") / added("lean peer"), 0.4)
@@ -54,4 +54,4 @@ def run() -> None:
 
 
 if __name__ == "__main__":
-    contend(*sys.argv[1:])
+    run_variant(*sys.argv[1:])

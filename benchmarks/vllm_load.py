@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.contenders import PATH
 from benchmarks.report import at_least, percentile, row, target
+from benchmarks.variants import PATH
 from tests.support.client import TOKEN
 from tests.support.vllm_server import HELLO, MODEL, PORTABLE, STOCK_COMMAND, VllmServer
 
@@ -21,10 +21,10 @@ STREAMS = 64
 STEP_MS = 20
 ROUNDS = 30
 RAMP_S, ROUND_S = 1.5, 2.5
-LONE_REQUESTS = 300
+SEQUENTIAL_REQUESTS = 300
 READING_S = 30.0
 FLAGS = (
-    *("--worker-cls", "benchmarks.stamping_worker.StampingWorker", "--enforce-eager"),
+    *("--worker-cls", "benchmarks.timestamping_worker.TimestampingWorker", "--enforce-eager"),
     *("--max-model-len", "1024", "--block-size", "16", "--num-gpu-blocks-override", "4096"),
     "--disable-uvicorn-access-log",
 )
@@ -34,12 +34,12 @@ Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass
-class Tally:
+class LoadStats:
     tokens: int = 0
     first_token_s: list[float] = field(default_factory=list)
 
 
-async def ask(connection: Connection, tally: Tally, max_tokens: int) -> None:
+async def send_request(connection: Connection, stats: LoadStats, max_tokens: int) -> None:
     reader, writer = connection
     body = json.dumps({"model": MODEL, "messages": HELLO, "max_tokens": max_tokens, "stream": True})
     head = f"POST {PATH} HTTP/1.1\r\nHost: x\r\nX-Request-Id: r{next(_numbers)}\r\n"
@@ -53,49 +53,49 @@ async def ask(connection: Connection, tally: Tally, max_tokens: int) -> None:
         # Each token is one word, and a chunk may hold several.
         texts = (part.partition(b'"')[0] for part in data.split(b'"content":"')[1:])
         if tokens := sum(text.count(b" ") for text in texts):
-            tally.tokens += tokens
+            stats.tokens += tokens
             if began is not None:
-                tally.first_token_s.append(time.perf_counter() - began)
+                stats.first_token_s.append(time.perf_counter() - began)
                 began = None
 
 
-async def keep_asking(port: int, tally: Tally, chance: random.Random) -> None:
-    await asyncio.sleep(chance.uniform(0, RAMP_S / 2))
+async def run_client(port: int, stats: LoadStats, rng: random.Random) -> None:
+    await asyncio.sleep(rng.uniform(0, RAMP_S / 2))
     connection = await asyncio.open_connection("127.0.0.1", port)
     try:
         while True:
             # Otherwise each request would arrive at the same point of a step.
-            await asyncio.sleep(chance.uniform(0, STEP_MS / 1000))
-            await ask(connection, tally, chance.randint(32, 96))
+            await asyncio.sleep(rng.uniform(0, STEP_MS / 1000))
+            await send_request(connection, stats, rng.randint(32, 96))
     finally:
         connection[1].close()
 
 
-async def ask_in_turn(*ports: int) -> list[float]:
+async def sequential_ttft(*ports: int) -> list[float]:
     """Each server's median time to first token, with one request at a time between them."""
-    turns = [(await asyncio.open_connection("127.0.0.1", port), Tally()) for port in ports]
-    for _ in range(LONE_REQUESTS):
-        for connection, tally in turns:
-            await ask(connection, tally, 2)
+    turns = [(await asyncio.open_connection("127.0.0.1", port), LoadStats()) for port in ports]
+    for _ in range(SEQUENTIAL_REQUESTS):
+        for connection, stats in turns:
+            await send_request(connection, stats, 2)
     for (_, writer), _ in turns:
         writer.close()
-    return [statistics.median(tally.first_token_s) for _, tally in turns]
+    return [statistics.median(stats.first_token_s) for _, stats in turns]
 
 
-async def apply_load(port: int, seconds: float, seed: int) -> Tally:
-    tally = Tally()
+async def apply_load(port: int, seconds: float, seed: int) -> LoadStats:
+    stats = LoadStats()
     async with asyncio.TaskGroup() as group:
-        chances = (random.Random(seed * STREAMS + number) for number in range(STREAMS))
-        clients = [group.create_task(keep_asking(port, tally, chance)) for chance in chances]
+        rngs = (random.Random(seed * STREAMS + number) for number in range(STREAMS))
+        clients = [group.create_task(run_client(port, stats, rng)) for rng in rngs]
         await asyncio.sleep(RAMP_S)
-        tally.tokens, tally.first_token_s = 0, []
+        stats.tokens, stats.first_token_s = 0, []
         await asyncio.sleep(seconds)
         for client in clients:
             client.cancel()
-    return tally
+    return stats
 
 
-async def read_facts(port: int) -> dict[str, float]:
+async def read_prefill_events(port: int) -> dict[str, float]:
     """When each request's `prefill_started` was read, by the client's id."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(f"GET /pulse/events HTTP/1.0\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode())
@@ -119,7 +119,7 @@ def start(stack: ExitStack, *flags: str, **settings: object) -> VllmServer:
 
 
 def run() -> None:
-    tallies: dict[str, list[Tally]] = defaultdict(list)
+    stats_by_server: dict[str, list[LoadStats]] = defaultdict(list)
     with ExitStack() as stack:
         hooked = start(stack, "--middleware", "inferpulse.Middleware", engine_hooks=1)
         stock = start(stack)
@@ -130,21 +130,23 @@ def run() -> None:
         for seed in range(ROUNDS):
             servers.reverse()
             for name, server in servers:
-                tallies[name].append(asyncio.run(apply_load(server.port, ROUND_S, seed)))
-        alone = asyncio.run(ask_in_turn(stock.port, hooked.port))
-        read_at = asyncio.run(read_facts(hooked.port))
+                stats_by_server[name].append(asyncio.run(apply_load(server.port, ROUND_S, seed)))
+        alone = asyncio.run(sequential_ttft(stock.port, hooked.port))
+        read_at = asyncio.run(read_prefill_events(hooked.port))
         stamps = dict(map(str.split, (hooked.folder / "scheduled").read_text().splitlines()))
         assert hooked.state()["events"]["internal_errors"] == {}
 
     rates, waits = {}, {}
-    for name, rounds in tallies.items():
-        rates[name] = statistics.mean(tally.tokens for tally in rounds) / ROUND_S
-        samples = [wait for tally in rounds for wait in tally.first_token_s]
+    for name, rounds in stats_by_server.items():
+        rates[name] = statistics.mean(stats.tokens for stats in rounds) / ROUND_S
+        samples = [wait for stats in rounds for wait in stats.first_token_s]
         waits[name] = statistics.median(samples) * 1e3
         row(name, f"{rates[name]:.0f} tokens/s; first token {waits[name]:.1f} ms ({len(samples)})")
     by_round = [
         (statistics.median(ours.first_token_s) - statistics.median(theirs.first_token_s)) * 1e3
-        for ours, theirs in zip(tallies["inferpulse"], tallies["stock"], strict=True)
+        for ours, theirs in zip(
+            stats_by_server["inferpulse"], stats_by_server["stock"], strict=True
+        )
     ]
     at_least("tokens a second, inferpulse / stock", rates["inferpulse"] / rates["stock"], 0.98)
     target(

@@ -22,7 +22,9 @@ _PARSERS = (
 
 
 def main(name: str, folder: Path, flags: list[str]) -> None:
-    with atheris.instrument_imports(include=["inferpulse", "inferpulse_app"], exclude=_others()):
+    with atheris.instrument_imports(
+        include=["inferpulse", "inferpulse_app"], exclude=_excluded_modules()
+    ):
         target = importlib.import_module(f"fuzz.targets.{name}")
     corpus, dictionary, seeds = folder / "corpus", folder / "tokens.dict", list(target.seeds())
     corpus.mkdir()
@@ -33,12 +35,12 @@ def main(name: str, folder: Path, flags: list[str]) -> None:
     dictionary.write_text(tokens + "".join(f'"\\"{word}\\""\n' for word in words))
 
     def mutate(data: bytes, max_size: int, seed: int) -> bytes:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         header, content = data[:HEADER_BYTES], data[HEADER_BYTES:]
-        if chance.random() < 0.05:
-            return chance.randbytes(len(header)) + content
-        edit = edit_json if chance.random() < 0.8 else repeat_line
-        if chance.random() < 0.7 and (edited := edit(content, words, chance)):
+        if rng.random() < 0.05:
+            return rng.randbytes(len(header)) + content
+        edit = edit_json if rng.random() < 0.8 else repeat_line
+        if rng.random() < 0.7 and (edited := edit(content, words, rng)):
             return (header + edited)[:max_size]
         mutated: bytes = atheris.Mutate(data, max_size)
         return mutated
@@ -49,7 +51,7 @@ def main(name: str, folder: Path, flags: list[str]) -> None:
     atheris.Fuzz()
 
 
-def _others() -> list[str]:
+def _excluded_modules() -> list[str]:
     """Atheris includes whole packages only, and instrumenting all of the library is slow."""
     library = _ROOT / "middleware"
     names = (

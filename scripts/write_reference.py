@@ -33,7 +33,7 @@ def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)
 
 
-def ticked(names: Iterable[str]) -> str:
+def as_code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
@@ -45,7 +45,7 @@ def kinds_reference() -> str:
                 f"`{kind.name}`",
                 kind.delivery,
                 ", ".join(kind.sources),
-                ticked(kind.payload.__struct_fields__ if kind.payload else ()),
+                as_code(kind.payload.__struct_fields__ if kind.payload else ()),
                 kind.meaning,
             )
             for kind in KINDS.values()
@@ -54,7 +54,7 @@ def kinds_reference() -> str:
         head = "Kind", "Class", "Source", "Data", "Meaning"
         sections.append(f"## {family}\n\n{table(head, rows)}")
     lists = table(
-        ("List", "Codes"), ((name, ticked(values)) for name, values in CODE_LISTS.items())
+        ("List", "Codes"), ((name, as_code(values)) for name, values in CODE_LISTS.items())
     )
     return "\n\n".join([*sections, f"## Codes\n\n{lists}"])
 
@@ -104,7 +104,7 @@ def metrics_reference() -> str:
         (
             f"`{family_name(metric)}{'_total' if metric.kind == 'counter' else ''}`",
             "gauge" if metric.kind == "updown" else metric.kind,
-            ticked(label.replace(".", "_") for label in metric.labels),
+            as_code(label.replace(".", "_") for label in metric.labels),
             metric.help,
         )
         for module in (request, node, device, telemetry)
@@ -114,7 +114,7 @@ def metrics_reference() -> str:
     return table(("Series", "Type", "Labels", "Meaning"), rows)
 
 
-def filled(page: str, **parts: str) -> tuple[Path, str]:
+def fill_page(page: str, **parts: str) -> tuple[Path, str]:
     text = (DOCS / page).read_text()
     for name, content in parts.items():
         start, end = f"<!-- generated: {name} -->", "<!-- end -->"
@@ -124,11 +124,11 @@ def filled(page: str, **parts: str) -> tuple[Path, str]:
 
 
 def outputs() -> Iterator[tuple[Path, str]]:
-    yield filled("event-reference.md", kinds=kinds_reference())
-    yield filled(
+    yield fill_page("event-reference.md", kinds=kinds_reference())
+    yield fill_page(
         "settings.md", settings=settings_reference(Config), export=settings_reference(ExportConfig)
     )
-    yield filled("metrics.md", metrics=metrics_reference())
+    yield fill_page("metrics.md", metrics=metrics_reference())
     yield DOCS / "events.schema.json", event_schema()
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from inferpulse.storage.journal_reader import JournalReader
-from soak.client import Answer
-from soak.mix import Plan
+from soak.client import Response
+from soak.mix import RequestPlan
 from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 
@@ -16,43 +16,45 @@ _DEADLINES = ("timed_out queue_timeout", "timed_out request_timeout", "timed_out
 _OUR_ERROR = re.compile(rb"did not finish in time|drained before|waited too long")
 
 
-class Seen(NamedTuple):
-    """What a client made of its request, and the endings that agree with that."""
+class ClientResult(NamedTuple):
+    """What the client observed, and the server outcomes that are consistent with it."""
 
     what: str
     endings: tuple[str, ...]
 
 
-def judge(plan: Plan, got: Answer, unwrapped: Answer | None) -> Seen:
+def classify_response(plan: RequestPlan, got: Response, unwrapped: Response | None) -> ClientResult:
     if got == unwrapped:
         # A deadline can pass while the last bytes of an answer that breaks off are on their way.
-        return Seen(
-            "served as by the unwrapped app", plan.outcomes + (() if got.whole else _DEADLINES)
+        return ClientResult(
+            "served as by the unwrapped app", plan.outcomes + (() if got.complete else _DEADLINES)
         )
-    if plan.leaves:  # before any body, so the status is all that it knows
+    if plan.disconnects:  # before any body, so the status is all that it knows
         left, refused = "cancelled client_disconnected", "rejected"
         by_status = {None: (left, refused), 200: (left,), 429: (refused,), 503: (refused,)}
-        return Seen("left", (*by_status.get(got.status, ()), *_DEADLINES))
+        return ClientResult("left", (*by_status.get(got.status, ()), *_DEADLINES))
     if got.status in (429, 503, 504) and _OUR_ERROR.search(got.body):
-        return Seen("timed out before any answer", _DEADLINES)
+        return ClientResult("timed out before any answer", _DEADLINES)
     if got.status in _REFUSALS:
-        return Seen("refused", tuple(f"rejected {reason}" for reason in _REFUSALS[got.status]))
-    if got.status == 200 and (not got.whole or _OUR_ERROR.search(got.body[-400:])):
+        return ClientResult(
+            "refused", tuple(f"rejected {reason}" for reason in _REFUSALS[got.status])
+        )
+    if got.status == 200 and (not got.complete or _OUR_ERROR.search(got.body[-400:])):
         frames = re.split(rb"(?<=\n)(?=event: error|data: |\{)", got.body)
-        served = b"".join(frames[:-2] if got.whole else frames)
+        served = b"".join(frames[:-2] if got.complete else frames)
         if unwrapped is None or unwrapped.body.startswith(served):
-            return Seen("cut off", _DEADLINES)
-    return Seen(f"{plan.kind} request {plan.body[:200]!r} got {got}", ())
+            return ClientResult("cut off", _DEADLINES)
+    return ClientResult(f"{plan.kind} request {plan.body[:200]!r} got {got}", ())
 
 
-def each_request(seen: dict[str, Seen], endings: dict[str, list[str]]) -> Iterator[str]:
+def each_request(seen: dict[str, ClientResult], endings: dict[str, list[str]]) -> Iterator[str]:
     for client_id, (what, allowed) in seen.items():
         found = endings.get(client_id, [])
         if len(found) != 1 or not found[0].startswith(allowed):
             yield f"request {client_id}: {what}, and its outcomes are {found}"
 
 
-def books(node: ProcessServer, sent: int, endings: dict[str, list[str]]) -> Iterator[str]:
+def totals(node: ProcessServer, sent: int, endings: dict[str, list[str]]) -> Iterator[str]:
     outcomes = Counter(ending.split()[0] for found in endings.values() for ending in found)
     state = node.state()
     if +Counter(state["totals"]) != {"received": sent, **outcomes} or state["in_flight"]:
@@ -64,13 +66,13 @@ def books(node: ProcessServer, sent: int, endings: dict[str, list[str]]) -> Iter
         yield f"inferpulse had errors of its own in {errors}: {node.log[-2000:]}"
 
 
-def census(node: ProcessServer) -> dict[str, int]:
-    return dict(node.http.get("/soak/census").json())
+def resource_counts(node: ProcessServer) -> dict[str, int]:
+    return dict(node.http.get("/soak/resources").json())
 
 
 def leaks(node: ProcessServer, before: dict[str, int]) -> Iterator[str]:
     def grown() -> list[str]:
-        now = census(node)
+        now = resource_counts(node)
         return [
             f"{name} went from {n} to {now[name]}" for name, n in before.items() if now[name] > n
         ]

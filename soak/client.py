@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 import h11
 
-from soak.mix import Plan
+from soak.mix import RequestPlan
 
 _VARYING_HEADERS = (b"date", b"x-pulse-request-id")
 
 
 @dataclass
-class Answer:
+class Response:
     status: int | None = None
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     body: bytes = b""
-    whole: bool = False
+    complete: bool = False
 
 
 class Client:
@@ -24,19 +24,19 @@ class Client:
         self._port = port
         self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def ask(self, plan: Plan, client_id: str) -> Answer:
+    async def send(self, plan: RequestPlan, client_id: str) -> Response:
         self._connection = self._connection or await asyncio.open_connection(
             "127.0.0.1", self._port
         )
-        (reader, writer), http, answer = self._connection, h11.Connection(h11.CLIENT), Answer()
+        (reader, writer), http, answer = self._connection, h11.Connection(h11.CLIENT), Response()
         headers = {"host": "x", "x-request-id": client_id, "content-length": str(len(plan.body))}
         head = http.send(
             h11.Request(method="POST", target=plan.path, headers=list(headers.items()))
         )
         request = head + http.send(h11.Data(plan.body)) + http.send(h11.EndOfMessage())
-        writer.write(request[:-5] if plan.leaves == "during the upload" else request)
+        writer.write(request[:-5] if plan.disconnects == "during the upload" else request)
         with suppress(h11.RemoteProtocolError, ConnectionError):
-            while not (answer.whole or _has_left(plan, answer)):
+            while not (answer.complete or _should_disconnect(plan, answer)):
                 event = http.next_event()
                 if event is h11.NEED_DATA:
                     http.receive_data(await reader.read(65536))
@@ -46,9 +46,9 @@ class Client:
                 elif isinstance(event, h11.Data):
                     answer.body += event.data
                 else:
-                    answer.whole = True
+                    answer.complete = True
         # Uvicorn closes the connection after an exception, even one that follows a whole answer.
-        if not (answer.whole and answer.status == 200) or plan.kind == "raising":
+        if not (answer.complete and answer.status == 200) or plan.kind == "raising":
             self.close()
         return answer
 
@@ -58,5 +58,7 @@ class Client:
         self._connection = None
 
 
-def _has_left(plan: Plan, answer: Answer) -> bool:
-    return plan.leaves is not None and (plan.leaves != "after the headers" or bool(answer.status))
+def _should_disconnect(plan: RequestPlan, answer: Response) -> bool:
+    return plan.disconnects is not None and (
+        plan.disconnects != "after the headers" or bool(answer.status)
+    )

@@ -23,78 +23,80 @@ HOOKS = [
 ]
 _DIALECT_STREAMS = [case for case in STREAMS.values() if case[0] in PATHS]
 
-Leaves = Literal["during the upload", "after the upload", "after the headers"]
+DisconnectPoint = Literal["during the upload", "after the upload", "after the headers"]
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RequestPlan:
     kind: str
     path: str
     body: bytes
     # If the app gets to answer it whole.
     outcomes: tuple[str, ...] = ()
-    leaves: Leaves | None = None
+    disconnects: DisconnectPoint | None = None
 
 
-def _plan(kind: str, outcomes: str = "", path: str = CHAT, leaves: Any = None, **body: Any) -> Plan:
-    return Plan(kind, path, json.dumps(body).encode(), tuple(outcomes.split()), leaves)
+def _plan(
+    kind: str, outcomes: str = "", path: str = CHAT, disconnects: Any = None, **body: Any
+) -> RequestPlan:
+    return RequestPlan(kind, path, json.dumps(body).encode(), tuple(outcomes.split()), disconnects)
 
 
-def _cut_anywhere(text: str, chance: random.Random) -> list[str]:
-    cuts = sorted(chance.sample(range(len(text)), chance.randint(0, min(6, len(text)))))
+def _cut_anywhere(text: str, rng: random.Random) -> list[str]:
+    cuts = sorted(rng.sample(range(len(text)), rng.randint(0, min(6, len(text)))))
     return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 
-def _in_a_dialect(chance: random.Random) -> Plan:
-    path, media_type, pieces, facts = chance.choice(_DIALECT_STREAMS)
-    script = chance.choice([pieces, _cut_anywhere("".join(pieces), chance)])
+def _in_a_dialect(rng: random.Random) -> RequestPlan:
+    path, media_type, pieces, facts = rng.choice(_DIALECT_STREAMS)
+    script = rng.choice([pieces, _cut_anywhere("".join(pieces), rng)])
     outcome = "failed" if facts.get("error") else "completed"
     return _plan("dialect", outcome, path, script=script, media_type=media_type.decode())
 
 
-def _ordinary(chance: random.Random) -> Plan:
-    words = [TOKEN.replace("word", f"w{chance.random()}") for _ in range(chance.randint(1, 12))]
-    hooks = HOOKS if chance.random() < 0.3 else []
+def _ordinary(rng: random.Random) -> RequestPlan:
+    words = [TOKEN.replace("word", f"w{rng.random()}") for _ in range(rng.randint(1, 12))]
+    hooks = HOOKS if rng.random() < 0.3 else []
     return _plan("stream", "completed", stream=True, script=[*hooks, ROLE, *words, *ANSWER[1:]])
 
 
-def _malformed(chance: random.Random) -> Plan:
-    pieces = chance.choices([*ANSWER, *NOISE], k=chance.randint(1, 10))
-    return _plan("malformed", "completed failed", script=_cut_anywhere("".join(pieces), chance))
+def _malformed(rng: random.Random) -> RequestPlan:
+    pieces = rng.choices([*ANSWER, *NOISE], k=rng.randint(1, 10))
+    return _plan("malformed", "completed failed", script=_cut_anywhere("".join(pieces), rng))
 
 
-def _whole(chance: random.Random) -> Plan:
-    status, outcome = chance.choice([(200, "completed")] * 3 + [(400, "rejected"), (500, "failed")])
-    return _plan("whole", outcome, json={**COMPLETION, "n": chance.random()}, status=status)
+def _non_streaming(rng: random.Random) -> RequestPlan:
+    status, outcome = rng.choice([(200, "completed")] * 3 + [(400, "rejected"), (500, "failed")])
+    return _plan("whole", outcome, json={**COMPLETION, "n": rng.random()}, status=status)
 
 
-def _raising(chance: random.Random) -> Plan:
-    step = {"raise": chance.choice(["boom", "CUDA out of memory. Tried to allocate 2.00 GiB."])}
+def _raising(rng: random.Random) -> RequestPlan:
+    step = {"raise": rng.choice(["boom", "CUDA out of memory. Tried to allocate 2.00 GiB."])}
+    return _plan("raising", "failed", **rng.choice([{"before": [step]}, {"script": [TOKEN, step]}]))
+
+
+def _disconnecting(rng: random.Random) -> RequestPlan:
+    disconnects = rng.choice(["during the upload", "after the upload", "after the headers"])
     return _plan(
-        "raising", "failed", **chance.choice([{"before": [step]}, {"script": [TOKEN, step]}])
+        "leaving", disconnects=disconnects, script=[*HOOKS[: rng.randint(0, 6)], TOKEN, NEVER]
     )
 
 
-def _leaving(chance: random.Random) -> Plan:
-    leaves = chance.choice(["during the upload", "after the upload", "after the headers"])
-    return _plan("leaving", leaves=leaves, script=[*HOOKS[: chance.randint(0, 6)], TOKEN, NEVER])
-
-
-def _endless(chance: random.Random) -> Plan:
+def _endless(rng: random.Random) -> RequestPlan:
     steps = [{"before": [NEVER]}, {"script": [TOKEN, NEVER]}, {"script": [TOKEN[:20], NEVER]}]
-    return _plan("endless", stream=True, **chance.choice(steps))
+    return _plan("endless", stream=True, **rng.choice(steps))
 
 
-_SHARES = {
+_WEIGHTS = {
     _ordinary: 400,
     _in_a_dialect: 250,
-    _whole: 140,
+    _non_streaming: 140,
     _malformed: 100,
-    _leaving: 75,
+    _disconnecting: 75,
     _raising: 30,
     _endless: 5,
 }
 
 
-def make_plans(chance: random.Random) -> list[Plan]:
-    return [make(chance) for make, count in _SHARES.items() for _ in range(count)]
+def make_plans(rng: random.Random) -> list[RequestPlan]:
+    return [make(rng) for make, count in _WEIGHTS.items() for _ in range(count)]

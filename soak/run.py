@@ -12,9 +12,9 @@ from pathlib import Path
 
 from inferpulse.storage.journal_reader import JournalReader
 from soak import checks
-from soak.client import Answer, Client
-from soak.faults import FAULTS, Surroundings
-from soak.mix import Plan, make_plans
+from soak.client import Client, Response
+from soak.faults import FAULTS, FaultContext
+from soak.mix import RequestPlan, make_plans
 from tests.support import fake_nvml
 from tests.support.collector import Collector
 from tests.support.servers import BIN, ProcessServer
@@ -23,8 +23,8 @@ from tests.support.waiting import wait_until
 CLIENTS = 32
 REQUESTS_BETWEEN_FAULTS = 4000
 # The load goes on until each fault has been seen, but never past these.
-MOST_EXTRA_REQUESTS = 200_000
-MOST_SECONDS = 3600
+MAX_EXTRA_REQUESTS = 200_000
+MAX_SECONDS = 3600
 SETTINGS = {
     "max_concurrent": 24,
     "max_queue": 4,
@@ -39,33 +39,33 @@ SETTINGS = {
 
 
 class Load:
-    def __init__(self, port: int, unwrapped: dict[Plan, Answer | None]) -> None:
+    def __init__(self, port: int, unwrapped: dict[RequestPlan, Response | None]) -> None:
         self.sent = 0
-        self.seen: dict[str, checks.Seen] = {}
+        self.seen: dict[str, checks.ClientResult] = {}
         self._port = port
         self._unwrapped = unwrapped
         self._plans = list(unwrapped)
         self._chance = random.Random(2)
 
     async def apply(self, enough: Callable[[], bool]) -> None:
-        async with asyncio.timeout(MOST_SECONDS):
-            await asyncio.gather(*(self._keep_asking(enough) for _ in range(CLIENTS)))
+        async with asyncio.timeout(MAX_SECONDS):
+            await asyncio.gather(*(self._run_client(enough) for _ in range(CLIENTS)))
 
-    async def _keep_asking(self, enough: Callable[[], bool]) -> None:
+    async def _run_client(self, enough: Callable[[], bool]) -> None:
         client = Client(self._port)
         while not enough():
             self.sent += 1
             client_id, plan = str(self.sent), self._chance.choice(self._plans)
-            got = await client.ask(plan, client_id)
-            self.seen[client_id] = checks.judge(plan, got, self._unwrapped[plan])
+            got = await client.send(plan, client_id)
+            self.seen[client_id] = checks.classify_response(plan, got, self._unwrapped[plan])
             if got.status in (429, 503):  # as a client would, or refusals would be most of the run
                 await asyncio.sleep(0.1)
         client.close()
 
 
-async def ask_unwrapped(port: int) -> dict[Plan, Answer | None]:
+async def baseline_responses(port: int) -> dict[RequestPlan, Response | None]:
     client, plans = Client(port), make_plans(random.Random(1))
-    answers = {plan: await client.ask(plan, "") if plan.outcomes else None for plan in plans}
+    answers = {plan: await client.send(plan, "") if plan.outcomes else None for plan in plans}
     client.close()
     return answers
 
@@ -81,18 +81,22 @@ def soak(requests: int, folder: Path) -> list[str]:
         stack.callback(collector.close)
         env = {"FAKE_NVML": str(fake_nvml.build(folder))}
         settings = {**SETTINGS, "endpoint": collector.endpoint, "journal_dir": folder / "journal"}
-        node = ProcessServer(uvicorn("soak.server:soaked_app"), folder, env=env, **settings)
+        node = ProcessServer(uvicorn("soak.server:create_soak_app"), folder, env=env, **settings)
         stack.enter_context(node)
-        for client in (node.http, node.admin):  # or the census would count our own connections
+        for client in (node.http, node.admin):  # or the leak check would count our own connections
             client.headers["connection"] = "close"
         with ProcessServer(uvicorn("tests.support.scripted_app:create_app"), folder) as bare:
             node.wait_until_ready()
             wait_until(lambda: _listens(bare), 60)
-            load = Load(node.port, asyncio.run(ask_unwrapped(bare.port)))
+            load = Load(node.port, asyncio.run(baseline_responses(bare.port)))
 
         asyncio.run(load.apply(lambda: load.sent >= 300))
-        wait_until(lambda: len(node.state()["exporters"]) == 4 and not checks.census(node)["slots"])
-        before, began = checks.census(node), time.monotonic()
+        wait_until(
+            lambda: (
+                len(node.state()["exporters"]) == 4 and not checks.resource_counts(node)["slots"]
+            )
+        )
+        before, began = checks.resource_counts(node), time.monotonic()
         rounds = _load_with_faults(load, requests, node, collector)
         took = time.monotonic() - began
 
@@ -100,7 +104,7 @@ def soak(requests: int, folder: Path) -> list[str]:
         endings = node.http.get("/soak/endings").json()
         problems += [
             *checks.each_request(load.seen, endings),
-            *checks.books(node, load.sent, endings),
+            *checks.totals(node, load.sent, endings),
         ]
         print(f"{load.sent:,} requests in {took:.0f} s")
         _show("faults", rounds)
@@ -119,19 +123,19 @@ def _load_with_faults(
     """Returns how often each fault came and went."""
     rounds, stopped = Counter[str](), threading.Event()
 
-    def let_pass(count: int) -> None:
+    def wait_for_requests(count: int) -> None:
         until = load.sent + count
-        wait_until(lambda: load.sent >= until or stopped.is_set(), MOST_SECONDS)
+        wait_until(lambda: load.sent >= until or stopped.is_set(), MAX_SECONDS)
 
-    def repeat(fault: Callable[[Surroundings], None]) -> None:
+    def repeat(fault: Callable[[FaultContext], None]) -> None:
         while not rounds[fault.__name__] or (load.sent < requests and not stopped.is_set()):
-            fault(Surroundings(node, collector, let_pass))
+            fault(FaultContext(node, collector, wait_for_requests))
             rounds[fault.__name__] += 1
-            let_pass(min(REQUESTS_BETWEEN_FAULTS, requests - load.sent))
+            wait_for_requests(min(REQUESTS_BETWEEN_FAULTS, requests - load.sent))
 
     with ThreadPoolExecutor(len(FAULTS)) as pool:
         faults = [pool.submit(repeat, fault) for fault in FAULTS]
-        most = requests + MOST_EXTRA_REQUESTS
+        most = requests + MAX_EXTRA_REQUESTS
         try:
             asyncio.run(load.apply(lambda: all(f.done() for f in faults) or load.sent >= most))
         finally:

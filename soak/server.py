@@ -17,7 +17,7 @@ from tests.support.fake_nvml import FakeDriver
 from tests.support.scripted_app import create_app
 
 
-def soaked_app() -> FastAPI:
+def create_soak_app() -> FastAPI:
     app, driver = create_app(), FakeDriver(os.environ["FAKE_NVML"])
     pynvml.nvmlLib = driver.library
     pulse = inferpulse.instrument(app)
@@ -36,11 +36,11 @@ def soaked_app() -> FastAPI:
             ending = f"{OUTCOME_KINDS[event.kind]} {event.data['reason']}"
             endings[clients[event.request_id]].append(ending)
 
-    # Not a subscriber, which may lose events: this is the record that all else is held to.
+    # Not a subscriber, which may lose events: the checks use this as ground truth.
     runtime.bus.consume_all(note)
 
     @app.post("/soak/driver")
-    async def steer_driver(request: Request) -> None:
+    async def set_driver_state(request: Request) -> None:
         values = await request.json()
         driver.set(blocked=values.pop("blocked", 0))
         for name, value in values.items():
@@ -54,8 +54,8 @@ def soaked_app() -> FastAPI:
     async def list_endings() -> dict[str, list[str]]:
         return dict(endings)
 
-    @app.get("/soak/census")
-    async def census() -> dict[str, Any]:
+    @app.get("/soak/resources")
+    async def resource_counts() -> dict[str, Any]:
         gc.collect()
         return {
             "tasks": len(asyncio.all_tasks()),

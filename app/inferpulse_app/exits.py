@@ -20,14 +20,14 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
-class Failure(Exception):
+class CommandError(Exception):
     def __init__(self, code: Exit, message: str) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
 
 
-def say(message: str) -> None:
+def print_error(message: str) -> None:
     """One line on stderr, so that stdout holds only the result."""
     click.echo(f"inferpulse: {printable(message)}", err=True)
 
@@ -36,8 +36,8 @@ def printable(text: str) -> str:
     """Without what a terminal would act on: escapes, line ends and direction marks."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else _stand_in(char) for char in text)
+    return "".join(char if char.isprintable() else _replacement(char) for char in text)
 
 
-def _stand_in(char: str) -> str:
+def _replacement(char: str) -> str:
     return " " if unicodedata.category(char) == "Zs" else "\ufffd"

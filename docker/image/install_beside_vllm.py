@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
 # inferpulse may need a newer release than vLLM does, and these packages must move together.
-MAY_MOVE = "opentelemetry-"
+UPGRADABLE_PREFIX = "opentelemetry-"
 
 
 def installed_versions() -> dict[str, Version]:
@@ -41,13 +41,15 @@ def main(wanted: list[str]) -> None:
     installed = installed_versions()
     if "vllm" not in installed:
         sys.exit(f"The base image has no vLLM for {sys.executable}. Check BASE_IMAGE.")
-    moving = [name for name in installed if name.startswith(MAY_MOVE)]
+    upgradable = [name for name in installed if name.startswith(UPGRADABLE_PREFIX)]
     unmet_before = unmet_requirements()
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as held:
-        held.writelines(f"{name}=={installed[name]}\n" for name in installed if name not in moving)
-        held.flush()
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as pins:
+        pins.writelines(
+            f"{name}=={installed[name]}\n" for name in installed if name not in upgradable
+        )
+        pins.flush()
         if subprocess.run(
-            [*PIP, "install", "--constraint", held.name, *wanted, *moving]
+            [*PIP, "install", "--constraint", pins.name, *wanted, *upgradable]
         ).returncode:
             sys.exit(
                 "pip failed. All that the base image has, but OpenTelemetry, is held as it is."

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from click.testing import CliRunner
 
-import inferpulse_app.records.saved
+import inferpulse_app.records.queries
 import inferpulse_app.views.reports  # noqa: F401  (the commands import these too late for coverage)
-from fuzz import saved
+from fuzz import seed_files
 from fuzz.targets import take_header, with_header
 from inferpulse_app.commands.explain import explain
 from inferpulse_app.commands.report import report
@@ -26,7 +26,7 @@ _CALLS = (
 
 
 def seeds() -> Iterator[bytes]:
-    files = [*saved.journals(), *saved.incidents()]
+    files = [*seed_files.journals(), *seed_files.incidents()]
     for number, (content, call) in enumerate(itertools.product(files, range(len(_CALLS)))):
         yield with_header(content, call, number % 5 == 0)
 
@@ -35,7 +35,7 @@ def check(data: bytes) -> None:
     header, content = take_header(data)
     command, arguments = _CALLS[header[0] % len(_CALLS)]
     as_json = header[1] % 2
-    arguments = [*arguments, str(saved.write(content)), *["--json"] * as_json]
+    arguments = [*arguments, str(seed_files.write(content)), *["--json"] * as_json]
     result = CliRunner().invoke(command, arguments, catch_exceptions=False)
     said = f"{command.name} {' '.join(arguments)}: {result.stderr}"
     assert result.exit_code in (Exit.OK, Exit.NOT_FOUND, Exit.BAD_FILE), said

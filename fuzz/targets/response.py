@@ -24,7 +24,7 @@ CONTENT_TYPES = (SSE, NDJSON, JSON, b"text/plain")
 # The real limits are a MiB, which no input would reach.
 LIMIT_BYTES = 1536
 # An unfinished line, an unfinished frame, and what is kept of an ordinary one.
-MOST_HELD_BYTES = 3 * LIMIT_BYTES
+MAX_HELD_BYTES = 3 * LIMIT_BYTES
 _PROBLEM = Problem(504, "request_timeout", "Too slow.")
 
 for _name, _module in list(sys.modules.items()):
@@ -53,20 +53,20 @@ def check(data: bytes) -> None:
     assert msgspec.convert(msgspec.to_builtins(answer), ParsedResponse) == answer
     for text in (answer.response_id, answer.model):
         assert text == clean_text(text), text
-    for cuts in _ways_to_cut(body, random.Random(header[2:])):
+    for cuts in _split_points(body, random.Random(header[2:])):
         pieces = [body[start:end] for start, end in itertools.pairwise([0, *cuts, len(body)])]
         split = _read(dialect, content_type, pieces)
         assert split == whole, f"whole: {whole}\nsplit: {split}\nas: {pieces}"
 
 
-def _ways_to_cut(body: bytes, chance: random.Random) -> Iterator[list[int]]:
+def _split_points(body: bytes, rng: random.Random) -> Iterator[list[int]]:
     frames = [found.end() for found in re.finditer(rb"\n\n|\r\n\r\n|\r\r", body)]
     lines = [found.end() for found in re.finditer(rb"[\r\n]", body)]
-    anywhere = [chance.randint(0, len(body)) for _ in range(8)]
-    start = chance.randint(0, len(body))
+    anywhere = [rng.randint(0, len(body)) for _ in range(8)]
+    start = rng.randint(0, len(body))
     yield frames
     yield lines
-    yield sorted(frames + anywhere[:2] + chance.sample(lines, len(lines) // 4))
+    yield sorted(frames + anywhere[:2] + rng.sample(lines, len(lines) // 4))
     yield sorted([*anywhere, *range(start, min(start + 16, len(body)))])
 
 
@@ -78,7 +78,7 @@ def _read(
     reader = open_reader(dialect, answer, content_type, b"")
     for piece in pieces:
         reader.feed(piece, 0.0)
-    assert (held := _bytes_held(reader)) <= MOST_HELD_BYTES, f"{held} bytes are held"
+    assert (held := _bytes_held(reader)) <= MAX_HELD_BYTES, f"{held} bytes are held"
     error_frame = reader.error_frame(_PROBLEM)
     reader.close(0.0)
     answer.other_pieces = 0  # a sign of life, not a result

@@ -76,7 +76,7 @@ def capture_events(pulse: Pulse) -> Iterator[CapturedEvents]:
 
 
 @dataclass(order=True)
-class _Alarm:
+class _ManualTimer:
     due: float
     order: int
     callback: Callable[[], object] = field(compare=False)
@@ -93,7 +93,7 @@ class ManualClock(Clock):
 
     def __init__(self, unix_time: float = 1_800_000_000.0) -> None:
         self._now = 0.0
-        self._alarms: list[_Alarm] = []
+        self._timers: list[_ManualTimer] = []
         self._order = itertools.count()
         self._lock = threading.Lock()
         self.monotonic = lambda: self._now
@@ -111,7 +111,7 @@ class ManualClock(Clock):
                 alarm.callback()
             if alarm.interval is not None and not alarm.cancelled:
                 alarm.due += max(alarm.interval, seconds / _MAX_REPEATS_PER_ADVANCE)
-                # A long advance takes long strides, which must not carry over into the next.
+                # A long advance stretches the interval, which must not affect the next advance.
                 alarm.due = min(alarm.due, end + alarm.interval)
                 self._push(alarm)
         self._now = end
@@ -123,19 +123,19 @@ class ManualClock(Clock):
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(lambda: alarm.cancelled or callback())
 
-        alarm = _Alarm(self._now + delay, next(self._order), hand_over)
+        alarm = _ManualTimer(self._now + delay, next(self._order), hand_over)
         return self._push(alarm)
 
     def repeat(self, interval: float, method: Callable[[], None]) -> Timer:
-        return self._push(_Alarm(self._now + interval, next(self._order), method, interval))
+        return self._push(_ManualTimer(self._now + interval, next(self._order), method, interval))
 
-    def _push(self, alarm: _Alarm) -> _Alarm:
+    def _push(self, alarm: _ManualTimer) -> _ManualTimer:
         with self._lock:
-            heapq.heappush(self._alarms, alarm)
+            heapq.heappush(self._timers, alarm)
         return alarm
 
-    def _pop_due(self, end: float) -> _Alarm | None:
+    def _pop_due(self, end: float) -> _ManualTimer | None:
         with self._lock:
             return (
-                heapq.heappop(self._alarms) if self._alarms and self._alarms[0].due <= end else None
+                heapq.heappop(self._timers) if self._timers and self._timers[0].due <= end else None
             )

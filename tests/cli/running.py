@@ -58,7 +58,7 @@ def run(*arguments, **env):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
-def run_here(*arguments, **env):
+def run_in_process(*arguments, **env):
     """The same command without a process of its own, for the many cases of one rule."""
     env = {"INFERPULSE_ADMIN_TOKEN": TOKEN, **{k: v and str(v) for k, v in env.items()}}
     done = CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
@@ -113,7 +113,7 @@ class Running:
     def objects(self):
         return [json.loads(line) for line in self.out.split("\n")[:-1]]
 
-    def says(self, text, times=1):
+    def wait_for_output(self, text, times=1):
         wait_until(lambda: without_styles(self.out + self.err).count(text) >= times, 60, text)
 
     def wait(self):

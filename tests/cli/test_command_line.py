@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from inferpulse_app.client.address import parse_address
-from inferpulse_app.client.token import Tokens
-from tests.cli.running import nothing_listening, run, run_here
+from inferpulse_app.client.token import TokenFinder
+from tests.cli.running import nothing_listening, run, run_in_process
 from tests.support.client import TOKEN
 from tests.support.servers import ThreadServer
 
@@ -73,7 +73,7 @@ print(*sorted({name.partition(".")[0] for name in sys.modules}), file=sys.stderr
 def test_bad_usage_is_one_line(arguments, cause):
     with nothing_listening() as address:
         where = [] if arguments[0] == "report" else ["--url", address]
-        assert cause in run_here(*arguments, *where).failed(2)
+        assert cause in run_in_process(*arguments, *where).failed(2)
 
 
 @pytest.mark.parametrize("url", ["", "ftp://a", "a:port", "a:0", "[::1", "8000", "a b", "u:pw@a"])
@@ -103,7 +103,7 @@ def test_the_generated_token_is_for_loopback_only(
     (tmp_path / "admin-token").write_text("generated\n")
     address = parse_address(typed)
     assert address.url == url
-    assert (Tokens(None).for_node(address) is not None) == gets_generated_token
+    assert (TokenFinder(None).for_node(address) is not None) == gets_generated_token
 
 
 def test_the_generated_token_is_found_and_proxy_variables_are_ignored(serve, stranger):
@@ -118,14 +118,16 @@ def test_a_token_in_a_folder_that_anyone_can_write_is_not_used(serve, tmp_path):
     server, folder = serve(), tmp_path / "state-home" / "inferpulse"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "admin-token").write_text(TOKEN)
-    assert run_here("resume", "--url", server.url, **NO_TOKEN).code == 0
+    assert run_in_process("resume", "--url", server.url, **NO_TOKEN).code == 0
     folder.chmod(0o777)
-    assert "needs its admin token" in run_here("resume", "--url", server.url, **NO_TOKEN).failed(4)
+    assert "needs its admin token" in run_in_process(
+        "resume", "--url", server.url, **NO_TOKEN
+    ).failed(4)
 
 
 def test_a_missing_token_is_named_and_never_created(serve, tmp_path):
     folder = tmp_path / "absent"
-    result = run_here("resume", "--url", serve().url, INFERPULSE_STATE_DIR=folder, **NO_TOKEN)
+    result = run_in_process("resume", "--url", serve().url, INFERPULSE_STATE_DIR=folder, **NO_TOKEN)
     assert f"none can be read in {folder}" in result.failed(4)
     assert not folder.exists()
 
@@ -133,30 +135,32 @@ def test_a_missing_token_is_named_and_never_created(serve, tmp_path):
 def test_a_token_file_wins_and_a_wrong_token_names_its_source(serve, tmp_path):
     resume, file = ["resume", "--url", serve().url], tmp_path / "token"
     wrong = {"INFERPULSE_ADMIN_TOKEN": "not-this-one", "INFERPULSE_MAX_QUEUE": "lots"}
-    error = run_here(*resume, **wrong).failed(4)
+    error = run_in_process(*resume, **wrong).failed(4)
     assert "refused the admin token from INFERPULSE_ADMIN_TOKEN" in error
     assert "not-this-one" not in error
-    assert "No such file" in run_here(*resume, "--token-file", file).failed(4)
+    assert "No such file" in run_in_process(*resume, "--token-file", file).failed(4)
     file.write_text(f"\ufeff{TOKEN}\r\n")
-    assert run_here(*resume, "--token-file", file, **wrong).code == 0
+    assert run_in_process(*resume, "--token-file", file, **wrong).code == 0
     file.write_text("two\nlines")
-    assert "only the token" in run_here(*resume, "--token-file", file).failed(4)
+    assert "only the token" in run_in_process(*resume, "--token-file", file).failed(4)
 
 
 def test_a_moved_pulse_path(serve):
     address = f"127.0.0.1:{serve(pulse_path='/ops/x').port}"
-    assert "A path in --url names pulse_path" in run_here("resume", "--url", address).failed(3)
-    assert run_here("resume", "--url", f"{address}/ops/x/").code == 0
-    assert run_here("resume", "--url", address, INFERPULSE_PULSE_PATH="/ops/x").code == 0
+    assert "A path in --url names pulse_path" in run_in_process("resume", "--url", address).failed(
+        3
+    )
+    assert run_in_process("resume", "--url", f"{address}/ops/x/").code == 0
+    assert run_in_process("resume", "--url", address, INFERPULSE_PULSE_PATH="/ops/x").code == 0
 
 
 def test_a_server_that_is_not_inferpulse(stranger):
     signs = {"page": "not JSON", "json": "as inferpulse", "moved": "redirect", "keyed": "HTTP 401"}
     for name in ("tail", "explain", "drain", "resume"):
         for kind, sign in {**signs, "other": "HTTP 404"}.items():
-            assert sign in run_here(name, "--url", f"{stranger.url}/{kind}").failed(3)
-    assert "speaks format 2" in run_here("tail", "--url", f"{stranger.url}/later").failed(3)
-    (node,) = run_here("top", "--url", f"{stranger.url}/moved", "--json").json["nodes"]
+            assert sign in run_in_process(name, "--url", f"{stranger.url}/{kind}").failed(3)
+    assert "speaks format 2" in run_in_process("tail", "--url", f"{stranger.url}/later").failed(3)
+    (node,) = run_in_process("top", "--url", f"{stranger.url}/moved", "--json").json["nodes"]
     assert (node["status"], "redirect" in node["error"]) == ("unknown", True)
     assert not any(path.startswith("/elsewhere") for path in stranger.seen)
 
@@ -164,4 +168,4 @@ def test_a_server_that_is_not_inferpulse(stranger):
 def test_a_node_that_is_down():
     with nothing_listening() as address:
         for name in ("tail", "explain", "drain", "resume"):
-            assert "connection refused" in run_here(name, "--url", address).failed(3)
+            assert "connection refused" in run_in_process(name, "--url", address).failed(3)

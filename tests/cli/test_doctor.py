@@ -7,7 +7,7 @@ import pytest
 from fastapi import FastAPI, Request, Response
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from tests.cli.running import nothing_listening, run, run_here
+from tests.cli.running import nothing_listening, run, run_in_process
 from tests.support.servers import ROOT, ThreadServer
 
 
@@ -65,7 +65,7 @@ def test_every_problem_is_found_in_one_run(serve, driver):
     server.pulse.engine.died()
     settings = {"MAX_QUEUE": "lots", "SAMPLE_RATIO": "7", "MAX_CONCURENT": "8"}
     env = {f"INFERPULSE_{name}": value for name, value in settings.items()}
-    result = run_here("doctor", "--url", server.url, "--json", VLLM_PLUGINS="other", **env)
+    result = run_in_process("doctor", "--url", server.url, "--json", VLLM_PLUGINS="other", **env)
     assert result.code == 1
     (_, queue), (_, ratio), (unknown, typo) = findings(result, "settings")
     assert "'lots' for INFERPULSE_MAX_QUEUE" in queue
@@ -82,7 +82,7 @@ def test_a_driver_and_a_node_that_hang_and_a_collector_that_is_down(driver):
     with nothing_listening() as address, socket.create_server(("127.0.0.1", 0)) as silent:
         node = f"127.0.0.1:{silent.getsockname()[1]}"
         endpoint = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://user:secret@{address}/in"}
-        result = run_here("doctor", "--url", node, "--json", **endpoint)
+        result = run_in_process("doctor", "--url", node, "--json", **endpoint)
     assert result.code == 1
     assert findings(result, "node") == [("fail", f"{node} did not answer in 5 s.")]
     assert findings(result, "gpus") == [("fail", "the NVIDIA driver did not answer in 5 s")]
@@ -123,7 +123,7 @@ def test_with_no_node_the_hooks_are_tried_on_the_installed_vllm(driver):
         "    del Scheduler._preempt_request"
     )
     with nothing_listening() as address:
-        result = run_here("doctor", "--url", address, "--json")
+        result = run_in_process("doctor", "--url", address, "--json")
     assert findings(result, "hooks")[-1] == (
         "warn",
         "the API server and scheduler hooks fit this vLLM; "

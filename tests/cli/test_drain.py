@@ -4,7 +4,7 @@ import contextlib
 from fastapi import FastAPI, Response
 
 from inferpulse_app.client import draining
-from tests.cli.running import Running, hold_request, run_here
+from tests.cli.running import Running, hold_request, run_in_process
 from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
 
@@ -12,10 +12,10 @@ from tests.support.waiting import wait_until
 def test_drain_and_resume(serve):
     server = serve()
     hold_request(server, "a")
-    result = run_here("drain", "--url", server.url)
+    result = run_in_process("drain", "--url", server.url)
     assert result == (0, "Draining, with 1 request in flight. `inferpulse resume` undoes it.\n", "")
     assert server.health() == (503, "draining", ["draining"])
-    assert run_here("resume", "--url", server.url, "--json").json["status"] == "accepting"
+    assert run_in_process("resume", "--url", server.url, "--json").json["status"] == "accepting"
     assert server.post().status_code == 200
 
 
@@ -24,9 +24,9 @@ def test_waiting_shows_progress_until_the_node_is_idle(serve):
     hold_request(server, "a")
     hold_request(server, "b")
     with Running("drain", "--wait", "--url", server.url) as drain:
-        drain.says("2 requests in flight")
+        drain.wait_for_output("2 requests in flight")
         server.open_gate("a")
-        drain.says("1 request in flight")
+        drain.wait_for_output("1 request in flight")
         server.open_gate("b")
         assert drain.wait()[:2] == (0, "Drained: 2 requests finished, 0 cut off.\n")
 
@@ -34,7 +34,7 @@ def test_waiting_shows_progress_until_the_node_is_idle(serve):
 def test_a_timeout_cuts_requests_and_that_is_not_success(serve):
     server = serve()
     hold_request(server, "a")
-    result = run_here("drain", "--wait", "--timeout", "10ms", "--json", "--url", server.url)
+    result = run_in_process("drain", "--wait", "--timeout", "10ms", "--json", "--url", server.url)
     assert (result.code, result.json["cut"], result.json["finished"]) == (1, 1, 0)
     assert server.ended("a")["reason"] == "drain_timeout"
 
@@ -43,7 +43,7 @@ def test_a_resume_by_someone_else_is_not_a_finished_drain(serve):
     server = serve()
     hold_request(server, "a")
     with Running("drain", "--wait", "--url", server.url) as drain:
-        drain.says("1 request in flight")
+        drain.wait_for_output("1 request in flight")
         server.admin.delete("/pulse/drain")
         result = drain.wait()
     assert result[:2] == (1, "Not drained: the node was resumed, with 1 request in flight.\n")
@@ -53,7 +53,7 @@ def test_ctrl_c_ends_the_wait_and_not_the_drain(serve):
     server = serve()
     hold_request(server, "a")
     with Running("drain", "--wait", "--url", server.url) as drain:
-        drain.says("1 request in flight")
+        drain.wait_for_output("1 request in flight")
         result = drain.interrupt()
     assert result.code == 130
     assert result.err.splitlines()[-1].startswith("inferpulse: Stopped waiting.")
@@ -66,14 +66,14 @@ def test_waiting_ends_when_the_node_hangs_behind_a_gateway(monkeypatch):
     app.post("/pulse/drain")(hung.wait)
     app.get("/pulse/state")(lambda: Response(status_code=504))
     with contextlib.closing(ThreadServer(app)) as gateway:
-        assert "HTTP 504" in run_here("drain", "--wait", "--url", gateway.url).failed(3)
+        assert "HTTP 504" in run_in_process("drain", "--wait", "--url", gateway.url).failed(3)
 
 
 def test_resume_says_when_the_node_is_still_not_ready(serve):
     server = serve()
     server.pulse.engine.died()
     wait_until(lambda: server.health()[1] == "unavailable")
-    result = run_here("resume", "--url", server.url)
+    result = run_in_process("resume", "--url", server.url)
     assert result[:2] == (1, "Resumed. The node is unavailable (engine_dead).\n")
     server.pulse._get_runtime().node_parts.node.drain.begin(final=True)  # as SIGTERM does
-    assert "cannot resume" in run_here("resume", "--url", server.url).failed(1)
+    assert "cannot resume" in run_in_process("resume", "--url", server.url).failed(1)

@@ -10,7 +10,7 @@ from tests.cli.running import (
     fail_request,
     play_slow_request,
     run,
-    run_here,
+    run_in_process,
     without_styles,
 )
 
@@ -39,7 +39,7 @@ def test_a_waterfall_from_a_node_by_each_id(serve, clock):
     server = serve(clock=clock)
     slow = play_slow_request(server, clock)
     for name in ("id", "client_id", "response_id"):
-        assert run_here("explain", slow[name], "--url", server.url, "--json").json == slow
+        assert run_in_process("explain", slow[name], "--url", server.url, "--json").json == slow
     result = run("explain", "slow", "--url", server.url, "--events", PYTHONIOENCODING="ascii")
     assert (result.code, result.err) == (0, "")
     assert bars(result.out) == WATERFALL
@@ -58,18 +58,18 @@ def test_ids_that_are_awkward_in_a_url_and_counts_that_are_not_known(serve):
     server = serve()
     for client_id in ("a/b?c=%41#d e", ".."):
         server.post(request_headers={"x-request-id": client_id}, json={})
-        shown = run_here("explain", client_id, "--url", server.url).out
+        shown = run_in_process("explain", client_id, "--url", server.url).out
         assert f"client {client_id}\n" in shown
         assert "? in (? cached), ? out" in shown
-    assert "--file" in run_here("explain", "nobody", "--url", server.url).failed(5)
+    assert "--file" in run_in_process("explain", "nobody", "--url", server.url).failed(5)
 
 
 def test_with_no_id_it_lists_the_slowest_and_the_failed(serve, clock):
     server = serve(clock=clock)
-    assert run_here("explain", "--url", server.url).out == "There are no requests to show.\n"
+    assert run_in_process("explain", "--url", server.url).out == "There are no requests to show.\n"
     slow, failed = play_slow_request(server, clock), fail_request(server)
     quick = server.ended(server.post())
-    shown = run_here("explain", "--url", server.url, "--limit", 1).out
+    shown = run_in_process("explain", "--url", server.url, "--limit", 1).out
     for timeline in (slow, failed):
         assert re.search(f"{timeline['id']}.*\n  {re.escape(timeline['explanation'])}", shown)
     assert quick["id"] not in shown
@@ -79,19 +79,21 @@ def test_a_journal_gives_what_the_node_gave_by_each_id(crashed):
     for path in (crashed.journal, crashed.journal.parent):
         # Both of the client's and the response's ids were used by an earlier request too.
         for name in ("id", "client_id", "response_id"):
-            found = run_here("explain", crashed.slow[name], "--file", path, "--json").json
+            found = run_in_process("explain", crashed.slow[name], "--file", path, "--json").json
             assert found["explanation"] == crashed.slow["explanation"]
             assert (found["id"], found["phases"]) == (crashed.slow["id"], crashed.slow["phases"])
             assert found["events"] == crashed.slow["events"]
     assert crashed.quick["response_id"] == crashed.slow["response_id"]
-    assert "No request in" in run_here("explain", "nobody", "--file", crashed.journal).failed(5)
-    listed = run_here("explain", "--file", crashed.journal, "--json").json
+    assert "No request in" in run_in_process("explain", "nobody", "--file", crashed.journal).failed(
+        5
+    )
+    listed = run_in_process("explain", "--file", crashed.journal, "--json").json
     assert [t["id"] for t in listed["slowest"]] == [crashed.slow["id"], crashed.quick["id"]]
 
 
 def test_a_request_with_no_outcome_is_shown_from_its_events(crashed):
     for any_id in ("stuck", crashed.stuck["id"]):
-        found = run_here("explain", any_id, "--file", crashed.journal, "--json").json
+        found = run_in_process("explain", any_id, "--file", crashed.journal, "--json").json
         assert (found["id"], found["rebuilt"]) == (crashed.stuck["id"], True)
     assert (found["outcome"], found["duration_s"], found["output_tokens"]) == (None, None, None)
     assert (found["ttft_s"], found["input_tokens"], found["cached_tokens"]) == (3, 700, 512)
@@ -103,18 +105,18 @@ def test_a_request_with_no_outcome_is_shown_from_its_events(crashed):
         ("preempted", pytest.approx(4), False),
         ("decode", pytest.approx(8), True),
     ]
-    shown = run_here("explain", "stuck", "--file", crashed.journal).out
+    shown = run_in_process("explain", "stuck", "--file", crashed.journal).out
     assert "no outcome" in shown
     assert "3.0 s to the first token, ? in all" in shown
     assert "preempted once" in shown
 
 
 def test_an_incident_gives_those_in_flight_and_those_just_before(crashed):
-    stuck = run_here("explain", "stuck", "--file", crashed.incident)
+    stuck = run_in_process("explain", "stuck", "--file", crashed.incident)
     assert bars(stuck.out) == WATERFALL
-    earlier = run_here("explain", "broken", "--file", crashed.incident, "--json").json
+    earlier = run_in_process("explain", "broken", "--file", crashed.incident, "--json").json
     assert (earlier["id"], earlier["outcome"]) == (crashed.failed["id"], "failed")
-    assert crashed.stuck["id"] in run_here("explain", "--file", crashed.incident).out
+    assert crashed.stuck["id"] in run_in_process("explain", "--file", crashed.incident).out
 
 
 def test_text_from_a_file_stays_text_on_a_terminal(crashed):
@@ -131,9 +133,9 @@ def test_text_from_a_file_stays_text_on_a_terminal(crashed):
             shown = without_styles(running.wait().out).replace("\r\n", "")
         assert HOSTILE_SHOWN in shown
         assert shown.isprintable()
-    assert run_here("report", crashed.incident, "--json").out.strip().isprintable()
+    assert run_in_process("report", crashed.incident, "--json").out.strip().isprintable()
     assert (
-        run_here("explain", HOSTILE, "--file", crashed.incident.with_name(HOSTILE[:9]))
+        run_in_process("explain", HOSTILE, "--file", crashed.incident.with_name(HOSTILE[:9]))
         .failed(6)
         .isprintable()
     )

@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from inferpulse_app.records.saved import summarize_journal
-from tests.cli.running import Running, run, run_here, without_styles
+from inferpulse_app.records.queries import summarize_journal
+from tests.cli.running import Running, run, run_in_process, without_styles
 from tests.support.fake_nvml import LOST, uuid
 from tests.support.waiting import wait_until
 
@@ -38,7 +38,7 @@ def test_with_no_file_it_gives_the_cause_of_the_newest_crash(crashed):
     assert result.out.startswith("The engine died with RuntimeError; 1 request was in flight.\n")
     assert f"File      {crashed.incident}\n" in result.out
     assert crashed.stuck["id"] in result.out
-    by_folder = run_here("report", crashed.incident.parents[1], "--json").json
+    by_folder = run_in_process("report", crashed.incident.parents[1], "--json").json
     assert by_folder == {"path": str(crashed.incident), "incident": content}
 
 
@@ -54,14 +54,14 @@ def test_a_lost_gpu_is_shown_with_its_last_reading(fake_driver, serve, tmp_path)
     wait_until(lambda: [d["status"] for d in server.state()["devices"]] == ["ok", "ok"])
     fake_driver.gpus[1].error = LOST
     wait_until(lambda: server.state()["incidents"])
-    shown = run_here("report", INFERPULSE_STATE_DIR=tmp_path).out
+    shown = run_in_process("report", INFERPULSE_STATE_DIR=tmp_path).out
     assert shown.startswith(f"{uuid(1)} fell off the bus")
     assert "GPU 1     lost, ? of ?, ? busy, ? W, ? C" in shown
     assert re.search(r"GPU 1 +at [\d :-]+: 60.0 GiB of 80.0 GiB, 85% busy, 350 W, 61 C", shown)
 
 
 def test_with_no_incident_it_says_where_it_looked_and_creates_nothing(tmp_path):
-    error = run_here("report", INFERPULSE_STATE_DIR=tmp_path / "state").failed(5)
+    error = run_in_process("report", INFERPULSE_STATE_DIR=tmp_path / "state").failed(5)
     assert f"No incident in {tmp_path}/state/incidents" in error
     assert not (tmp_path / "state").exists()
 
@@ -74,14 +74,14 @@ def test_a_journal(crashed):
     assert "Total time <1 ms 10.0 s 10.0 s 10.0 s 2" in rows
     assert rows[rows.index("Slowest") + 2] == crashed.slow["explanation"]
     assert "fatal_native_failure" in result.out
-    listed = run_here("report", crashed.journal, "--json").json["journal"]["requests"]
+    listed = run_in_process("report", crashed.journal, "--json").json["journal"]["requests"]
     assert [timeline["id"] for timeline in listed["no_outcome"]] == [crashed.stuck["id"]]
 
 
 def test_percentiles_leave_out_what_is_not_known(crashed):
     durations = [n * 7919 % 1000 / 81 + 1 for n in range(1000)]
     write_lines(crashed.journal, outcomes_of(completed_line(crashed), durations))
-    found = run_here("report", crashed.journal, "--json", "--limit", 3).json["journal"]
+    found = run_in_process("report", crashed.journal, "--json", "--limit", 3).json["journal"]
     ranked = sorted(durations)
     exact = {"p50": ranked[499], "p90": ranked[899], "p99": ranked[989], "max": ranked[999]}
     assert found["percentiles"]["duration_s"] == pytest.approx({"count": 1000, **exact}, rel=0.005)
@@ -115,15 +115,17 @@ def test_files_are_told_apart_by_content(crashed, tmp_path):
     incident, journal = tmp_path / "a.jsonl", tmp_path / "incident-b.json"
     incident.write_text(json.dumps(content, indent=2, sort_keys=True), encoding="utf-16")
     journal.write_bytes(gzip.compress(crashed.journal.read_bytes()))
-    assert run_here("report", incident, "--json").json["incident"] == content
-    assert run_here("report", journal, "--json").json["journal"]["events"] == len(crashed.lines)
+    assert run_in_process("report", incident, "--json").json["incident"] == content
+    assert run_in_process("report", journal, "--json").json["journal"]["events"] == len(
+        crashed.lines
+    )
 
 
 def test_bad_lines_are_skipped_and_told_of_on_stderr(crashed):
     completed_line(crashed)["data"]["duration_s"] = "long"
     text = write_lines(crashed.journal, crashed.lines).read_text()
     crashed.journal.write_text(f"a log line\n{text}{text[:40]}")
-    result = run_here("report", crashed.journal, "--json")
+    result = run_in_process("report", crashed.journal, "--json")
     found = result.json["journal"]
     assert (result.code, found["skipped_lines"], found["missing_events"]) == (0, 3, 1)
     assert found["outcomes"]["completed"] == 1
@@ -134,10 +136,10 @@ def test_bad_lines_are_skipped_and_told_of_on_stderr(crashed):
 
 
 def test_files_joined_twice_or_out_of_order_give_the_same_counts(crashed):
-    expected = run_here("report", crashed.journal, "--json").json["journal"]
+    expected = run_in_process("report", crashed.journal, "--json").json["journal"]
     middle = crashed.lines.index(completed_line(crashed))
     write_lines(crashed.journal, crashed.lines[middle:] + crashed.lines)
-    result = run_here("report", crashed.journal, "--json")
+    result = run_in_process("report", crashed.journal, "--json")
     for name in ("events", "outcomes", "no_outcome", "percentiles", "missing_events"):
         assert result.json["journal"][name] == expected[name]
     assert "repeat" in result.err
@@ -157,12 +159,12 @@ def test_a_file_that_cannot_be_read_is_one_line_with_the_cause(crashed, tmp_path
         "$.time": json.dumps({**incident, "time": 1e300}).encode(),
     }
     path = tmp_path / "file"
-    assert "No such file" in run_here("report", path).failed(6)
+    assert "No such file" in run_in_process("report", path).failed(6)
     for cause, content in cases.items():
         path.write_bytes(content)
-        assert cause in run_here("report", path).failed(6)
-        assert cause in run_here("explain", "slow", "--file", path).failed(6)
+        assert cause in run_in_process("report", path).failed(6)
+        assert cause in run_in_process("explain", "slow", "--file", path).failed(6)
     (tmp_path / "empty").mkdir()
-    assert "holds no journal" in run_here("report", tmp_path / "empty").failed(6)
+    assert "holds no journal" in run_in_process("report", tmp_path / "empty").failed(6)
     os.mkfifo(tmp_path / "pipe")
-    assert "is a pipe" in run_here("report", tmp_path / "pipe").failed(6)
+    assert "is a pipe" in run_in_process("report", tmp_path / "pipe").failed(6)

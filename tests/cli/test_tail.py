@@ -11,7 +11,7 @@ from tests.cli.running import (
     command,
     environment,
     fail_request,
-    run_here,
+    run_in_process,
 )
 from tests.support.waiting import wait_until
 
@@ -71,7 +71,7 @@ def test_it_resumes_without_loss_or_repeats_and_shows_each_gap(serve, relay):
 
     server.pulse.emit("custom.mark", n=0)
     with Running("tail", "--url", relay.address, "--kind", "custom.mark", "--json") as tail:
-        tail.says("Following")
+        tail.wait_for_output("Following")
         # Before any event there is no id to resume from.
         relay.cut()
         server.pulse.emit("custom.mark", n=1)
@@ -103,12 +103,12 @@ def test_it_resumes_without_loss_or_repeats_and_shows_each_gap(serve, relay):
 def test_a_restart_before_any_event_is_a_gap_and_text_stays_text(serve, relay):
     relay.target, successor = serve(), serve()
     with Running("tail", "--url", relay.address, "--family", "diagnostic") as tail:
-        tail.says("Following")
+        tail.wait_for_output("Following")
         relay.cut()
         successor.post()
         successor.pulse.emit("warning_raised", key="k", message="\x9b2J [red]a=b")
         relay.target = successor
-        tail.says("key=k")
+        tail.wait_for_output("key=k")
         gap, *events = tail.out.splitlines()
     assert gap.startswith("-- gap: the node restarted")
     assert events[-1].endswith(' warning_raised key=k message="\ufffd2J [red]a=b"')
@@ -120,16 +120,16 @@ def test_one_request_by_its_client_id(serve):
     server.post()
     failed = fail_request(server)
     with Running("tail", "--url", server.url, "--request", "broken", "--json") as tail:
-        tail.says('"request_failed"')
+        tail.wait_for_output('"request_failed"')
         wait_until(lambda: tail.out.endswith("\n"))
         assert tail.objects == failed["events"]
 
 
 def test_a_filter_that_could_never_match_is_an_error(serve):
     tail = ["tail", "--url", serve().url]
-    assert "request_failed" in run_here(*tail, "--kind", "request_faild").failed(2)
-    assert "one of request" in run_here(*tail, "--family", "gpu").failed(2)
-    assert "has the id 'nobody'" in run_here(*tail, "--request", "nobody").failed(5)
+    assert "request_failed" in run_in_process(*tail, "--kind", "request_faild").failed(2)
+    assert "one of request" in run_in_process(*tail, "--family", "gpu").failed(2)
+    assert "has the id 'nobody'" in run_in_process(*tail, "--request", "nobody").failed(5)
 
 
 def test_a_closed_pipe_ends_it_quietly(serve):

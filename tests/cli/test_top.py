@@ -10,7 +10,7 @@ from tests.cli.running import (
     nothing_listening,
     play_slow_request,
     run,
-    run_here,
+    run_in_process,
     without_styles,
 )
 from tests.support.waiting import wait_until
@@ -41,9 +41,12 @@ def test_several_nodes_with_one_down_and_one_that_wants_another_token(serve):
         urls = [
             word for url in (well.url, draining.url, down, locked.url) for word in ("--url", url)
         ]
-        text, nodes = run_here("top", *urls), run_here("top", *urls, "--json").json["nodes"]
-        assert [run_here("top", *urls[:end]).code for end in (2, 4, 6, 8)] == [0, 1, 3, 4]
-        assert "down" in run_here("top", "--url", down).out
+        text, nodes = (
+            run_in_process("top", *urls),
+            run_in_process("top", *urls, "--json").json["nodes"],
+        )
+        assert [run_in_process("top", *urls[:end]).code for end in (2, 4, 6, 8)] == [0, 1, 3, 4]
+        assert "down" in run_in_process("top", "--url", down).out
     assert [node["status"] for node in nodes] == ["accepting", "draining", "down", "unknown"]
     assert (nodes[2]["state"], nodes[2]["requests"]) == (None, None)
     assert nodes[1]["requests"]["failed"][0]["id"] == failed["id"]
@@ -59,11 +62,11 @@ def test_on_a_terminal_it_follows_the_node_fits_the_screen_and_quits(serve):
         server.post()
         server.post(json={}, status=400)
     with Running("top", "--url", server.url, "--interval", "100ms", size=(80, 24)) as top:
-        top.says("accepting")
+        top.wait_for_output("accepting")
         failed = fail_request(server)
-        top.says(failed["id"])
+        top.wait_for_output(failed["id"])
         server.close()
-        top.says("connection refused")
+        top.wait_for_output("connection refused")
         os.write(top.terminal, b"q")
         result = top.wait()
         assert termios.tcgetattr(top.terminal)[3] & termios.ECHO

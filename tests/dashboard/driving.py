@@ -87,7 +87,7 @@ def hook(name, **values):
     return {"hook": name, **values}
 
 
-class Stepped:
+class GatedRequest:
     """A streaming request that stops at a gate after each list of steps but the last."""
 
     def __init__(self, node, clock, name, *stages):
@@ -100,7 +100,7 @@ class Stepped:
         node.send_raw(name, stream=True, model="tiny", script=script[:-1])
         self._wait()
 
-    def go_on(self, after=0):
+    def advance_stage(self, after=0):
         self.clock.advance(after)
         self.node.open_gate(f"{self.name}-{self.stage}")
         self.stage += 1

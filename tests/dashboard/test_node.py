@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.dashboard.driving import Stepped, finish, hook
+from tests.dashboard.driving import GatedRequest, finish, hook
 from tests.support.fake_nvml import LOST, UNSUPPORTED
 from tests.support.frames import DONE, STOP, TOKEN, usage
 
@@ -34,17 +34,19 @@ def test_an_engine_feeds_capacity_and_the_plots(serve, dashboard, clock):
     node = serve(clock=clock, max_concurrent=4)
     board = dashboard(node)
     more = [hook("tokens", n=400), TOKEN]
-    request = Stepped(node, clock, "a", [hook("queued")], [hook("tokens"), TOKEN], more, [DONE])
+    request = GatedRequest(
+        node, clock, "a", [hook("queued")], [hook("tokens"), TOKEN], more, [DONE]
+    )
     node.pulse.engine.step(running=1, waiting=2, kv_usage=0.6)
     expect(board.value("KV cache use")).to_have_text("60%")
     expect(board.value("Headroom")).to_have_text("40%")
     expect(board.card("Headroom")).to_contain_text("limited by KV cache")
     expect(board.card("In flight")).to_contain_text("1 running · 2 waiting")
     expect(board.value("Free request slots")).to_have_text("3 of 4")
-    request.go_on(after=1.5)
+    request.advance_stage(after=1.5)
     expect(board.value("Time to first token")).to_have_text("1.50 s")
     expect(board.card("KV cache use").locator("path")).to_have_attribute("d", A_LINE)
-    request.go_on(after=10)
+    request.advance_stage(after=10)
     expect(board.value("Output token rate")).to_have_text("40 tok/s")
 
 
@@ -54,12 +56,12 @@ def test_chunks_are_never_counted_as_tokens(serve, dashboard, clock):
     rate = board.value("Output token rate")
     clock.advance(5)
     expect(rate).to_have_text("0 tok/s")
-    counted = Stepped(node, clock, "counted", [TOKEN] * 5, [STOP, usage(7, 300), DONE])
-    uncounted = Stepped(node, clock, "uncounted", [TOKEN] * 5, [STOP, DONE])
+    counted = GatedRequest(node, clock, "counted", [TOKEN] * 5, [STOP, usage(7, 300), DONE])
+    uncounted = GatedRequest(node, clock, "uncounted", [TOKEN] * 5, [STOP, DONE])
     clock.advance(10)
     expect(rate).to_have_text("unknown")
-    counted.go_on()
-    uncounted.go_on()
+    counted.advance_stage()
+    uncounted.advance_stage()
     expect(rate).to_have_text("≥ 30 tok/s")
 
 

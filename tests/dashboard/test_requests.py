@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.driving import Stepped, finish, hook
+from tests.dashboard.driving import GatedRequest, finish, hook
 from tests.support.frames import DONE, STOP, TOKEN, usage
 
 PREEMPTED = (
@@ -19,14 +19,14 @@ PREEMPTED = (
 def test_a_preempted_request_is_drawn_live_as_the_node_recorded_it(serve, dashboard, clock):
     node = serve(clock=clock)
     board = dashboard(node)
-    request = Stepped(node, clock, "slow", *PREEMPTED)
+    request = GatedRequest(node, clock, "slow", *PREEMPTED)
     for state, seconds in [("queue", 2), ("prefill", 2), ("decode", 1), ("preempted", 4)]:
         expect(board.row("slow")).to_contain_text(state)
-        request.go_on(after=seconds)
+        request.advance_stage(after=seconds)
     expect(board.row("slow")).to_contain_text("decode")
     board.row("slow").click()
     expect(board.details).to_contain_text("in flight")
-    request.go_on(after=1)
+    request.advance_stage(after=1)
     expect(board.details.locator(".explanation")).to_have_text(node.timeline("slow")["explanation"])
     expect(board.details).to_contain_text("preempted 4.00 s")
     expect(board.details).to_contain_text("100 in · 75 cached (75%) · 2 out")
@@ -50,12 +50,12 @@ def test_a_request_from_before_the_page_opened_goes_on_by_its_first_sequence(
 ):
     node = serve(clock=clock)
     second = [hook("queued", index=1), hook("prefill_started", index=1)]
-    request = Stepped(node, clock, "early", *PREEMPTED[:-1], [*second, *PREEMPTED[-1]])
+    request = GatedRequest(node, clock, "early", *PREEMPTED[:-1], [*second, *PREEMPTED[-1]])
     for _ in range(4):
-        request.go_on(after=1)
+        request.advance_stage(after=1)
     board = dashboard(node)
     expect(board.row("early")).to_contain_text("decode")
-    request.go_on(after=1)
+    request.advance_stage(after=1)
     expect(board.row("early")).to_contain_text("completed")
     board.expect_bars("early", "queue", "prefill", "decode", "preempted", "decode")
     board.row("early").click()
@@ -65,14 +65,14 @@ def test_a_request_from_before_the_page_opened_goes_on_by_its_first_sequence(
 def test_without_an_engine_it_claims_no_queue_prefill_or_tokens(serve, dashboard, clock):
     node = serve(clock=clock, max_concurrent=1, max_queue=1)
     board = dashboard(node)
-    request = Stepped(node, clock, "wire", [], [TOKEN, TOKEN], [STOP, DONE])
+    request = GatedRequest(node, clock, "wire", [], [TOKEN, TOKEN], [STOP, DONE])
     node.send_raw("behind", script=[TOKEN, STOP, usage(7, 1), DONE], stream=True)
     expect(board.row("wire")).to_contain_text("queue or prefill")
     expect(board.row("behind")).to_contain_text("admission")
     finish(node, "refused")
     expect(board.row("refused")).to_contain_text("rejected")
-    request.go_on(after=1)
-    request.go_on(after=1)
+    request.advance_stage(after=1)
+    request.advance_stage(after=1)
     expect(board.row("behind")).to_contain_text("7 → 1")
     board.expect_bars("wire", "wait", "decode")
     board.expect_bars("behind", "admission", "wait", "decode")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from inferpulse_app.exits import Exit
-from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_here
+from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_in_process
 from tests.docs import dry_runs
 from tests.proxy.tiny_model import write_model
 from tests.support.frames import DONE, STOP, TOKEN
@@ -102,7 +102,7 @@ class Terminal:
         else:
             assert not given.get("url"), "only `top` may name a node"
             arguments += ["--url", self.node.url]
-        result = run_here(name, *arguments, INFERPULSE_ADMIN_TOKEN=None, TZ="UTC")
+        result = run_in_process(name, *arguments, INFERPULSE_ADMIN_TOKEN=None, TZ="UTC")
         assert result.code == expected, result
         missing = labels_in(command.shown) - set(re.findall(r"\w+", result.out))
         assert not missing, result.out
@@ -156,4 +156,4 @@ class Terminal:
         arguments = [*arguments, "--replay", "--url", node.url]
         with Running("tail", *arguments, INFERPULSE_ADMIN_TOKEN=None) as tail:
             for line in lines:
-                tail.says(f" {line}\n")
+                tail.wait_for_output(f" {line}\n")

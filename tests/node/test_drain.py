@@ -35,7 +35,7 @@ def node(clock):
 
 
 def refusal(node, clock):
-    return node.gate.closed_to(clock.monotonic())
+    return node.gate.refusal_for(clock.monotonic())
 
 
 async def is_over(waiting):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferpulse_app.records.journal import check_line
+from inferpulse_app.records.journal import parse_entry
 from inferpulse_app.records.rebuild import rebuild
 from tests.requests.tracking import Tracked
 
@@ -18,7 +18,7 @@ def phases(timeline):
 
 
 def rebuilt(timeline, without=()):
-    return rebuild([check_line(e) for e in timeline["events"] if e["kind"] not in without]).raw
+    return rebuild([parse_entry(e) for e in timeline["events"] if e["kind"] not in without]).raw
 
 
 def preempt(request, index):

@@ -1,1 +1,1 @@
-"""The commands' way to a running node: its address, its token and its routes."""
+"""HTTP client for a running node's admin routes."""

@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from inferpulse_app.exits import Exit, Failure
-from inferpulse_app.local import setting
+from inferpulse_app.exits import CommandError, Exit
+from inferpulse_app.local_settings import setting
 
 # Servers print these as their address, and people copy them.
 _EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -33,7 +33,7 @@ def parse_address(text: str) -> Address:
     if host.isdigit() or parts.query:
         raise _bad_address()
     if parts.username is not None:
-        raise Failure(Exit.USAGE, "--url takes no user or password. Use --token-file.")
+        raise CommandError(Exit.USAGE, "--url takes no user or password. Use --token-file.")
     host = _EVERY_INTERFACE.get(host, host)
     origin = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{f':{port}' if port else ''}"
     path = parts.path.rstrip("/")
@@ -48,6 +48,8 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _bad_address() -> Failure:
+def _bad_address() -> CommandError:
     # The value is not repeated, since a token may have been pasted with it.
-    return Failure(Exit.USAGE, "Bad value for --url: expected host:port or http(s)://host:port.")
+    return CommandError(
+        Exit.USAGE, "Bad value for --url: expected host:port or http(s)://host:port."
+    )

@@ -1,16 +1,16 @@
-"""Waits for a drain to end, and says how it goes."""
+"""Waits for a drain to end, and reports its progress."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from inferpulse_app.client.node import NodeClient, NodeFailure
-from inferpulse_app.records.shapes import DrainReport, Parsed
+from inferpulse_app.client.node import NodeClient, NodeError
+from inferpulse_app.records.schema import DrainReport, Parsed
 
 POLL_S = 0.5
 # The drain's own answer has no time limit, so only these polls can notice a node that hangs.
-MISSED_POLLS = 6
+MAX_MISSED_POLLS = 6
 
 
 async def drain_and_wait(
@@ -33,9 +33,9 @@ async def _watch(node: NodeClient, progress: Callable[[int, float], None]) -> No
         await asyncio.sleep(POLL_S)
         try:
             state = (await node.state()).value
-        except NodeFailure as failure:
+        except NodeError as failure:
             # A server that is stopping closes its port first, and still answers the drain.
-            if not failure.absent and (missed := missed + 1) >= MISSED_POLLS:
+            if not failure.connection_refused and (missed := missed + 1) >= MAX_MISSED_POLLS:
                 raise
         else:
             missed = 0

@@ -1,4 +1,4 @@
-"""One node's admin routes. Whatever goes wrong becomes a `Failure` that names the cause."""
+"""One node's admin routes. Whatever goes wrong becomes a `CommandError` that names the cause."""
 
 import asyncio
 import errno
@@ -15,16 +15,16 @@ from yarl import URL
 
 from inferpulse.events.event import SCHEMA_VERSION
 from inferpulse_app.client.address import Address, parse_address
-from inferpulse_app.client.token import Tokens
-from inferpulse_app.commands.tool import DEFAULT_URL
-from inferpulse_app.exits import Exit, Failure
-from inferpulse_app.records.shapes import DrainReport, Parsed, State, Timeline, parse
+from inferpulse_app.client.token import TokenFinder
+from inferpulse_app.commands.common import DEFAULT_URL
+from inferpulse_app.exits import CommandError, Exit
+from inferpulse_app.records.schema import DrainReport, Parsed, State, Timeline, parse
 
 TIMEOUT_S = 5.0
-MAX_ANSWER_BYTES = 32 * 2**20
-PROMPT = aiohttp.ClientTimeout(total=TIMEOUT_S)
-_PATIENT = aiohttp.ClientTimeout(connect=TIMEOUT_S)
-_EXITS = {
+MAX_RESPONSE_BYTES = 32 * 2**20
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=TIMEOUT_S)
+_CONNECT_ONLY_TIMEOUT = aiohttp.ClientTimeout(connect=TIMEOUT_S)
+_EXIT_BY_ERROR_CODE = {
     "bad_parameter": Exit.USAGE,
     "not_found": Exit.NOT_FOUND,
     "no_admin_token": Exit.NO_ACCESS,
@@ -35,36 +35,36 @@ _EXITS = {
 T = TypeVar("T")
 
 
-class NodeFailure(Failure):
-    # Nothing listens there, as opposed to something that is sick or is not ours.
-    absent = False
+class NodeError(CommandError):
+    # True if nothing listens on the port; false for an unhealthy or unrelated server.
+    connection_refused = False
 
     def __init__(self, code: Exit, address: Address, why: str) -> None:
         super().__init__(code, f"{address.label} {why}")
         self.why = why
 
 
-class NoAnswer(NodeFailure):
-    def __init__(self, address: Address, why: str, *, absent: bool = False) -> None:
+class NodeUnreachable(NodeError):
+    def __init__(self, address: Address, why: str, *, connection_refused: bool = False) -> None:
         super().__init__(Exit.NO_NODE, address, why)
-        self.absent = absent
+        self.connection_refused = connection_refused
 
 
-class _Problem(msgspec.Struct):
+class _ErrorDetail(msgspec.Struct):
     code: str
     message: str
 
 
-class _Refusal(msgspec.Struct):
-    error: _Problem
+class _ErrorResponse(msgspec.Struct):
+    error: _ErrorDetail
 
 
-class _Listing(msgspec.Struct):
+class _RequestList(msgspec.Struct):
     requests: list[dict[str, Any]]
 
 
 class NodeClient:
-    def __init__(self, url: str | None, tokens: Tokens) -> None:
+    def __init__(self, url: str | None, tokens: TokenFinder) -> None:
         self.address = parse_address(DEFAULT_URL if url is None else url)
         self._tokens = tokens
 
@@ -81,11 +81,11 @@ class NodeClient:
         version = answer.get("v") if isinstance(answer, dict) and "instance" in answer else None
         if version not in (None, SCHEMA_VERSION):
             why = f"speaks format {version!r:.20}, and this release reads {SCHEMA_VERSION}."
-            raise NodeFailure(Exit.NO_NODE, self.address, why)
+            raise NodeError(Exit.NO_NODE, self.address, why)
         return self.parse(answer, State)
 
     async def requests(self, **query: str | int) -> list[Parsed[Timeline]]:
-        listing = self.parse(await self._json("GET", "/requests", query), _Listing)
+        listing = self.parse(await self._json("GET", "/requests", query), _RequestList)
         return [self.parse(raw, Timeline) for raw in listing.value.requests]
 
     async def timeline(self, any_id: str) -> Parsed[Timeline]:
@@ -94,7 +94,9 @@ class NodeClient:
 
     async def drain(self, *, wait: bool, timeout: float | None) -> Parsed[DrainReport]:
         query = {"wait": str(wait), **({} if timeout is None else {"timeout": f"{timeout:f}"})}
-        answer = await self._json("POST", "/drain", query, _PATIENT if wait else PROMPT)
+        answer = await self._json(
+            "POST", "/drain", query, _CONNECT_ONLY_TIMEOUT if wait else REQUEST_TIMEOUT
+        )
         return self.parse(answer, DrainReport)
 
     async def resume(self) -> Parsed[DrainReport]:
@@ -109,7 +111,7 @@ class NodeClient:
         timeout: aiohttp.ClientTimeout,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A 200 answer, unread."""
+        """Yields a 200 response with its body unread. Any other status raises."""
         headers = dict(headers or {})
         if (token := self._tokens.for_node(self.address)) is not None:
             headers["Authorization"] = f"Bearer {token.secret}"
@@ -120,39 +122,41 @@ class NodeClient:
                 method, url, headers=headers, timeout=timeout, allow_redirects=False
             ) as response:
                 if response.status != 200:
-                    raise self._refusal(response.status, await self._read(response))
+                    raise self._error_from_response(response.status, await self._read(response))
                 yield response
         except TimeoutError:
             why = f"did not answer in {timeout.total or timeout.sock_read or TIMEOUT_S:.0f} s."
-            raise NoAnswer(self.address, why) from None
+            raise NodeUnreachable(self.address, why) from None
         except aiohttp.ClientError as error:
             why = f"cannot be reached: {describe_network_error(error)}."
-            absent = getattr(error, "errno", None) == errno.ECONNREFUSED
-            raise NoAnswer(self.address, why, absent=absent) from None
+            connection_refused = getattr(error, "errno", None) == errno.ECONNREFUSED
+            raise NodeUnreachable(
+                self.address, why, connection_refused=connection_refused
+            ) from None
 
-    def parse(self, raw: Any, shape: type[T]) -> Parsed[T]:
+    def parse(self, raw: Any, schema: type[T]) -> Parsed[T]:
         try:
-            return parse(raw, shape)
+            return parse(raw, schema)
         except msgspec.ValidationError as error:
-            raise self.foreign(str(error)) from None
+            raise self.not_inferpulse_error(str(error)) from None
 
     def decode(self, body: bytes) -> Any:
         try:
             return msgspec.json.decode(body)
         except (ValueError, RecursionError):
-            raise self.foreign("not JSON") from None
+            raise self.not_inferpulse_error("not JSON") from None
 
-    def foreign(self, sign: str) -> NodeFailure:
+    def not_inferpulse_error(self, evidence: str) -> NodeError:
         path = URL(self.address.url).path
-        why = f"does not answer as inferpulse under {path} ({sign})."
-        return NodeFailure(Exit.NO_NODE, self.address, f"{why} A path in --url names pulse_path.")
+        why = f"does not answer as inferpulse under {path} ({evidence})."
+        return NodeError(Exit.NO_NODE, self.address, f"{why} A path in --url names pulse_path.")
 
     async def _json(
         self,
         method: str,
         path: str,
         query: Mapping[str, str | int] | None = None,
-        timeout: aiohttp.ClientTimeout = PROMPT,
+        timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT,
     ) -> Any:
         async with self.open(method, path, query or {}, timeout) as response:
             return self.decode(await self._read(response))
@@ -161,28 +165,28 @@ class NodeClient:
         body = bytearray()
         async for chunk in response.content.iter_any():
             body += chunk
-            if len(body) > MAX_ANSWER_BYTES:
-                raise self.foreign(f"more than {MAX_ANSWER_BYTES // 2**20} MiB")
+            if len(body) > MAX_RESPONSE_BYTES:
+                raise self.not_inferpulse_error(f"more than {MAX_RESPONSE_BYTES // 2**20} MiB")
         return bytes(body)
 
-    def _refusal(self, status: int, body: bytes) -> NodeFailure:
+    def _error_from_response(self, status: int, body: bytes) -> NodeError:
         with suppress(ValueError, RecursionError):
-            problem = msgspec.json.decode(body, type=_Refusal).error
+            problem = msgspec.json.decode(body, type=_ErrorResponse).error
             if problem.code == "unauthorized":
-                why = self._tokens.explain_refusal(self.address)
-                return NodeFailure(Exit.NO_ACCESS, self.address, why)
-            if problem.code in _EXITS:
+                why = self._tokens.explain_unauthorized(self.address)
+                return NodeError(Exit.NO_ACCESS, self.address, why)
+            if problem.code in _EXIT_BY_ERROR_CODE:
                 why = f"says: {problem.message[:500]}"
-                return NodeFailure(_EXITS[problem.code], self.address, why)
+                return NodeError(_EXIT_BY_ERROR_CODE[problem.code], self.address, why)
         redirect = ", a redirect, which is never followed" if 300 <= status < 400 else ""
-        return self.foreign(f"HTTP {status}{redirect}")
+        return self.not_inferpulse_error(f"HTTP {status}{redirect}")
 
 
 def with_node(
     url: str | None, token_file: Path | None, work: Callable[[NodeClient], Awaitable[T]]
 ) -> T:
     async def run() -> T:
-        async with NodeClient(url, Tokens(token_file)) as node:
+        async with NodeClient(url, TokenFinder(token_file)) as node:
             return await work(node)
 
     return asyncio.run(run())

@@ -8,12 +8,12 @@ from typing import NoReturn
 import aiohttp
 
 from inferpulse.asgi.event_stream import KEEP_ALIVE_S
-from inferpulse_app.client.node import TIMEOUT_S, NodeClient, NodeFailure
+from inferpulse_app.client.node import TIMEOUT_S, NodeClient, NodeError
 from inferpulse_app.exits import Exit
-from inferpulse_app.records.shapes import Event, Gap, Parsed, parse
+from inferpulse_app.records.schema import Event, Gap, Parsed, parse
 
 FIRST_RETRY_S = 0.25
-LAST_RETRY_S = 4.0
+MAX_RETRY_S = 4.0
 MAX_FRAME_BYTES = 2**20
 _TIMEOUT = aiohttp.ClientTimeout(connect=TIMEOUT_S, sock_read=3 * KEEP_ALIVE_S)
 _RESTARTED = {"kind": "gap", "reason": "restarted", "lost": None}
@@ -21,20 +21,20 @@ _RESTARTED = {"kind": "gap", "reason": "restarted", "lost": None}
 Item = Parsed[Event] | Parsed[Gap]
 
 
-class Follower:
+class EventFollower:
     def __init__(
         self,
         node: NodeClient,
         filters: Mapping[str, str],
         replay: bool,
-        show: Callable[[Item], None],
-        tell: Callable[[str], None],
+        on_item: Callable[[Item], None],
+        on_status: Callable[[str], None],
     ) -> None:
         self._node = node
         self._filters = filters
         self._replay = replay
-        self._show = show
-        self._tell = tell
+        self._on_item = on_item
+        self._on_status = on_status
         self._last_id: str | None = None
         self._connections = 0
         self._instance: str | None = None
@@ -48,15 +48,15 @@ class Follower:
             try:
                 await self._read(began.time)
                 why = f"{self._node.address.label} ended the stream."
-            except NodeFailure as failure:
+            except NodeError as failure:
                 if not self._connections or failure.code not in (Exit.NO_NODE, Exit.UNWELL):
                     raise
                 why = failure.message
             if self._connections > connections:
-                self._tell(f"{why} Reconnecting.")
+                self._on_status(f"{why} Reconnecting.")
                 pause = FIRST_RETRY_S
             await asyncio.sleep(pause)
-            pause = min(pause * 2, LAST_RETRY_S)
+            pause = min(pause * 2, MAX_RETRY_S)
 
     async def _read(self, began_at: float) -> None:
         node, replay, since, instance = self._node, self._replay, None, self._instance
@@ -68,12 +68,12 @@ class Follower:
         headers = {} if self._last_id is None else {"Last-Event-ID": self._last_id}
         async with node.open("GET", "/events", query, _TIMEOUT, headers) as response:
             if response.content_type != "text/event-stream":
-                raise node.foreign("not an event stream")
+                raise node.not_inferpulse_error("not an event stream")
             verb = "Reconnected to" if self._connections else "Following"
-            self._tell(f"{verb} {node.address.label}.")
+            self._on_status(f"{verb} {node.address.label}.")
             self._connections += 1
             if instance != self._instance:
-                self._show(parse(_RESTARTED, Gap))
+                self._on_item(parse(_RESTARTED, Gap))
                 self._instance, since = instance, None
             async with aclosing(self._frames(response)) as frames:
                 async for frame in frames:
@@ -84,11 +84,11 @@ class Follower:
             return
         name, node = frame.get(b"event"), self._node
         if name == b"gap":
-            self._show(node.parse(node.decode(frame[b"data"]), Gap))
+            self._on_item(node.parse(node.decode(frame[b"data"]), Gap))
         elif name is None:
             event = node.parse(node.decode(frame[b"data"]), Event)
             if since is None or event.value.time >= since:
-                self._show(event)
+                self._on_item(event)
                 self._last_id = frame.get(b"id", b"").decode("ascii", "ignore") or self._last_id
 
     async def _frames(
@@ -99,7 +99,7 @@ class Follower:
         async for chunk in response.content.iter_any():
             *frames, pending = (pending + chunk).split(b"\n\n")
             if len(pending) > MAX_FRAME_BYTES:
-                raise self._node.foreign("an event of more than 1 MiB")
+                raise self._node.not_inferpulse_error("an event of more than 1 MiB")
             for frame in frames:
                 fields = (line.partition(b":") for line in frame.split(b"\n"))
                 yield {name: value.strip() for name, _, value in fields}

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from inferpulse.storage.admin_token import TOKEN_FILE
 from inferpulse_app.client.address import Address
-from inferpulse_app.exits import Exit, Failure
-from inferpulse_app.local import setting, state_folders
+from inferpulse_app.exits import CommandError, Exit
+from inferpulse_app.local_settings import setting, state_folders
 
 MAX_TOKEN_CHARS = 4096
-HOW_TO_GIVE = "Set INFERPULSE_ADMIN_TOKEN or pass --token-file"
+TOKEN_HINT = "Set INFERPULSE_ADMIN_TOKEN or pass --token-file"
 
 
 class Token(NamedTuple):
@@ -19,14 +19,14 @@ class Token(NamedTuple):
     source: str
 
 
-class Tokens:
+class TokenFinder:
     def __init__(self, token_file: Path | None) -> None:
-        self._given: Token | None = None
+        self._explicit: Token | None = None
         self._folders: list[Path] = []
         if token_file is not None:
-            self._given = _read(token_file)
+            self._explicit = _read(token_file)
         elif (configured := setting("admin_token")) is not None:
-            self._given = Token(configured.get_secret_value(), "INFERPULSE_ADMIN_TOKEN")
+            self._explicit = Token(configured.get_secret_value(), "INFERPULSE_ADMIN_TOKEN")
         else:
             self._folders = state_folders()
 
@@ -34,17 +34,17 @@ class Tokens:
         """The generated one is read anew each time: a node may start after we did."""
         if address.is_loopback:
             for folder in self._folders:
-                with suppress(Failure):
+                with suppress(CommandError):
                     return _read(folder / TOKEN_FILE)
-        return self._given
+        return self._explicit
 
-    def explain_refusal(self, address: Address) -> str:
+    def explain_unauthorized(self, address: Address) -> str:
         if (token := self.for_node(address)) is not None:
-            return f"refused the admin token from {token.source}. {HOW_TO_GIVE} with its own."
+            return f"refused the admin token from {token.source}. {TOKEN_HINT} with its own."
         if not address.is_loopback:
-            return f"needs its admin token; the generated one stays on loopback. {HOW_TO_GIVE}."
+            return f"needs its admin token; the generated one stays on loopback. {TOKEN_HINT}."
         places = " or ".join(map(str, self._folders)) or "a state folder"
-        return f"needs its admin token, and none can be read in {places}. {HOW_TO_GIVE}."
+        return f"needs its admin token, and none can be read in {places}. {TOKEN_HINT}."
 
 
 def _read(path: Path) -> Token:
@@ -52,8 +52,8 @@ def _read(path: Path) -> Token:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             secret = file.read(MAX_TOKEN_CHARS + 1).strip()
     except OSError as error:
-        raise Failure(Exit.NO_ACCESS, f"Cannot read {path}: {error.strerror}.") from None
+        raise CommandError(Exit.NO_ACCESS, f"Cannot read {path}: {error.strerror}.") from None
     if not re.fullmatch(r"[!-~]+", secret) or len(secret) > MAX_TOKEN_CHARS:
         message = f"{path} must hold only the token: one word of printable ASCII."
-        raise Failure(Exit.NO_ACCESS, message)
+        raise CommandError(Exit.NO_ACCESS, message)
     return Token(secret, str(path))

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
-from inferpulse_app.commands import tool
+from inferpulse_app.commands import common
 from inferpulse_app.exits import Exit
 
 
-@click.command(cls=tool.Tool)
-@tool.url_option
-@tool.token_file_option
-@tool.json_option
+@click.command(cls=common.OperatorCommand)
+@common.url_option
+@common.token_file_option
+@common.json_option
 def doctor(url: str | None, token_file: Path | None, as_json: bool) -> Exit:
     """Check the installation, GPUs, the collector and the node.
 
@@ -20,12 +20,12 @@ def doctor(url: str | None, token_file: Path | None, as_json: bool) -> Exit:
     """
     import asyncio
 
-    from inferpulse_app.diagnosis.examine import examine
     from inferpulse_app.diagnosis.installation import versions
+    from inferpulse_app.diagnosis.run_checks import run_checks
     from inferpulse_app.views.findings import finding_lines
     from inferpulse_app.views.lines import Screen, print_json
 
-    findings = asyncio.run(examine(url, token_file))
+    findings = asyncio.run(run_checks(url, token_file))
     if as_json:
         print_json({"versions": versions(), "checks": [found._asdict() for found in findings]})
     else:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from inferpulse_app.commands import tool
-from inferpulse_app.exits import Exit, Failure
+from inferpulse_app.commands import common
+from inferpulse_app.exits import CommandError, Exit
 
 
-@click.command(cls=tool.Tool)
-@tool.url_option
-@tool.token_file_option
+@click.command(cls=common.OperatorCommand)
+@common.url_option
+@common.token_file_option
 @click.option("--wait", is_flag=True, help="Show progress, and return when the node is idle.")
 @click.option(
     "--timeout",
@@ -18,7 +18,7 @@ from inferpulse_app.exits import Exit, Failure
     help="Cut off requests that still run this long after the node's drain_notice, as in 30s. "
     "Without it, none is cut.",
 )
-@tool.json_option
+@common.json_option
 def drain(
     url: str | None, token_file: Path | None, wait: bool, timeout: str | None, as_json: bool
 ) -> Exit:
@@ -31,24 +31,24 @@ def drain(
     from inferpulse_app.client.node import with_node
     from inferpulse_app.views.lines import Screen, line, print_json
     from inferpulse_app.views.progress import DrainProgress
-    from inferpulse_app.views.values import counted
+    from inferpulse_app.views.values import pluralize
 
-    limit = None if timeout is None else tool.parse_duration_option("--timeout", timeout)
+    limit = None if timeout is None else common.parse_duration_option("--timeout", timeout)
     if wait:
         progress = DrainProgress()
         try:
             answer = with_node(url, token_file, lambda n: drain_and_wait(n, limit, progress.show))
         except KeyboardInterrupt:
             message = "Stopped waiting. That does not end a drain: `inferpulse resume` does."
-            raise Failure(Exit.INTERRUPTED, message) from None
+            raise CommandError(Exit.INTERRUPTED, message) from None
         finally:
             progress.clear()
     else:
         answer = with_node(url, token_file, lambda node: node.drain(wait=False, timeout=limit))
 
     report = answer.value
-    in_flight = f"{counted(report.in_flight, 'request')} in flight"
-    ended = f"{counted(report.finished, 'request')} finished, {report.cut:,} cut off"
+    in_flight = f"{pluralize(report.in_flight, 'request')} in flight"
+    ended = f"{pluralize(report.finished, 'request')} finished, {report.cut:,} cut off"
     if "draining" not in report.reasons:
         sentence, clean = f"Not drained: the node was resumed, with {in_flight}.", False
     elif not wait:

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from inferpulse_app.commands import tool
-from inferpulse_app.exits import Exit, Failure
+from inferpulse_app.commands import common
+from inferpulse_app.exits import CommandError, Exit
 
 if TYPE_CHECKING:
-    from inferpulse_app.records.shapes import Parsed, RequestLists, Timeline
+    from inferpulse_app.records.schema import Parsed, RequestLists, Timeline
 
 
-@click.command(cls=tool.Tool)
+@click.command(cls=common.OperatorCommand)
 @click.argument("any_id", metavar="[ID]", required=False)
-@tool.url_option
-@tool.token_file_option
+@common.url_option
+@common.token_file_option
 @click.option(
     "--file",
     type=click.Path(path_type=Path, readable=False),
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     help="Read a journal file, a journal folder or an incident, and not a node.",
 )
 @click.option("--events", "with_events", is_flag=True, help="Also list the request's events.")
-@tool.limit_option
-@tool.json_option
+@common.limit_option
+@common.json_option
 def explain(
     any_id: str | None,
     url: str | None,
@@ -41,8 +41,8 @@ def explain(
     explanation.
     """
     if file is not None and url is not None:
-        raise Failure(Exit.USAGE, "Give --file or --url, not both.")
-    from inferpulse_app.records.shapes import lists_json
+        raise CommandError(Exit.USAGE, "Give --file or --url, not both.")
+    from inferpulse_app.records.schema import lists_json
     from inferpulse_app.views.lines import Screen, line, print_json
     from inferpulse_app.views.requests import list_lines, timeline_lines
 
@@ -54,7 +54,7 @@ def explain(
         else:
             screen.print(list(list_lines(lists))[1:] or [line("There are no requests to show.")])
         return Exit.OK
-    found = _find(url, token_file, file, tool.check_id(any_id))
+    found = _find(url, token_file, file, common.check_id(any_id))
     if as_json:
         print_json(found.raw)
     else:
@@ -66,11 +66,11 @@ def _notable(
     url: str | None, token_file: Path | None, file: Path | None, limit: int
 ) -> "RequestLists":
     if file is not None:
-        from inferpulse_app.records.saved import notable_in_file
+        from inferpulse_app.records.queries import notable_in_file
 
         return notable_in_file(file, limit)
     from inferpulse_app.client.node import with_node
-    from inferpulse_app.client.survey import notable_requests
+    from inferpulse_app.client.snapshot import notable_requests
 
     return with_node(url, token_file, lambda node: notable_requests(node, limit))
 
@@ -79,14 +79,14 @@ def _find(
     url: str | None, token_file: Path | None, file: Path | None, any_id: str
 ) -> "Parsed[Timeline]":
     if file is not None:
-        from inferpulse_app.records.saved import find_in_file
+        from inferpulse_app.records.queries import find_in_file
 
         return find_in_file(file, any_id)
-    from inferpulse_app.client.node import NodeFailure, with_node
+    from inferpulse_app.client.node import NodeError, with_node
 
     try:
         return with_node(url, token_file, lambda node: node.timeline(any_id))
-    except NodeFailure as failure:
-        if failure.code is Exit.NOT_FOUND or failure.absent:
+    except NodeError as failure:
+        if failure.code is Exit.NOT_FOUND or failure.connection_refused:
             failure.message += " --file reads a journal or an incident."
         raise

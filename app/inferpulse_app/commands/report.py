@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
-from inferpulse_app.commands import tool
+from inferpulse_app.commands import common
 from inferpulse_app.exits import Exit
 
 
-@click.command(cls=tool.Tool)
+@click.command(cls=common.OperatorCommand)
 @click.argument("file", type=click.Path(path_type=Path, readable=False), required=False)
-@tool.limit_option
-@tool.json_option
+@common.limit_option
+@common.json_option
 def report(file: Path | None, limit: int, as_json: bool) -> Exit:
     """Show an incident, or a journal's percentiles and outliers.
 
@@ -19,9 +19,9 @@ def report(file: Path | None, limit: int, as_json: bool) -> Exit:
     incident in the state folder (INFERPULSE_STATE_DIR). No server needs to be running.
     """
     from inferpulse_app.records.files import incident_at, load_incident, newest_local_incident
-    from inferpulse_app.records.saved import summarize_journal
+    from inferpulse_app.records.queries import summarize_journal
     from inferpulse_app.views.lines import Screen, print_json
-    from inferpulse_app.views.reports import ending_with_cause, incident_lines, summary_lines
+    from inferpulse_app.views.reports import incident_lines, repeat_cause_if_scrolled, summary_lines
 
     screen = Screen()
     incident_path = newest_local_incident() if file is None else incident_at(file)
@@ -30,7 +30,9 @@ def report(file: Path | None, limit: int, as_json: bool) -> Exit:
         if as_json:
             print_json({"path": str(incident_path), "incident": incident.raw})
         else:
-            screen.print(ending_with_cause(screen, incident_lines(incident_path, incident, limit)))
+            screen.print(
+                repeat_cause_if_scrolled(screen, incident_lines(incident_path, incident, limit))
+            )
     elif file is not None:
         summary = summarize_journal(file, limit)
         if as_json:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from inferpulse_app.commands import tool
-from inferpulse_app.exits import Exit, say
+from inferpulse_app.commands import common
+from inferpulse_app.exits import Exit, print_error
 
 
-@click.command(cls=tool.Tool)
-@tool.url_option
-@tool.token_file_option
+@click.command(cls=common.OperatorCommand)
+@common.url_option
+@common.token_file_option
 @click.option("--kind", "kinds", multiple=True, metavar="KIND", help="Such as request_failed.")
 @click.option("--family", "families", multiple=True, metavar="FAMILY", help="Such as node.")
 @click.option(
@@ -21,7 +21,7 @@ from inferpulse_app.exits import Exit, say
     help="A request that the node knows, by any of its ids. Implies --replay.",
 )
 @click.option("--replay", is_flag=True, help="Start with the events that the node has kept.")
-@tool.json_option
+@common.json_option
 def tail(
     url: str | None,
     token_file: Path | None,
@@ -37,8 +37,8 @@ def tail(
     resumes where it was, and prints a gap if events are missing.
     """
     from inferpulse_app.client.node import NodeClient, with_node
-    from inferpulse_app.client.stream import Follower, Item
-    from inferpulse_app.records.shapes import Gap
+    from inferpulse_app.client.stream import EventFollower, Item
+    from inferpulse_app.records.schema import Gap
     from inferpulse_app.views.events import event_line, gap_line
     from inferpulse_app.views.lines import Screen, print_json
     from inferpulse_app.views.values import time_of_day
@@ -55,9 +55,11 @@ def tail(
 
     async def follow(node: NodeClient) -> Exit:
         # The stream takes an id that it does not know, and would then stay silent for ever.
-        our_ids = [(await node.timeline(tool.check_id(any_id))).value.id for any_id in request_ids]
+        our_ids = [
+            (await node.timeline(common.check_id(any_id))).value.id for any_id in request_ids
+        ]
         chosen = {"kind": kinds, "family": families, "request_id": our_ids}
         filters = {name: ",".join(wanted) for name, wanted in chosen.items() if wanted}
-        await Follower(node, filters, replay or bool(our_ids), show, say).run()
+        await EventFollower(node, filters, replay or bool(our_ids), show, print_error).run()
 
     return with_node(url, token_file, follow)

@@ -4,18 +4,18 @@ from pathlib import Path
 
 import click
 
-from inferpulse_app.commands import tool
+from inferpulse_app.commands import common
 from inferpulse_app.exits import Exit
 
 
-@click.command(cls=tool.Tool)
-@click.option("--url", "urls", multiple=True, metavar="URL", help=f"{tool.URL_HELP} Repeatable.")
-@tool.token_file_option
+@click.command(cls=common.OperatorCommand)
+@click.option("--url", "urls", multiple=True, metavar="URL", help=f"{common.URL_HELP} Repeatable.")
+@common.token_file_option
 @click.option(
     "--interval", default="2s", metavar="TIME", show_default=True, help="Between updates."
 )
-@tool.limit_option
-@tool.json_option
+@common.limit_option
+@common.json_option
 def top(
     urls: tuple[str, ...], token_file: Path | None, interval: str, limit: int, as_json: bool
 ) -> Exit:
@@ -27,15 +27,15 @@ def top(
     from contextlib import AsyncExitStack
 
     from inferpulse_app.client.node import NodeClient
-    from inferpulse_app.client.survey import survey
-    from inferpulse_app.client.token import Tokens
+    from inferpulse_app.client.snapshot import fetch_snapshot
+    from inferpulse_app.client.token import TokenFinder
     from inferpulse_app.views.lines import Screen, print_json
     from inferpulse_app.views.live import watch
     from inferpulse_app.views.top import page
 
-    pause = tool.parse_duration_option("--interval", interval, shortest=0.1)
-    screen, tokens = Screen(), Tokens(token_file)
-    clients = [NodeClient(url, tokens) for url in urls or [tool.DEFAULT_URL]]
+    pause = common.parse_duration_option("--interval", interval, shortest=0.1)
+    screen, tokens = Screen(), TokenFinder(token_file)
+    clients = [NodeClient(url, tokens) for url in urls or [common.DEFAULT_URL]]
     nodes = list({client.address.url: client for client in clients}.values())
 
     async def run() -> Exit:
@@ -45,11 +45,11 @@ def top(
             if screen.can_redraw and not as_json:
                 await watch(screen, nodes, pause, limit)
                 return Exit.OK
-            surveys = await asyncio.gather(*(survey(node, limit) for node in nodes))
+            snapshots = await asyncio.gather(*(fetch_snapshot(node, limit) for node in nodes))
         if as_json:
-            print_json({"nodes": [found.to_json() for found in surveys]})
+            print_json({"nodes": [found.to_json() for found in snapshots]})
         else:
-            screen.print(page(surveys, [], limit))
-        return max(found.code for found in surveys)
+            screen.print(page(snapshots, [], limit))
+        return max(found.code for found in snapshots)
 
     return asyncio.run(run())

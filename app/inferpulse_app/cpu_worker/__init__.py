@@ -6,15 +6,17 @@ It follows the vLLM release in `constraints.txt`.
 
 import os
 
-SWITCH = "_INFERPULSE_CPU_WORKER"
+ENABLE_VARIABLE = "_INFERPULSE_CPU_WORKER"
 
 
 def enable() -> None:
     """For this process and those that it starts."""
-    os.environ[SWITCH] = "1"
+    os.environ[ENABLE_VARIABLE] = "1"
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
 
 def register() -> str | None:
     """The `vllm.platform_plugins` entry point."""
-    return f"{__name__}.platform.PortablePlatform" if os.environ.get(SWITCH) == "1" else None
+    return (
+        f"{__name__}.platform.PortablePlatform" if os.environ.get(ENABLE_VARIABLE) == "1" else None
+    )

@@ -1,4 +1,4 @@
-"""A worker's bookkeeping: follows the scheduler's batches, and leaves the arithmetic open."""
+"""Base worker: tracks the scheduler's batches. Subclasses run the model and sample."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class BatchWorker(WorkerBase):  # type: ignore[misc]
     sleep = wake_up = _not_needed
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        self._follow(scheduler_output)
+        self._update_sequences(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         scheduled = scheduler_output.num_scheduled_tokens
@@ -96,7 +96,7 @@ class BatchWorker(WorkerBase):  # type: ignore[misc]
                 sequence.tokens += sampled[-1]
         return ModelRunnerOutput(req_ids=request_ids, sampled_token_ids=sampled)
 
-    def _follow(self, output: Any) -> None:
+    def _update_sequences(self, output: Any) -> None:
         for request_id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
             self.sequences.pop(request_id, None)
         for new in output.scheduled_new_reqs:  # a resumed request comes back as a new one

@@ -39,12 +39,14 @@ class ModelWorker(BatchWorker):
         # The batch is packed into one row: (start, end, cache slots, causal mask) for each part.
         self._parts: list[tuple[int, int, torch.Tensor, torch.Tensor | None]] = []
         for sequence, count in batch:
-            every = torch.arange(sequence.computed + count)
-            slots = torch.tensor(sequence.blocks)[every // size] * size + every % size
-            mask = None if count == 1 else every[None, :] <= every[-count:, None]
+            all_positions = torch.arange(sequence.computed + count)
+            slots = (
+                torch.tensor(sequence.blocks)[all_positions // size] * size + all_positions % size
+            )
+            mask = None if count == 1 else all_positions[None, :] <= all_positions[-count:, None]
             self._parts.append((len(tokens), len(tokens) + count, slots, mask))
             tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-            positions.append(every[-count:])
+            positions.append(all_positions[-count:])
             writes.append(slots[-count:])
         self._writes = torch.cat(writes)
         output = self.model(

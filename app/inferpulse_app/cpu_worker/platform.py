@@ -36,7 +36,7 @@ class PortablePlatform(CpuPlatform):  # type: ignore[misc]
 
     @classmethod
     def import_kernels(cls) -> None:
-        """There are none."""
+        """This platform has no custom kernels."""
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from inferpulse.devices.device import Device
 from inferpulse.devices.driver import DriverError
 from inferpulse.devices.nvidia.nvml import Nvml
-from inferpulse_app.diagnosis.child import answer_with
+from inferpulse_app.diagnosis.probe_process import run_as_probe
 
 
 def read_gpus() -> dict[str, Any] | None:
@@ -27,4 +27,4 @@ def read_gpus() -> dict[str, Any] | None:
 
 
 if __name__ == "__main__":
-    answer_with(read_gpus)
+    run_as_probe(read_gpus)

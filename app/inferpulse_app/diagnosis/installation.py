@@ -11,7 +11,7 @@ from inferpulse.config import unknown_variables
 from inferpulse.config.base import PREFIX, read_environment
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.engines import launchers
-from inferpulse_app.local import state_folders
+from inferpulse_app.local_settings import state_folders
 
 _PACKAGES = ("fastapi", "uvicorn", "opentelemetry-sdk", "nvidia-ml-py")
 # An endpoint's address can hold a password.
@@ -31,7 +31,7 @@ def check_versions() -> Iterator[Finding]:
 
 def check_settings() -> Iterator[Finding]:
     config, bad = None, []
-    # Apart, since an error in the export settings would hide the others.
+    # Checked separately, since an error in the export settings would hide the others.
     try:
         config = Config(export=ExportConfig.model_construct())
     except ConfigError as error:
@@ -60,7 +60,7 @@ def check_settings() -> Iterator[Finding]:
 
 
 def _can_write(folder: Path) -> bool:
-    """Without creating it."""
+    """Checks the nearest existing parent, so that nothing is created."""
     nearest = next(p for p in (folder.absolute(), *folder.absolute().parents) if os.path.exists(p))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from inferpulse import __version__
 from inferpulse_app.diagnosis.finding import Finding
-from inferpulse_app.records.shapes import READY, State
+from inferpulse_app.records.schema import READY, State
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import line
-from inferpulse_app.views.node import device_text, problems, status_parts
+from inferpulse_app.views.node import device_text, problems, status_with_reasons
 
 _HOOKS = {
     "scheduler": "hooks are attached in the API server and the scheduler",
@@ -17,7 +17,7 @@ _HOOKS = {
 
 def check_node(label: str, state: State) -> Iterator[Finding]:
     node, engine = state.node, state.engine
-    status = line(*status_parts(node.status, node.reasons)).plain
+    status = line(*status_with_reasons(node.status, node.reasons)).plain
     detail = f"{label} is {status}, up {values.age(node.uptime_s)}"
     if node.status == "accepting":
         yield Finding("node", "ok", detail)
@@ -37,7 +37,7 @@ def check_node(label: str, state: State) -> Iterator[Finding]:
         yield Finding("node", "warn", "it serves on the CPU, since no accelerator was found")
     for device in state.devices:
         detail = f"GPU {values.count(device.index)}: {device_text(device).plain}"
-        yield Finding("node", "ok" if device.is_well else "warn", detail)
+        yield Finding("node", "ok" if device.is_healthy else "warn", detail)
     for exporter in (name for name, works in state.exporters.items() if works):
         yield Finding("node", "ok", f"the {exporter} exporter works")
     yield from (Finding("node", "warn", problem) for problem in problems(state))

@@ -1,4 +1,4 @@
-"""Passes an answer on as it arrives. One that the upstream breaks off never ends cleanly."""
+"""Streams the upstream's response to the client. A truncated one is never ended cleanly."""
 
 import aiohttp
 from starlette.types import Send
@@ -10,29 +10,29 @@ from inferpulse_app.proxy.headers import Headers
 from inferpulse_app.proxy.upstream import UpstreamBroke
 
 
-async def pass_on(
+async def stream_response(
     response: aiohttp.ClientResponse, headers: Headers, dialect: Dialect | None, send: Send
 ) -> None:
     """Returning without a last message is what makes the server break the connection."""
     await send({"type": "http.response.start", "status": response.status, "headers": headers})
     reader = _stream_reader(headers, dialect)
     # Where closing the connection is what ends a body, only the frames tell a crash from the end.
-    witness = reader if "transfer-encoding" not in response.headers else None
+    break_detector = reader if "transfer-encoding" not in response.headers else None
     content, last_sent = response.content, b""
     while True:
         try:
-            piece = await content.readany()
+            chunk = await content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, RuntimeError):
             break  # aiohttp raises the last of these if the connection has already closed
         # The last bytes must say so, or a client that leaves on having them all would count as
         # having cancelled.
         ended = content.at_eof()
-        broke_off = witness is not None and _shows_break(witness, piece, ended=ended)
+        truncated = break_detector is not None and _is_truncated(break_detector, chunk, ended=ended)
         await send(
-            {"type": "http.response.body", "body": piece, "more_body": broke_off or not ended}
+            {"type": "http.response.body", "body": chunk, "more_body": truncated or not ended}
         )
-        last_sent = piece or last_sent
-        if broke_off:
+        last_sent = chunk or last_sent
+        if truncated:
             break
         if ended:
             return
@@ -50,8 +50,8 @@ def _stream_reader(headers: Headers, dialect: Dialect | None) -> BodyReader | No
     return reader if reader.streams else None
 
 
-def _shows_break(reader: BodyReader, piece: bytes, *, ended: bool) -> bool:
-    reader.feed(piece, 0.0)
+def _is_truncated(reader: BodyReader, chunk: bytes, *, ended: bool) -> bool:
+    reader.feed(chunk, 0.0)
     if ended:
         reader.close(0.0)
     return reader.answer.error == "stream_incomplete"

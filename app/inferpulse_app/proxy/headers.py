@@ -18,16 +18,18 @@ def for_upstream(scope: Scope, address: Address, via: bytes, *, tracked: bool) -
     received: Headers = scope["headers"]
     headers = _end_to_end(received)
     present = dict(headers)
-    written = {b"via": _extended(headers, b"via", f"{scope['http_version']} ".encode() + via)}
+    written = {
+        b"via": _append_to_header(headers, b"via", f"{scope['http_version']} ".encode() + via)
+    }
     if b"x-forwarded-proto" not in present:
         written[b"x-forwarded-proto"] = scope["scheme"].encode()
     if b"x-forwarded-host" not in present and b"host" in present:
         written[b"x-forwarded-host"] = present[b"host"]
     peer = scope["client"][0].encode() if scope.get("client") else b"unknown"
-    written[b"x-forwarded-for"] = _extended(headers, b"x-forwarded-for", peer)
+    written[b"x-forwarded-for"] = _append_to_header(headers, b"x-forwarded-for", peer)
     if b"forwarded" in present:  # or its last entry, which servers trust, would be the client's
         node = b'for="[%b]"' % peer if b":" in peer else b"for=" + peer
-        written[b"forwarded"] = _extended(headers, b"forwarded", node)
+        written[b"forwarded"] = _append_to_header(headers, b"forwarded", node)
     if tracked and b"accept-encoding" in present:
         # Most clients offer gzip unasked, and a compressed answer shows no tokens and no errors.
         written[b"accept-encoding"] = b"identity"
@@ -67,11 +69,11 @@ def _end_to_end(headers: Headers) -> Headers:
     return [header for header in headers if header[0] not in left_out]
 
 
-def _extended(headers: Headers, name: bytes, item: bytes) -> bytes:
+def _append_to_header(headers: Headers, name: bytes, item: bytes) -> bytes:
     return b", ".join([*(value for found, value in headers if found == name), item])
 
 
 def _relative(location: bytes, address: Address) -> bytes:
-    """The upstream builds links from the Host that we sent, and they would lead around us."""
+    """The upstream builds links from the Host that we sent, so they would bypass the proxy."""
     path = location.removeprefix(str(address.origin).encode())
     return path if path.startswith(b"/") and path[1:2] not in (b"/", b"\\") else location

@@ -35,7 +35,7 @@ SERVER_OPTIONS: dict[str, Any] = {
     "access_log": False,  # a query may hold a key
 }
 # What uvicorn says when we break a connection or decline an upgrade, both on purpose.
-_EXPECTED_COMPLAINTS = (
+_EXPECTED_LOG_MESSAGES = (
     "ASGI callable returned without completing",
     "Unsupported upgrade request",
     "No supported WebSocket library",
@@ -55,9 +55,9 @@ def launch(upstream: str, host: str, port: int) -> None:
         raise click.ClickException(str(error)) from None
     open_files = _raise_open_file_limit()
     with _listen(host, port) as listener:
-        greet = partial(_greet, _url_of(listener), address, config, open_files)
+        print_banner = partial(_print_banner, _url_of(listener), address, config, open_files)
         options = uvicorn.Config(
-            Proxy(address, config, on_ready=greet),
+            Proxy(address, config, on_ready=print_banner),
             log_level="warning",
             # For untracked requests, such as a model's download: the drain does not count them.
             timeout_graceful_shutdown=math.ceil(config.drain_timeout),
@@ -100,7 +100,7 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _greet(
+def _print_banner(
     url: str, address: Address, config: Config, open_files: int, token_file: Path | None
 ) -> None:
     click.echo(
@@ -115,4 +115,4 @@ def _greet(
 def _is_unexpected(record: logging.LogRecord) -> bool:
     if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
         return False  # cut at shutdown, which uvicorn has already said in one line
-    return not str(record.msg).startswith(_EXPECTED_COMPLAINTS)
+    return not str(record.msg).startswith(_EXPECTED_LOG_MESSAGES)

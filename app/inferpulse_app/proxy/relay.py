@@ -11,7 +11,7 @@ from inferpulse.wire.dialect import Problem, Route
 from inferpulse.wire.dialects import ollama, openai
 from inferpulse.wire.routes import RouteTable
 from inferpulse_app.proxy import headers
-from inferpulse_app.proxy.download import pass_on
+from inferpulse_app.proxy.download import stream_response
 from inferpulse_app.proxy.upload import Upload
 from inferpulse_app.proxy.upstream import Upstream, UpstreamError
 
@@ -31,8 +31,8 @@ class Relay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._routes.match(scope["path"]) if scope["method"] == "POST" else None
-        if (problem := self._objection(scope)) is not None:
-            await _answer(problem, route, scope, send)
+        if (problem := self._validate(scope)) is not None:
+            await _send_error(problem, route, scope, send)
             return
         upload = Upload(receive)
         forwarding = asyncio.create_task(self._forward(scope, route, upload, send))
@@ -47,7 +47,7 @@ class Relay:
         for task in done:
             task.result()
 
-    def _objection(self, scope: Scope) -> Problem | None:
+    def _validate(self, scope: Scope) -> Problem | None:
         received = scope["headers"]
         if scope["method"] == "CONNECT" or b"websocket" in headers.list_items(received, b"upgrade"):
             return NO_TUNNELS
@@ -63,19 +63,19 @@ class Relay:
         address = self._upstream.address
         outgoing = headers.for_upstream(scope, address, self._via, tracked=route is not None)
         try:
-            response = await self._upstream.ask(scope, outgoing, await upload.body())
+            response = await self._upstream.send_request(scope, outgoing, await upload.body())
         except UpstreamError as error:
             # From inside the handler, so that the middleware notes the error's type.
-            await _answer(error.problem, route, scope, send)
+            await _send_error(error.problem, route, scope, send)
             return
         try:
             incoming = headers.for_client(response.raw_headers, address)
-            await pass_on(response, incoming, route.dialect if route else None, send)
+            await stream_response(response, incoming, route.dialect if route else None, send)
         finally:
             response.close()
 
 
-async def _answer(problem: Problem, route: Route | None, scope: Scope, send: Send) -> None:
+async def _send_error(problem: Problem, route: Route | None, scope: Scope, send: Send) -> None:
     # Ollama's clients read `error` as a string on all of its routes, tracked or not.
     by_prefix = ollama.DIALECT if scope["path"].startswith("/api/") else openai.DIALECT
     dialect = route.dialect if route else by_prefix

@@ -1,4 +1,4 @@
-"""The client's side of a request: its body, a piece at a time, and then its leaving."""
+"""Reads the client's request body in chunks, then waits for its disconnect."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -19,12 +19,12 @@ class Upload:
     async def body(self) -> AsyncIterator[bytes] | bytes | None:
         """The body itself if it came in one piece, and `None` if there is none."""
         first = await self._messages.get()
-        return self._pieces(first) if first.get("more_body") else first.get("body") or None
+        return self._chunks(first) if first.get("more_body") else first.get("body") or None
 
-    async def _pieces(self, message: Message) -> AsyncIterator[bytes]:
+    async def _chunks(self, message: Message) -> AsyncIterator[bytes]:
         while True:
-            if piece := message.get("body"):
-                yield piece
+            if chunk := message.get("body"):
+                yield chunk
             if not message.get("more_body"):
                 return
             message = await self._messages.get()

@@ -63,7 +63,7 @@ class Upstream:
         ) as self._session:
             yield
 
-    async def ask(
+    async def send_request(
         self, scope: Scope, headers: Headers, body: AsyncIterator[bytes] | bytes | None
     ) -> aiohttp.ClientResponse:
         """Returns once the answer's headers are in. The caller closes the response."""

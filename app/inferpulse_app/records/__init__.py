@@ -1,1 +1,1 @@
-"""What nodes answer and files hold: its shapes, and finding things in it."""
+"""Schemas for node responses and saved files, and queries on those files."""

@@ -11,32 +11,32 @@ import msgspec
 from inferpulse.storage.incident_files import FORMAT, read_incident
 from inferpulse.storage.journal_reader import MAX_DEPTH, is_too_deep
 from inferpulse.storage.saved_files import FormatError, open_text
-from inferpulse_app.exits import Exit, Failure
-from inferpulse_app.local import state_folders
-from inferpulse_app.records.shapes import Event, Incident, Parsed, parse
+from inferpulse_app.exits import CommandError, Exit
+from inferpulse_app.local_settings import state_folders
+from inferpulse_app.records.schema import Event, Incident, Parsed, parse
 
 _BLOCK_CHARS = 2**20
 _INCIDENT_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def translate_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        raise Failure(Exit.BAD_FILE, str(error)) from None
+        raise CommandError(Exit.BAD_FILE, str(error)) from None
     except (EOFError, zlib.error):
-        raise Failure(
+        raise CommandError(
             Exit.BAD_FILE, f"{path} has gzip data that is cut short or damaged."
         ) from None
     except OSError as error:
         message = f"Cannot read {error.filename or path}: {error.strerror or error}."
-        raise Failure(Exit.BAD_FILE, message) from None
+        raise CommandError(Exit.BAD_FILE, message) from None
 
 
 def incident_at(path: Path) -> Path | None:
     """The incident that `path` stands for, or `None` for a journal."""
-    with reading(path):
+    with translate_read_errors(path):
         path.stat()
         if path.is_dir():
             if any(".jsonl" in entry.name for entry in path.iterdir()):
@@ -55,11 +55,11 @@ def newest_local_incident() -> Path:
         return found[-1]
     places = " or ".join(map(str, folders)) or "a state folder"
     message = f"No incident in {places}. Name a file, or set the server's INFERPULSE_STATE_DIR."
-    raise Failure(Exit.NOT_FOUND, message)
+    raise CommandError(Exit.NOT_FOUND, message)
 
 
 def load_incident(path: Path) -> Parsed[Incident]:
-    with reading(path):
+    with translate_read_errors(path):
         raw = read_incident(path)
         if is_too_deep(raw):
             raise FormatError(f"{path} is damaged: it is nested more than {MAX_DEPTH} levels deep.")
@@ -74,7 +74,7 @@ def _incidents_in(folders: list[Path]) -> list[Path]:
     found: list[Path] = []
     for folder in folders:
         # Listed and not globbed: a folder that we may not read must not pass for an empty one.
-        with reading(folder), suppress(FileNotFoundError, NotADirectoryError):
+        with translate_read_errors(folder), suppress(FileNotFoundError, NotADirectoryError):
             found += (path for path in folder.iterdir() if path.match("incident-*.json*"))
     return sorted(found, key=lambda path: path.name)
 

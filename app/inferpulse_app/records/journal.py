@@ -1,4 +1,4 @@
-"""A journal's lines with their fields checked, each once, and an account of what was left out."""
+"""Reads a journal's entries, validated and deduplicated, and counts skipped lines."""
 
 import bisect
 import itertools
@@ -11,30 +11,30 @@ import msgspec
 from inferpulse.events.catalogue import KINDS
 from inferpulse.storage.journal_reader import JournalReader
 from inferpulse.storage.saved_files import FormatError
-from inferpulse_app.records.files import reading
-from inferpulse_app.records.shapes import Event, Parsed, RequestData, Timeline, parse
+from inferpulse_app.records.files import translate_read_errors
+from inferpulse_app.records.schema import Event, Parsed, RequestData, Timeline, parse
 
-MAX_TOLD = 5
+MAX_REPORTED_PROBLEMS = 5
 MAX_RUNS = 50_000
 _REQUEST_FAMILIES = ("request", "prefill", "generation")
 _NO_DATA = RequestData()
 
 
-class Line(NamedTuple):
+class JournalEntry(NamedTuple):
     event: Event
     data: RequestData
     timeline: Parsed[Timeline] | None
     raw: dict[str, Any]
 
 
-def check_line(raw: dict[str, Any]) -> Line:
+def parse_entry(raw: dict[str, Any]) -> JournalEntry:
     """Raises `msgspec.ValidationError`."""
     event = msgspec.convert(raw, Event)
     kind = KINDS.get(event.kind)
     typed = kind is not None and (kind.family in _REQUEST_FAMILIES or kind.name == "cache_trim")
     data = msgspec.convert(event.data, RequestData) if typed else _NO_DATA
     saved = raw.get("timeline")
-    return Line(event, data, None if saved is None else parse(saved, Timeline), raw)
+    return JournalEntry(event, data, None if saved is None else parse(saved, Timeline), raw)
 
 
 class Journal:
@@ -43,16 +43,16 @@ class Journal:
         self._reader = JournalReader(path)
         self._reset()
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[JournalEntry]:
         self._reset()
         found = False
-        with reading(self.path):
+        with translate_read_errors(self.path):
             for raw in self._reader:
                 try:
-                    line = check_line(raw)
+                    line = parse_entry(raw)
                 except msgspec.ValidationError as error:
                     self._mistyped += 1
-                    if len(self._problems) < MAX_TOLD:
+                    if len(self._problems) < MAX_REPORTED_PROBLEMS:
                         self._problems.append(f"{self.path}, event {raw['seq']}: {error}")
                     continue
                 if self._seen.add(line.event):
@@ -72,8 +72,8 @@ class Journal:
     def missing(self) -> int | None:
         return self._seen.missing
 
-    def complaints(self) -> Iterator[str]:
-        problems = [*map(str, self._reader.problems), *self._problems][:MAX_TOLD]
+    def warnings(self) -> Iterator[str]:
+        problems = [*map(str, self._reader.problems), *self._problems][:MAX_REPORTED_PROBLEMS]
         yield from (f"Skipped {problem}." for problem in problems)
         if self.skipped > len(problems):
             yield f"Skipped {self.skipped} lines in all."
@@ -83,19 +83,19 @@ class Journal:
     def _reset(self) -> None:
         self.repeated = self._mistyped = 0
         self._problems: list[str] = []
-        self._seen = _Seen()
+        self._seen = _SeenSeqs()
 
 
-class _Seen:
+class _SeenSeqs:
     """Each process's `seq` numbers, as runs: an unbroken journal needs one, whatever its size."""
 
     def __init__(self) -> None:
         self._runs: dict[str, list[list[int]]] = {}
-        self._room = MAX_RUNS
+        self._runs_left = MAX_RUNS
 
     @property
     def missing(self) -> int | None:
-        if not self._room:
+        if not self._runs_left:
             return None
         pairs = (pair for runs in self._runs.values() for pair in itertools.pairwise(runs))
         return sum(after[0] - before[1] - 1 for before, after in pairs)
@@ -111,7 +111,7 @@ class _Seen:
             return False
         if at and seq == runs[at - 1][1] + 1:
             runs[at - 1][1] = seq
-        elif self._room:
-            self._room -= 1
+        elif self._runs_left:
+            self._runs_left -= 1
             self._runs.setdefault(event.instance, runs).insert(at, [seq, seq])
         return True

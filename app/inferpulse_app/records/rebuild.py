@@ -7,16 +7,16 @@ from msgspec.structs import asdict
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.requests.explanation import format_seconds
 from inferpulse.requests.phases import RULES, Phases
-from inferpulse_app.records.journal import Line
-from inferpulse_app.records.shapes import MAX_SECONDS, Facts, Parsed, Timeline, parse
+from inferpulse_app.records.journal import JournalEntry
+from inferpulse_app.records.schema import MAX_SECONDS, Parsed, RequestFields, Timeline, parse
 
 
-def rebuild(lines: list[Line], *, with_phases: bool = True) -> Parsed[Timeline]:
+def rebuild(lines: list[JournalEntry], *, with_phases: bool = True) -> Parsed[Timeline]:
     """`lines` are one request's, in order."""
     by_kind = {line.event.kind: line for line in lines}
     receipt = by_kind.get("request_received")
     ending = next((line for line in lines if line.event.kind in OUTCOME_KINDS), None)
-    facts = asdict(Facts())
+    facts = asdict(RequestFields())
     received_at = None
     if ending is not None:
         facts = {name: getattr(ending.data, name) for name in facts}
@@ -47,7 +47,7 @@ def rebuild(lines: list[Line], *, with_phases: bool = True) -> Parsed[Timeline]:
     return parse(timeline, Timeline)
 
 
-def _prompt_size(lines: list[Line]) -> dict[str, int | None]:
+def _prompt_size(lines: list[JournalEntry]) -> dict[str, int | None]:
     tokenized = [line.data for line in lines if line.event.kind == "tokenization_completed"]
     prefills = [line.data for line in lines if line.event.kind == "prefill_started"]
     # With several, the events do not say which of them share a prompt.
@@ -58,7 +58,9 @@ def _prompt_size(lines: list[Line]) -> dict[str, int | None]:
     }
 
 
-def _phases(lines: list[Line], origin: float, *, sees_resuming: bool) -> list[dict[str, Any]]:
+def _phases(
+    lines: list[JournalEntry], origin: float, *, sees_resuming: bool
+) -> list[dict[str, Any]]:
     phases, at = Phases(sees_scheduling=False, sees_resuming=sees_resuming), 0.0
     for event, _, _, raw in lines:
         at = min(max(event.time - origin, at), MAX_SECONDS)
@@ -69,7 +71,11 @@ def _phases(lines: list[Line], origin: float, *, sees_resuming: bool) -> list[di
 
 
 def _explain(
-    last: Line, ending: Line | None, received_at: float | None, preemptions: int, resumed: bool
+    last: JournalEntry,
+    ending: JournalEntry | None,
+    received_at: float | None,
+    preemptions: int,
+    resumed: bool,
 ) -> str:
     if ending is not None:
         outcome = OUTCOME_KINDS[ending.event.kind].replace("_", " ").capitalize()

@@ -6,21 +6,21 @@ from contextlib import suppress
 import msgspec
 
 from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse_app.records.journal import Line, check_line
+from inferpulse_app.records.journal import JournalEntry, parse_entry
 from inferpulse_app.records.rebuild import rebuild
-from inferpulse_app.records.shapes import Incident, Parsed, Timeline, parse
+from inferpulse_app.records.schema import Incident, Parsed, Timeline, parse
 
 MAX_EVENTS = 2000
 
 
 def find_in_incident(incident: Parsed[Incident], any_id: str) -> Parsed[Timeline] | None:
-    """Among the requests that it struck, or else in the events that led up to it."""
-    struck = timelines_of(incident)
-    ours = [found for found in struck if found.value.id == any_id]
-    theirs = [f for f in struck if any_id in (f.value.client_id, f.value.response_id)]
-    if ours or theirs:
-        return max(ours or theirs, key=lambda found: found.value.received_at or 0)
-    return find_in_lines(list(_checked(incident)), any_id)
+    """Searches the affected requests first, then the events before the incident."""
+    affected = timelines_of(incident)
+    by_our_id = [found for found in affected if found.value.id == any_id]
+    by_other_id = [f for f in affected if any_id in (f.value.client_id, f.value.response_id)]
+    if by_our_id or by_other_id:
+        return max(by_our_id or by_other_id, key=lambda found: found.value.received_at or 0)
+    return find_in_lines(list(_valid_entries(incident)), any_id)
 
 
 def timelines_of(incident: Parsed[Incident]) -> list[Parsed[Timeline]]:
@@ -28,23 +28,27 @@ def timelines_of(incident: Parsed[Incident]) -> list[Parsed[Timeline]]:
     return [Parsed(timeline, raw) for timeline, raw in pairs]
 
 
-def find_in_lines(lines: Iterable[Line], any_id: str) -> Parsed[Timeline] | None:
+def find_in_lines(lines: Iterable[JournalEntry], any_id: str) -> Parsed[Timeline] | None:
     """As on a node, our id wins and a reused one gives the newest. May read `lines` twice."""
-    ours, theirs = _Collected(any_id), _Collected(None)
+    by_our_id, by_other_id = _RequestEvents(any_id), _RequestEvents(None)
     newest, from_receipt = -1.0, False
     for line in lines:
         request_id, received_at = line.event.request_id, _receipt_time_if_named(line, any_id)
-        if received_at is not None and received_at >= newest and request_id != theirs.id:
-            theirs, newest, from_receipt = _Collected(request_id), received_at, not line.timeline
-        ours.offer(line)
-        theirs.offer(line)
-    if ours.lines or theirs.id is None:
-        return ours.timeline()
+        if received_at is not None and received_at >= newest and request_id != by_other_id.id:
+            by_other_id, newest, from_receipt = (
+                _RequestEvents(request_id),
+                received_at,
+                not line.timeline,
+            )
+        by_our_id.offer(line)
+        by_other_id.offer(line)
+    if by_our_id.lines or by_other_id.id is None:
+        return by_our_id.timeline()
     # A response's id appears only with the outcome, when its events have gone by.
-    return theirs.timeline() if from_receipt else find_in_lines(lines, theirs.id)
+    return by_other_id.timeline() if from_receipt else find_in_lines(lines, by_other_id.id)
 
 
-def _receipt_time_if_named(line: Line, any_id: str) -> float | None:
+def _receipt_time_if_named(line: JournalEntry, any_id: str) -> float | None:
     if line.event.kind == "request_received" and line.data.client_id == any_id:
         return line.event.time
     saved = line.timeline.value if line.timeline else None
@@ -53,19 +57,19 @@ def _receipt_time_if_named(line: Line, any_id: str) -> float | None:
     return None
 
 
-def _checked(incident: Parsed[Incident]) -> Iterator[Line]:
+def _valid_entries(incident: Parsed[Incident]) -> Iterator[JournalEntry]:
     for raw in incident.raw.get("events", ()):
         with suppress(msgspec.ValidationError):
-            yield check_line(raw)
+            yield parse_entry(raw)
 
 
-class _Collected:
+class _RequestEvents:
     def __init__(self, request_id: str | None) -> None:
         self.id = request_id
-        self.lines: list[Line] = []
+        self.lines: list[JournalEntry] = []
         self._omitted = 0
 
-    def offer(self, line: Line) -> None:
+    def offer(self, line: JournalEntry) -> None:
         if self.id is None or line.event.request_id != self.id:
             return
         if len(self.lines) >= MAX_EVENTS:

@@ -8,12 +8,12 @@ from typing import Any
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.codes import OUTCOMES
 from inferpulse.storage.incident_summary import CAUSES
-from inferpulse_app.records.journal import Journal, Line
+from inferpulse_app.records.journal import Journal, JournalEntry
 from inferpulse_app.records.rebuild import rebuild
-from inferpulse_app.records.shapes import Parsed, RequestLists, Timeline, lists_json
+from inferpulse_app.records.schema import Parsed, RequestLists, Timeline, lists_json
 
 PERCENTILES = (50, 90, 99)
-MEASURES = ("duration_s", "ttft_s", "time_per_output_token_s", "input_tokens", "output_tokens")
+METRIC_FIELDS = ("duration_s", "ttft_s", "time_per_output_token_s", "input_tokens", "output_tokens")
 MAX_OPEN = 10_000
 MAX_REASONS = 64
 MAX_NODE_EVENTS = 10
@@ -48,13 +48,13 @@ class Distribution:
         return None
 
 
-class _Highest:
+class _TopN:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._heap: list[tuple[float, int, Line]] = []
+        self._heap: list[tuple[float, int, JournalEntry]] = []
         self._offers = 0
 
-    def offer(self, key: float, line: Line) -> None:
+    def offer(self, key: float, line: JournalEntry) -> None:
         self._offers += 1
         push = heapq.heappush if len(self._heap) < self._limit else heapq.heappushpop
         push(self._heap, (key, self._offers, line))
@@ -70,14 +70,14 @@ class Summary:
         self.events = 0
         self.first_time, self.last_time = math.inf, -math.inf
         self.outcomes: dict[str, Counter[str]] = {outcome: Counter() for outcome in OUTCOMES}
-        self.measures = {name: Distribution() for name in MEASURES}
-        self.node_events: deque[Line] = deque(maxlen=MAX_NODE_EVENTS)
+        self.distributions = {name: Distribution() for name in METRIC_FIELDS}
+        self.node_events: deque[JournalEntry] = deque(maxlen=MAX_NODE_EVENTS)
         self._limit = limit
-        self._lists: defaultdict[str, _Highest] = defaultdict(lambda: _Highest(limit))
+        self._lists: defaultdict[str, _TopN] = defaultdict(lambda: _TopN(limit))
         # The receipt and the latest event of each request that has not ended.
-        self._open: dict[str, list[Line]] = {}
+        self._open: dict[str, list[JournalEntry]] = {}
         # Outcomes that came with no receipt before them, as when files are joined out of order.
-        self._ended_early: set[str] = set()
+        self._ended_before_receipt: set[str] = set()
         self._overflowed = False
         for line in journal:
             self._add(line)
@@ -104,12 +104,12 @@ class Summary:
             "outcomes": {name: reasons.total() for name, reasons in self.outcomes.items()},
             "no_outcome": self.no_outcome,
             "reasons": self.outcomes,
-            "percentiles": {name: values.describe() for name, values in self.measures.items()},
+            "percentiles": {name: values.describe() for name, values in self.distributions.items()},
             "node_events": [line.raw for line in self.node_events],
             "requests": lists_json(self.requests()),
         }
 
-    def _add(self, line: Line) -> None:
+    def _add(self, line: JournalEntry) -> None:
         event = line.event
         self.events += 1
         self.first_time = min(self.first_time, event.time)
@@ -119,10 +119,13 @@ class Summary:
         if (request_id := event.request_id) is None:
             return
         if event.kind in OUTCOME_KINDS:
-            if self._open.pop(request_id, None) is None and len(self._ended_early) < MAX_OPEN:
-                self._ended_early.add(request_id)
+            if (
+                self._open.pop(request_id, None) is None
+                and len(self._ended_before_receipt) < MAX_OPEN
+            ):
+                self._ended_before_receipt.add(request_id)
             self._add_outcome(OUTCOME_KINDS[event.kind], line)
-        elif event.kind == "request_received" and request_id not in self._ended_early:
+        elif event.kind == "request_received" and request_id not in self._ended_before_receipt:
             if len(self._open) >= MAX_OPEN:
                 self._overflowed = True
                 del self._open[next(iter(self._open))]
@@ -135,11 +138,11 @@ class Summary:
         last = self.node_events[-1].event.kind if self.node_events else None
         return kind == last and kind in ("node_unavailable", "node_degraded")
 
-    def _add_outcome(self, outcome: str, line: Line) -> None:
+    def _add_outcome(self, outcome: str, line: JournalEntry) -> None:
         reasons, reason = self.outcomes[outcome], line.data.reason or "unknown"
         reasons[reason if reason in reasons or len(reasons) < MAX_REASONS else "other"] += 1
         if outcome == "completed":
-            for name, values in self.measures.items():
+            for name, values in self.distributions.items():
                 if (value := getattr(line.data, name)) is not None:
                     values.add(value)
         if outcome not in ("completed", "cancelled"):

@@ -6,12 +6,14 @@ from typing import Any
 
 from rich.text import Text
 
-from inferpulse_app.records.shapes import Event, Gap
+from inferpulse_app.records.schema import Event, Gap
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, labelled, line
 
-_BAD = re.compile(r"fail|error|timed_out|lost|unavailable|out_of_memory|violation")
-_DOUBTFUL = re.compile(r"cancel|reject|degraded|warning_raised|drain|trim|pressure_crossed|dropped")
+_ERROR_KINDS = re.compile(r"fail|error|timed_out|lost|unavailable|out_of_memory|violation")
+_WARNING_KINDS = re.compile(
+    r"cancel|reject|degraded|warning_raised|drain|trim|pressure_crossed|dropped"
+)
 _GAPS = {
     "expired": "some events are older than what the node keeps",
     "restarted": "the node restarted, so its last events may be missing",
@@ -22,10 +24,12 @@ _GAPS = {
 
 def event_line(event: Event, when: str, *, with_id: bool = True) -> Text:
     kind = event.kind
-    style = "red" if _BAD.search(kind) else "yellow" if _DOUBTFUL.search(kind) else "bold"
+    style = (
+        "red" if _ERROR_KINDS.search(kind) else "yellow" if _WARNING_KINDS.search(kind) else "bold"
+    )
     parts: list[Part] = [(event.request_id, "cyan"), " "] if with_id and event.request_id else []
     parts.append((kind, "green" if kind == "request_completed" else style))
-    # What tells most comes first, and a null, which is not known, is left out.
+    # `reason` comes first. Null means unknown, and is left out.
     for name, value in sorted(event.data.items(), key=lambda item: item[0] != "reason"):
         if value is not None:
             parts += [(f" {name}=", "dim"), _value(value)]
@@ -33,7 +37,7 @@ def event_line(event: Event, when: str, *, with_id: bool = True) -> Text:
 
 
 def gap_line(gap: Gap) -> Text:
-    lost = "" if gap.lost is None else f" ({values.counted(gap.lost, 'event')} lost)"
+    lost = "" if gap.lost is None else f" ({values.pluralize(gap.lost, 'event')} lost)"
     return line((f"-- gap: {_GAPS.get(gap.reason, gap.reason)}{lost} --", "bold yellow"))
 
 

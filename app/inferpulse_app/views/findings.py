@@ -6,10 +6,10 @@ from rich.text import Text
 
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.views import values
-from inferpulse_app.views.lines import hanging, line
+from inferpulse_app.views.lines import hanging_indent, line
 
 
 def finding_lines(findings: list[Finding]) -> Iterator[Text]:
     for check, status, detail in findings:
-        label = line((status.ljust(6), values.code(status)[1]), (check.ljust(11), "dim"))
-        yield hanging(label, detail)
+        label = line((status.ljust(6), values.styled_status(status)[1]), (check.ljust(11), "dim"))
+        yield hanging_indent(label, detail)

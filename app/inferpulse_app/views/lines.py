@@ -14,7 +14,7 @@ from inferpulse_app.exits import printable
 MAX_PART_CHARS = 2000
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(ms|s|min|h|d|[KMG]iB|W|C)\b)")
 # Rich breaks at a no-break space too. This character is not printable, so no line holds it.
-_GLUE = "\ue000"
+_NO_BREAK_MARK = "\ue000"
 # Text, or text with its style.
 Part = str | tuple[str, str] | Text
 
@@ -41,7 +41,7 @@ def heading(title: str, note: str = "") -> list[Text]:
     return [line(), line((title, "bold"), (f"  {note}" if note else "", "dim"))]
 
 
-def hanging(label: Text, *parts: Part) -> Text:
+def hanging_indent(label: Text, *parts: Part) -> Text:
     """A line that wraps under the end of its label."""
     text = line(label, *parts)
     text.tab_size = len(label)  # no tab gets through `line`, so this is free to carry the indent
@@ -49,7 +49,7 @@ def hanging(label: Text, *parts: Part) -> Text:
 
 
 def labelled(label: str, *parts: Part, width: int = 10) -> Text:
-    return hanging(line((f"{label} ".ljust(width), "dim")), *parts)
+    return hanging_indent(line((f"{label} ".ljust(width), "dim")), *parts)
 
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[Part]], align: str) -> list[Text]:
@@ -104,10 +104,10 @@ class Screen:
             return [cropped]
         indent = min(text.tab_size or len(text) - len(text.plain.lstrip()), width // 2)
         body = text[indent:]
-        body.plain = _SPACE_BEFORE_UNIT.sub(_GLUE, body.plain)
+        body.plain = _SPACE_BEFORE_UNIT.sub(_NO_BREAK_MARK, body.plain)
         pieces = list(body.wrap(self.console, width - indent, overflow="fold"))
         for piece in pieces:
-            piece.plain = piece.plain.replace(_GLUE, " ")
+            piece.plain = piece.plain.replace(_NO_BREAK_MARK, " ")
             piece.rstrip()
         return [line(" " * indent if n else text[:indent], p) for n, p in enumerate(pieces)]
 

@@ -14,31 +14,31 @@ from rich.console import Group, ScreenContext
 from rich.control import Control
 
 from inferpulse_app.client.node import NodeClient
-from inferpulse_app.client.survey import Survey, survey
+from inferpulse_app.client.snapshot import NodeSnapshot, fetch_snapshot
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Screen, line
 from inferpulse_app.views.top import fitted_page
 
 # Answers that come this close together are drawn at once.
-GATHER_S = 0.1
+REDRAW_DEBOUNCE_S = 0.1
 
 
 async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, limit: int) -> None:
     """Each node is asked at its own pace, so one that hangs does not hold up the others."""
-    latest = [Survey(node.address, None, {}) for node in nodes]
+    latest = [NodeSnapshot(node.address, None, {}) for node in nodes]
     before = list(latest)
     changed, done = asyncio.Event(), asyncio.Event()
 
     async def poll(number: int) -> None:
         while True:
-            answer = await survey(nodes[number], limit)
+            answer = await fetch_snapshot(nodes[number], limit)
             before[number], latest[number] = latest[number], answer
             changed.set()
             await asyncio.sleep(interval)
 
     async def draw(full_screen: ScreenContext) -> None:
         while True:
-            await asyncio.sleep(GATHER_S)
+            await asyncio.sleep(REDRAW_DEBOUNCE_S)
             changed.clear()
             height = max(screen.console.height - 1, 1)
             lines = fitted_page(screen, latest, before, limit, height)

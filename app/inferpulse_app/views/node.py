@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inferpulse.events.codes import OUTCOMES
-from inferpulse_app.records.shapes import Device, Reading, State
+from inferpulse_app.records.schema import Device, Reading, State
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, labelled, line
 
 _HOOKS = {"scheduler": "scheduler hooks", "api": "API hooks only"}
 
 
-def status_parts(status: str, reasons: list[str]) -> list[Part]:
+def status_with_reasons(status: str, reasons: list[str]) -> list[Part]:
     further = [reason for reason in reasons if reason != status]
-    return [values.code(status), f" ({', '.join(further)})" if further else ""]
+    return [values.styled_status(status), f" ({', '.join(further)})" if further else ""]
 
 
 def state_lines(state: State) -> Iterator[Text]:
@@ -43,7 +43,10 @@ def state_lines(state: State) -> Iterator[Text]:
     totals: list[Part] = [f"{values.count(state.totals.get('received'))} received"]
     for outcome in OUTCOMES:
         if number := state.totals.get(outcome):
-            totals += [", ", (f"{number:,} {outcome.replace('_', ' ')}", values.code(outcome)[1])]
+            totals += [
+                ", ",
+                (f"{number:,} {outcome.replace('_', ' ')}", values.styled_status(outcome)[1]),
+            ]
     yield labelled("Requests", *totals)
     for device in state.devices:
         yield labelled(f"GPU {values.count(device.index)}", device_text(device))
@@ -56,7 +59,7 @@ def state_lines(state: State) -> Iterator[Text]:
 
 def device_text(device: Device) -> Text:
     xids = "".join(f", Xid {number} x{times}" for number, times in device.xids.items())
-    status = status_parts(device.status or "unknown", device.reasons)
+    status = status_with_reasons(device.status or "unknown", device.reasons)
     return line(*status, f", {reading_text(device)}{xids}, {device.name or device.id}")
 
 

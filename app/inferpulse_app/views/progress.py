@@ -12,7 +12,7 @@ class DrainProgress:
         self._width = 0
 
     def show(self, in_flight: int, waited: float) -> None:
-        text = f"Draining for {waited:.0f} s: {values.counted(in_flight, 'request')} in flight"
+        text = f"Draining for {waited:.0f} s: {values.pluralize(in_flight, 'request')} in flight"
         if self._in_place:
             self._write(f"\r{text.ljust(self._width)}")
             self._width = max(self._width, len(text))

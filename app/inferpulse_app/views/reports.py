@@ -8,18 +8,18 @@ from pathlib import Path
 
 from rich.text import Text
 
+from inferpulse_app.records.schema import Event, Incident, Parsed
 from inferpulse_app.records.search import timelines_of
-from inferpulse_app.records.shapes import Event, Incident, Parsed
 from inferpulse_app.records.summary import MAX_OPEN, PERCENTILES, Summary
 from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line
 from inferpulse_app.views.lines import Part, Screen, copyable, heading, labelled, line, table
-from inferpulse_app.views.node import reading_text, state_lines, status_parts
+from inferpulse_app.views.node import reading_text, state_lines, status_with_reasons
 from inferpulse_app.views.requests import list_lines
 
 LAST_EVENTS = 5
 _ROUTINE = re.compile(r"capacity_changed|events_coalesced|events_sampled|cache_eviction")
-_MEASURES = {
+_METRIC_TITLES = {
     "duration_s": "Total time",
     "ttft_s": "To the first token",
     "time_per_output_token_s": "Per output token",
@@ -45,7 +45,7 @@ def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator
     yield from _events("Triggers", incident.triggers)
     if (state := incident.state) is not None:
         yield from heading("The node at the first trigger")
-        status = status_parts(state.node.status, state.node.reasons)
+        status = status_with_reasons(state.node.status, state.node.reasons)
         yield labelled("Status", *status, f", up {values.age(state.node.uptime_s)}")
         yield from state_lines(state)
         for device in state.devices:
@@ -55,8 +55,8 @@ def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator
                 yield labelled(f"GPU {values.count(device.index)}", f"at {read_at}: {reading}")
     first_seq = min((trigger.seq for trigger in incident.triggers), default=None)
     earlier = [e for e in incident.events if first_seq is None or e.seq < first_seq]
-    telling = [e for e in earlier if e.request_id is None and not _ROUTINE.search(e.kind)]
-    yield from _events("The node's events before it", telling[-LAST_EVENTS:])
+    notable = [e for e in earlier if e.request_id is None and not _ROUTINE.search(e.kind)]
+    yield from _events("The node's events before it", notable[-LAST_EVENTS:])
     yield from list_lines({"affected": timelines_of(parsed)[:limit]})
     if (more := len(incident.requests) - limit) > 0:
         yield line((f"The file has {more} more; --limit shows them.", "dim"))
@@ -64,7 +64,7 @@ def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator
         yield from _explain_hint(path)
 
 
-def ending_with_cause(screen: Screen, lines: Iterable[Text]) -> list[Text]:
+def repeat_cause_if_scrolled(screen: Screen, lines: Iterable[Text]) -> list[Text]:
     """An incident's first line again, where it would have scrolled off the screen."""
     page = list(lines)
     scrolls = screen.is_terminal and len(screen.fit(page)) >= screen.console.height - 2
@@ -77,12 +77,12 @@ def summary_lines(summary: Summary) -> Iterator[Text]:
     span = map(values.date_and_time, (summary.first_time, summary.last_time))
     yield labelled("From", " to ".join(span))
     losses = f", {journal.missing:,} missing between them" if journal.missing else ""
-    losses += f", {values.counted(journal.skipped, 'line')} skipped" if journal.skipped else ""
+    losses += f", {values.pluralize(journal.skipped, 'line')} skipped" if journal.skipped else ""
     yield labelled("Events", values.count(summary.events), (losses, "yellow"))
     rows: list[list[Part]] = []
     for outcome, reasons in summary.outcomes.items():
-        told = ", ".join(f"{reason} {number:,}" for reason, number in reasons.most_common())
-        rows.append([values.code(outcome), values.count(reasons.total()), told])
+        breakdown = ", ".join(f"{reason} {number:,}" for reason, number in reasons.most_common())
+        rows.append([values.styled_status(outcome), values.count(reasons.total()), breakdown])
     if summary.no_outcome is None:
         rows.append(["no outcome", values.UNKNOWN, f"over {MAX_OPEN:,} were open at one time"])
     elif summary.no_outcome:
@@ -109,8 +109,8 @@ def _explain_hint(path: Path) -> Iterator[Text]:
 def _percentiles(summary: Summary) -> list[Text]:
     columns = [*(f"p{percentile}" for percentile in PERCENTILES), "max"]
     rows = []
-    for name, title in _MEASURES.items():
-        found = summary.measures[name].describe()
+    for name, title in _METRIC_TITLES.items():
+        found = summary.distributions[name].describe()
         show = values.seconds if name.endswith("_s") else values.count
         rows.append([title, *(show(found[key]) for key in columns), values.count(found["count"])])
     return table(["COMPLETED REQUESTS", *columns, "KNOWN FOR"], rows, "<>>>>>")

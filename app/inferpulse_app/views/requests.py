@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.text import Text
 
 from inferpulse.requests.phases import MAX_PHASES
-from inferpulse_app.records.shapes import Phase, RequestLists, Timeline
+from inferpulse_app.records.schema import Phase, RequestLists, Timeline
 from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line
 from inferpulse_app.views.lines import Part, heading, labelled, line, table
@@ -32,7 +32,7 @@ _HEADER = ("ID", "RECEIVED", "OUTCOME", "TOTAL", "TTFT", "CLIENT ID")
 MAX_BAR_CELLS = 100
 
 # By list, each timeline with the node that it is on, where there are several.
-Placed = Mapping[str, Sequence[tuple[Timeline, str | None]]]
+TimelinesWithNode = Mapping[str, Sequence[tuple[Timeline, str | None]]]
 
 
 def timeline_lines(timeline: Timeline, width: int, *, with_events: bool) -> Iterator[Text]:
@@ -64,10 +64,12 @@ def timeline_lines(timeline: Timeline, width: int, *, with_events: bool) -> Iter
 
 
 def list_lines(lists: RequestLists) -> Iterator[Text]:
-    return placed_lines({name: [(t.value, None) for t in found] for name, found in lists.items()})
+    return multi_node_list_lines(
+        {name: [(t.value, None) for t in found] for name, found in lists.items()}
+    )
 
 
-def placed_lines(lists: Placed) -> Iterator[Text]:
+def multi_node_list_lines(lists: TimelinesWithNode) -> Iterator[Text]:
     """One table throughout, so that the columns of all the lists line up."""
     rows = [_row(timeline) for listed in lists.values() for timeline, _ in listed]
     header, *body = table(_HEADER, rows, "<<<>><")
@@ -94,7 +96,9 @@ def _row(timeline: Timeline) -> list[Part]:
 
 
 def _outcome(timeline: Timeline) -> Part:
-    return values.code(timeline.outcome or ("no outcome" if timeline.rebuilt else "in flight"))
+    return values.styled_status(
+        timeline.outcome or ("no outcome" if timeline.rebuilt else "in flight")
+    )
 
 
 def _waterfall(timeline: Timeline, width: int) -> Iterator[Text]:

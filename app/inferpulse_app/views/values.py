@@ -15,7 +15,7 @@ _STYLES = {
 }
 
 
-def code(name: str | None) -> tuple[str, str]:
+def styled_status(name: str | None) -> tuple[str, str]:
     """A status or an outcome, in its colour."""
     return name or UNKNOWN, _STYLES.get(name or "", "")
 
@@ -24,7 +24,7 @@ def count(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.0f}"
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -1,4 +1,4 @@
-"""The one way in: holds the slots and the queue, and does what the policy decides."""
+"""Admission control: holds the slots and the queue, and applies the policy's decisions."""
 
 import math
 from collections import OrderedDict
@@ -27,7 +27,7 @@ class PeerDemand(Protocol):
 
     def demand(self, waiting_since: float | None = None) -> Demand: ...
 
-    def post_demand(self, active: int, queued: int, waiting_since: float | None) -> None: ...
+    def publish_demand(self, active: int, queued: int, waiting_since: float | None) -> None: ...
 
 
 class EngineLimits(Protocol):
@@ -82,8 +82,8 @@ class Gate:
     def limited(self) -> bool:
         return _is_limited(self.limits)
 
-    def closed_to(self, received_at: float) -> Refusal | None:
-        return policy.closed_to(received_at, self._status())
+    def refusal_for(self, received_at: float) -> Refusal | None:
+        return policy.refusal_for(received_at, self._status())
 
     def enter(self, request: RequestDescription, wake: Callable[[], object]) -> Ticket:
         """Every ticket must be handed to `leave`, whatever became of it."""
@@ -144,7 +144,9 @@ class Gate:
         """How many further requests would be admitted at once; `None` with no limit."""
         with self._lock:
             limits = self.limits
-            if self.closed_to(self._now()) or policy.find_shortage(limits, self._occupancy(limits)):
+            if self.refusal_for(self._now()) or policy.find_shortage(
+                limits, self._occupancy(limits)
+            ):
                 return 0
             most = limits.max_concurrent
             return None if most is None else max(most - self.demand().active, 0)
@@ -167,7 +169,7 @@ class Gate:
 
     def _occupancy(self, limits: Limits) -> Occupancy:
         if not _is_limited(limits):
-            return _EMPTY  # it could decide nothing, and asking the other workers takes time
+            return _EMPTY  # with no limit it is unused, and reading the peers takes time
         return Occupancy(
             Demand(self._active, len(self._waiting)),
             self._peers.demand(self._waiting_since()),
@@ -182,7 +184,7 @@ class Gate:
         self._mean_service_s = seconds if mean is None else mean + _SMOOTHING * (seconds - mean)
 
     def _post(self) -> None:
-        self._peers.post_demand(self._active, len(self._waiting), self._waiting_since())
+        self._peers.publish_demand(self._active, len(self._waiting), self._waiting_since())
 
 
 def _is_limited(limits: Limits) -> bool:

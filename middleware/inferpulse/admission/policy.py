@@ -47,7 +47,7 @@ class Occupancy(NamedTuple):
 def decide(
     request: RequestDescription, status: NodeStatus, limits: Limits, occupancy: Occupancy
 ) -> Decision:
-    if (refusal := closed_to(request.received_at, status)) is not None:
+    if (refusal := refusal_for(request.received_at, status)) is not None:
         return refusal
     shortage = find_shortage(limits, occupancy)
     if shortage is None and not occupancy.own.queued:
@@ -57,7 +57,7 @@ def decide(
     return shortage or "overloaded"
 
 
-def closed_to(received_at: float, status: NodeStatus) -> Refusal | None:
+def refusal_for(received_at: float, status: NodeStatus) -> Refusal | None:
     """Why the node would refuse a request of that time, however much room it has."""
     if received_at >= status.draining_from:
         return "draining"

@@ -151,7 +151,7 @@ class _Stream:
 
     def _wake(self) -> None:
         if threading.get_ident() == self._thread and self._loop.is_running():
-            self._ready.set()  # a turn sooner, and a busy loop's turns are long
+            self._ready.set()  # saves a loop iteration, which is slow under load
         else:
             call_on(self._loop, self._ready.set)
         if self._subscription.closed:

@@ -20,7 +20,7 @@ from inferpulse.events.text import clean_text
 from inferpulse.node.traffic import StreamActivity
 from inferpulse.requests.handle import CURRENT, Request
 from inferpulse.requests.transitions import http
-from inferpulse.requests.verdict import CLIENT_LEFT, Verdict, judge_failure
+from inferpulse.requests.verdict import CLIENT_LEFT, Verdict, verdict_for_failure
 from inferpulse.wire.dialect import Problem, Route
 from inferpulse.wire.request_body import read_request
 
@@ -97,7 +97,7 @@ class Exchange:
             if services.config.request_timeout or services.config.first_token_timeout:
                 self._start_timer(services.config.request_timeout, "request_timeout")
                 self._start_timer(services.config.first_token_timeout, "first_token_timeout")
-            if await self._pass_gate():
+            if await self._wait_for_admission():
                 await app(self._scope, self._receiver.receive, self._sender.send)
                 if record.outcome is None:
                     started = self._sender.state is not ResponseState.NOT_STARTED
@@ -163,22 +163,22 @@ class Exchange:
 
     def client_left(self) -> None:
         self._client_left = True
-        if not self._sender.is_sending_the_end:
+        if not self._sender.is_sending_last_message:
             self._services.requests.end(self._record, CLIENT_LEFT)
 
-    async def _pass_gate(self) -> bool:
+    async def _wait_for_admission(self) -> bool:
         """Returns whether the app gets the request."""
         services, record, receiver = self._services, self._record, self._receiver
         gate = services.node.gate
-        # The first read tells such a client to upload, which a refusal at once spares it.
-        asks_first = b"expect" in self._headers
-        if not asks_first if gate.closed_to(record.received_at) else gate.limited:
+        # The first read sends `100 Continue`. Refusing before it saves the client the upload.
+        expects_continue = b"expect" in self._headers
+        if not expects_continue if gate.refusal_for(record.received_at) else gate.limited:
             # A slow upload must not hold a slot, and an unread one can reset our refusal.
             receiver.read_ahead()
             await self._wait(lambda: receiver.arrived, UPLOAD_TIMEOUT_S, "upload_timeout")
             if record.outcome is not None:
                 return False
-        elif not asks_first:
+        elif not expects_continue:
             receiver.watch()
         description = RequestDescription(
             record.received_at, record.operation, record.http.requested_model, record.http.stream
@@ -192,7 +192,7 @@ class Exchange:
         if ticket.state == "admitted":
             services.requests.apply(record, http.admitted)
         elif ticket.state != "waiting" and ticket.state != "left":
-            self._respond_in_apps_place("rejected", ticket.state)
+            self._send_own_response("rejected", ticket.state)
         return record.outcome is None
 
     def _wake(self) -> None:
@@ -219,7 +219,7 @@ class Exchange:
             return
         if reason == "first_token_timeout" and not self._first_token_is_missing():
             return
-        self._respond_in_apps_place("timed_out", reason)
+        self._send_own_response("timed_out", reason)
         self._receiver.close()
         self._timers.append(self._services.clock.call_later(CANCEL_AFTER_S, self._cancel_app))
 
@@ -235,7 +235,7 @@ class Exchange:
         unreadable = record.answer.other_pieces and not (reader and reader.recognised)
         return bool(record.reporter == "engine" or record.http.stream) and not unreadable
 
-    def _respond_in_apps_place(self, outcome: Outcome, reason: Reason) -> None:
+    def _send_own_response(self, outcome: Outcome, reason: Reason) -> None:
         problem = PROBLEMS[reason]
         whole_response = self._sender.state is ResponseState.NOT_STARTED
         frame = self._sender.take_over(problem)
@@ -270,7 +270,9 @@ class Exchange:
 
     def _end_as_failed(self, reason: FailReason) -> None:
         if self._record.outcome is None:
-            verdict = CLIENT_LEFT if self._client_left else judge_failure(self._record, reason)
+            verdict = (
+                CLIENT_LEFT if self._client_left else verdict_for_failure(self._record, reason)
+            )
             self._services.requests.end(self._record, verdict)
 
     def _clean_up(self) -> None:

@@ -22,20 +22,20 @@ _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECA
 async def serve_metrics(notices: Notices, api: NodeApi, app: ASGIApp, request: Request) -> Response:
     accept = request.headers.get("accept", "").lower()
     as_openmetrics = "application/openmetrics-text" in accept
-    reply = await _ask_app(notices, app, request, as_openmetrics)
-    theirs = b""
+    reply = await _fetch_app_metrics(notices, app, request, as_openmetrics)
+    app_metrics = b""
     if reply is not None and reply.status not in (404, 405):
         content_type = reply.headers.get("content-type", "text/plain").lower()
         if reply.status != 200:
             return _relay(reply)
         if content_type.startswith(("text/plain", "application/openmetrics-text")):
             if exposition.is_exposition(body := _decoded(reply)):
-                theirs, as_openmetrics = body, "openmetrics" in content_type
+                app_metrics, as_openmetrics = body, "openmetrics" in content_type
         elif "json" in content_type and not as_openmetrics and "text/plain" not in accept:
             return _relay(reply)  # not a scraper: it came for the app's own format
     compress = _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")) is not None
     ours = await api.series()
-    body = await asyncio.to_thread(_encode, ours, theirs, as_openmetrics, compress)
+    body = await asyncio.to_thread(_encode, ours, app_metrics, as_openmetrics, compress)
     headers = {
         "content-type": exposition.OPENMETRICS_TYPE if as_openmetrics else exposition.TEXT_TYPE,
         "vary": "accept, accept-encoding",
@@ -44,7 +44,7 @@ async def serve_metrics(notices: Notices, api: NodeApi, app: ASGIApp, request: R
     return Response(body, headers=headers)
 
 
-async def _ask_app(
+async def _fetch_app_metrics(
     notices: Notices, app: ASGIApp, request: Request, as_openmetrics: bool
 ) -> Reply | None:
     """`None` if the app failed. Ours are then served alone: that is when they are needed most."""
@@ -59,10 +59,10 @@ async def _ask_app(
         problem = f"raised {type(error).__name__}"
     else:
         # 501 is how llama.cpp says that its metrics are turned off.
-        if reply.status == 501 or (reply.status < 500 and reply.whole):
+        if reply.status == 501 or (reply.status < 500 and reply.complete):
             notices.clear(_WARNING, "wire")
             return None if reply.status == 501 else reply
-        problem = f"answered {reply.status}" if reply.whole else "broke off"
+        problem = f"answered {reply.status}" if reply.complete else "broke off"
     message = f"the app's own metrics route {problem}, so its series are missing from ours"
     notices.warn(_WARNING, message, "wire")
     return None
@@ -73,8 +73,10 @@ def _decoded(reply: Reply) -> bytes:
     return gzip.decompress(reply.body) if zipped else bytes(reply.body)
 
 
-def _encode(series: list[Series], theirs: bytes, as_openmetrics: bool, compress: bool) -> bytes:
-    body = exposition.render(series, as_openmetrics=as_openmetrics, theirs=theirs)
+def _encode(
+    series: list[Series], app_metrics: bytes, as_openmetrics: bool, compress: bool
+) -> bytes:
+    body = exposition.render(series, as_openmetrics=as_openmetrics, app_metrics=app_metrics)
     return gzip.compress(body, compresslevel=1) if compress else body
 
 

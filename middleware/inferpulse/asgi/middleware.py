@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from inferpulse.asgi.exchange import Exchange
 from inferpulse.asgi.metrics_route import serve_metrics
 from inferpulse.asgi.server_spans import SERVER_SEND
-from inferpulse.asgi.serving import OpenNode, Serving
+from inferpulse.asgi.serving import Lifecycle, StartedNode
 from inferpulse.config import Config
 from inferpulse.devices.diagnosis import diagnose
 from inferpulse.events.bus import Bus
@@ -45,7 +45,7 @@ class Middleware:
         health = config.health_path
         self._probes = {health: False, f"{health}/ready": False, f"{health}/live": True}
         self._ordinal = next(_ordinals)
-        self._serving: Serving | None = None
+        self._serving: Lifecycle | None = None
         self._makes_server_span = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,7 +58,7 @@ class Middleware:
         try:
             if (node := serving.node) is None:
                 node = await serving.open(scope)
-            serving.adopt_loop(node)
+            serving.bind_to_loop(node)
             path = _route_path(scope)
             # An outer inferpulse may already track it, when a wrapped app is mounted in another.
             tracks = scope["method"] == "POST" and _TRACKED not in scope
@@ -78,15 +78,15 @@ class Middleware:
         """`instrument` has put OpenTelemetry's instrumentation around this middleware."""
         self._makes_server_span = True
 
-    def _get_serving(self) -> Serving:
+    def _get_serving(self) -> Lifecycle:
         if self._serving is None or self._serving.runtime.pid != os.getpid():
-            self._serving = Serving(
+            self._serving = Lifecycle(
                 self.pulse, self.app, self._ordinal, shares_provider=self._makes_server_span
             )
         return self._serving
 
     async def _choose_handler(
-        self, serving: Serving, node: OpenNode, scope: Scope, receive: Receive, path: str
+        self, serving: Lifecycle, node: StartedNode, scope: Scope, receive: Receive, path: str
     ) -> ASGIApp:
         method, config = scope["method"], self.pulse.config
         if method in ("GET", "HEAD"):
@@ -116,7 +116,7 @@ class Middleware:
                 with errors.guard("start_up"):
                     node = await serving.open(scope, receive)
                     await node.admin.load_token()
-                    await node.readiness.wait_for_first_answers()
+                    await node.readiness.wait_for_first_results()
                     self._on_ready(Ready(serving.runtime.bus, node.admin.token_file, scope))
             else:
                 with errors.guard("shutdown"):
@@ -130,7 +130,7 @@ class Middleware:
         await self.app(scope, watch_receive, watch_send)
 
     def _on_ready(self, ready: Ready) -> None:
-        """For our own commands, which have something to print at this point."""
+        """Overridden by `serve` and `proxy`, to print their start-up banner."""
 
 
 def _route_path(scope: Scope) -> str:

@@ -13,7 +13,7 @@ from inferpulse.node.availability import Availability
 from inferpulse.node.checks import Check, CheckRunner
 
 APP_CHECK = "app:health"
-FIRST_ANSWER_WAIT_S = 0.5
+FIRST_RESULT_WAIT_S = 0.5
 
 
 class Readiness:
@@ -36,7 +36,7 @@ class Readiness:
     def has_new_checks(self) -> bool:
         return bool(self._user_checks.keys() - self._runners)
 
-    def hold_until_checked(self) -> None:
+    def mark_starting_until_checked(self) -> None:
         """The node is `starting` until each check has answered once."""
         for check in self._all_checks():
             self._availability.set("starting", True, check.name)
@@ -58,18 +58,18 @@ class Readiness:
             self._app_health.learn_host(scope)
         if not liveness:
             self.start_checks()
-            await self.wait_for_first_answers()
+            await self.wait_for_first_results()
         health = self._availability.health
         passes = health.live if liveness else health.ready
         body = {"status": health.status, "reasons": health.reasons}
         return json_response(body, 200 if passes else 503)
 
-    async def wait_for_first_answers(self) -> None:
+    async def wait_for_first_results(self) -> None:
         """A check that has only just started gets a moment, or every first probe would fail."""
         loop = asyncio.get_running_loop()
         for runner in list(self._runners.values()):
             if not runner.answered.is_set() and runner.task.get_loop() is loop:
-                await runner.wait_for_first_answer(FIRST_ANSWER_WAIT_S)
+                await runner.wait_for_first_result(FIRST_RESULT_WAIT_S)
 
     def _all_checks(self) -> list[Check]:
         app = [Check(APP_CHECK, self._app_health.check)] if self._app_health else []

@@ -54,7 +54,7 @@ class SendWrapper:
         self._now = services.clock.monotonic
 
     @property
-    def is_sending_the_end(self) -> bool:
+    def is_sending_last_message(self) -> bool:
         """A client that leaves now has had the whole answer, so it did not cancel."""
         ended = self.state in (ResponseState.ENDING, ResponseState.COMPLETE)
         return ended and self.pending_sends > 0
@@ -68,7 +68,7 @@ class SendWrapper:
 
     async def send(self, message: Message) -> None:
         record, ends = self._record, False
-        # Loaded first, since Python is slow to call an attribute that is not a method.
+        # Copied to locals, since Python is slow to call an attribute that is not a method.
         reader, clock, send = self.reader, self._now, self._send_chunk
         try:
             if reader is None or record.outcome or message["type"] != "http.response.body":

@@ -29,11 +29,11 @@ def find_uvicorn() -> Server | None:
 def find_supervisor(lifespan_receive: Receive | None) -> int | None:
     """The pid of the process that runs this one as one of several workers.
 
-    ASGI has no word for that, so it is read from uvicorn's configuration. Both a lifespan's
+    ASGI does not expose that, so it is read from uvicorn's configuration. Both a lifespan's
     `receive` and the signal handlers lead to it.
     """
     owners = getattr(lifespan_receive, "__self__", None), *map(_handler_owner, _EXIT_SIGNALS)
-    if (owner := next(filter(_is_uvicorns, owners), None)) is None:
+    if (owner := next(filter(_is_uvicorn_object, owners), None)) is None:
         return None
     config = owner.config
     gunicorn_worker = getattr(config.callback_notify, "__self__", None)
@@ -63,8 +63,8 @@ def _handler_owner(number: signal.Signals) -> Any:
     """The uvicorn server that handles the signal, if it is the one that runs us."""
     owner = getattr(signal.getsignal(number), "__self__", None)
     on_main_thread = threading.current_thread() is threading.main_thread()
-    return owner if on_main_thread and _is_uvicorns(owner) else None
+    return owner if on_main_thread and _is_uvicorn_object(owner) else None
 
 
-def _is_uvicorns(owner: Any) -> bool:
+def _is_uvicorn_object(owner: Any) -> bool:
     return any(base.__module__.startswith("uvicorn.") for base in type(owner).__mro__)

@@ -1,4 +1,4 @@
-"""The life of the middleware in one process: start-up, background tasks and the end."""
+"""The middleware's lifecycle in one process: start-up, background tasks and the end."""
 
 import asyncio
 import contextvars
@@ -23,7 +23,7 @@ from inferpulse.runtime import NodeParts
 SUBSCRIBER_FLUSH_S = 0.5
 
 
-class OpenNode(NamedTuple):
+class StartedNode(NamedTuple):
     """What exists once the app has started."""
 
     parts: NodeParts
@@ -32,23 +32,23 @@ class OpenNode(NamedTuple):
     admin: Admin
 
 
-class Serving:
+class Lifecycle:
     def __init__(self, pulse: Pulse, app: ASGIApp, ordinal: int, *, shares_provider: bool) -> None:
         """With `shares_provider` we make the server span, so the app's own should nest under it."""
         self.runtime = pulse._get_runtime()
-        self.node: OpenNode | None = None
+        self.node: StartedNode | None = None
         self._pulse = pulse
         self._app = app
         self._ordinal = ordinal
         self._shares_provider = shares_provider
-        self._opening: asyncio.Task[OpenNode] | None = None
+        self._opening: asyncio.Task[StartedNode] | None = None
         self._incident_scan: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._server: Server | None = None
         self._shutdown: Shutdown | None = None
         self._finishing: asyncio.Task[None] | None = None
 
-    async def open(self, scope: Scope, lifespan_receive: Receive | None = None) -> OpenNode:
+    async def open(self, scope: Scope, lifespan_receive: Receive | None = None) -> StartedNode:
         """The app is ready: its lifespan has started, or it has been sent a request."""
         # A task, so that requests which arrive together all wait for the one start.
         if self._opening is None or self._opening.cancelled():
@@ -56,7 +56,7 @@ class Serving:
             self._opening = asyncio.create_task(opening, context=contextvars.Context())
         return await asyncio.shield(self._opening)
 
-    def adopt_loop(self, node: OpenNode) -> None:
+    def bind_to_loop(self, node: StartedNode) -> None:
         """Run our tasks on this loop. A test client may bring a new one with each request."""
         runtime, config = self.runtime, self.runtime.config
         if runtime.loop is not None and runtime.loop.is_running() and self._tasks:
@@ -93,7 +93,7 @@ class Serving:
             await asyncio.to_thread(self.node.parts.peer_server.stop)
         await asyncio.to_thread(self._pulse._close_runtime, self.runtime, SUBSCRIBER_FLUSH_S)
 
-    async def _open(self, scope: Scope, lifespan_receive: Receive | None) -> OpenNode:
+    async def _open(self, scope: Scope, lifespan_receive: Receive | None) -> StartedNode:
         runtime, config, guard = self.runtime, self.runtime.config, self.runtime.errors.guard
         runtime.start()
         path = config.app_health_path
@@ -101,7 +101,7 @@ class Serving:
         readiness = Readiness(
             runtime.availability, runtime.notices, app_health, self._pulse._checks
         )
-        readiness.hold_until_checked()
+        readiness.mark_starting_until_checked()
         supervisor_pid = None
         with guard("start_up"):
             self._server = await self._attach_engine(scope.get("app", self._app))
@@ -133,10 +133,10 @@ class Serving:
             runtime.exporters.tracing,
         )
         admin = Admin(config, parts.api, parts.node, runtime.notices)
-        self.node = node = OpenNode(parts, services, readiness, admin)
-        self.adopt_loop(node)
+        self.node = node = StartedNode(parts, services, readiness, admin)
+        self.bind_to_loop(node)
         self._incident_scan = asyncio.create_task(
-            asyncio.to_thread(runtime.incidents.report_earlier)
+            asyncio.to_thread(runtime.incidents.load_previous)
         )
         runtime.ticker.each_tick(lambda now: self._tick(node))
         runtime.availability.set("starting", False)
@@ -171,7 +171,7 @@ class Serving:
         node = self.node
         with self.runtime.errors.guard("shutdown"):
             if node is not None and node.parts.worker_shutdown is not None:
-                node.parts.worker_shutdown.leave_unsignalled()
+                node.parts.worker_shutdown.stop_without_signal()
             self.runtime.stop_serving()
             await asyncio.to_thread(self.runtime.flush, max(timeout, 0))
             if node is not None:
@@ -182,12 +182,12 @@ class Serving:
         for task in self._tasks:
             task.cancel()
 
-    def _tick(self, node: OpenNode) -> None:
+    def _tick(self, node: StartedNode) -> None:
         parts, streams = node.parts, node.admin.streams
         # Ctrl-C or an engine's death: the server now waits for our streams to end.
         if self._server is not None and is_exiting(self._server) and not streams.closing:
             if parts.worker_shutdown is not None:
-                parts.worker_shutdown.leave_unsignalled()
+                parts.worker_shutdown.stop_without_signal()
             if not parts.node.drain.retiring:
                 parts.node.drain.begin(final=True)
             streams.close_all()

@@ -14,7 +14,7 @@ class Reply:
     status: int = 500
     raw_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     body: bytearray = field(default_factory=bytearray)
-    whole: bool = False
+    complete: bool = False
 
     @property
     def headers(self) -> Headers:
@@ -72,7 +72,7 @@ async def _call(app: ASGIApp, scope: Scope) -> Reply:
             if len(reply.body) > MAX_REPLY_BYTES:
                 raise OverflowError(f"the app's reply is over {MAX_REPLY_BYTES} bytes")
             if not message.get("more_body"):
-                reply.whole = True
+                reply.complete = True
                 done.set()
 
     await app(scope, receive, send)

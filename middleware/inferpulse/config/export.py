@@ -44,14 +44,14 @@ def guess_protocol(endpoint: str | None) -> Protocol:
     return "grpc" if re.search(r":4317(/|$)", endpoint or "") else "http"
 
 
-class _Frozen(dict[str, AttributeValue]):
+class _FrozenDict(dict[str, AttributeValue]):
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("ExportConfig is immutable: use with_resource_attributes().")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Frozen, (dict(self),)
+        return _FrozenDict, (dict(self),)
 
 
 class ExportConfig(Settings):
@@ -103,7 +103,7 @@ class ExportConfig(Settings):
     def _fill_in(self) -> Self:
         """Through `vars`, so that a builder still sees these as not chosen."""
         values = vars(self)
-        values["resource_attributes"] = _Frozen(self.resource_attributes)
+        values["resource_attributes"] = _FrozenDict(self.resource_attributes)
         if self.protocol is None and self.endpoint is not None:
             standard = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "").strip().lower()[:4]
             values["protocol"] = (

@@ -76,7 +76,7 @@ class DeviceHealth:
         return [WarningCleared(f"xid:{self.device}")] if "notice" in over else []
 
     def _follow_slowdown(self, reading: Reading, now: float) -> None:
-        """It must last to count, and must have been gone for as long to clear."""
+        """Debounced: a slowdown must last `SLOWDOWN_AFTER_S` to be raised or cleared."""
         if bool(_SLOWDOWNS.intersection(reading.clock_reasons or ())) == self._slowed:
             self._slowdown_changed_at = None
         elif self._slowdown_changed_at is None:
@@ -115,7 +115,7 @@ class DeviceHealth:
         }
         if any(fatal.values()):
             return "needs_reset", [name for name in fatal if fatal[name]], xids.get("reset")
-        lesser: dict[DeviceReason, object] = {
+        degrading: dict[DeviceReason, object] = {
             "hardware_slowdown": self._slowed,
             "ecc_errors": now < self._ecc_until,
             "row_remap_pending": reading.remap_pending,
@@ -124,8 +124,8 @@ class DeviceHealth:
             "recovery_action": reading.recovery_action,
             "xid": "degraded" in xids,
         }
-        if any(lesser.values()):
-            return "degraded", [name for name in lesser if lesser[name]], xids.get("degraded")
+        if any(degrading.values()):
+            return "degraded", [name for name in degrading if degrading[name]], xids.get("degraded")
         return "ok" if self._ready else "unknown", [], None
 
     def _update_status(self, now: float) -> list[Payload]:

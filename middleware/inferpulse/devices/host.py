@@ -45,7 +45,7 @@ class HostMemory:
         """Since the last call; the first one sets the baseline. Reads one kernel file."""
         files, folders = self._find_group()
         with self._lock:
-            kills = _keyed(folders[0] / files.kills).get("oom_kill") if folders else None
+            kills = _read_key_values(folders[0] / files.kills).get("oom_kill") if folders else None
             before, self._kills = self._kills, self._kills if kills is None else kills
             if kills is None or before is None or kills <= before:
                 return 0
@@ -58,17 +58,17 @@ class HostMemory:
             return None
         used, total = reading
         self.last = Memory(None, "host", used, total)
-        pressed = used >= total * (LOW_MARK if self._under_pressure else HIGH_MARK)
-        if pressed == self._under_pressure:
+        under_pressure = used >= total * (LOW_MARK if self._under_pressure else HIGH_MARK)
+        if under_pressure == self._under_pressure:
             return None
-        self._under_pressure = pressed
-        return (MemoryPressureCrossed if pressed else MemoryPressureCleared)(
+        self._under_pressure = under_pressure
+        return (MemoryPressureCrossed if under_pressure else MemoryPressureCleared)(
             None, "host", used, total
         )
 
     def _read(self) -> tuple[int, int] | None:
         """Used and total bytes of whichever is fullest: the machine, or a cgroup above us."""
-        machine = _keyed(self._root / "proc/meminfo")
+        machine = _read_key_values(self._root / "proc/meminfo")
         total, available = machine.get("MemTotal:"), machine.get("MemAvailable:")
         pools = []
         if total and available is not None:
@@ -78,7 +78,7 @@ class HostMemory:
             limit = _number(folder / files.limit)
             # v1 writes "no limit" as a number near 2**63.
             if limit and limit < 2**60 and (usage := _number(folder / files.usage)) is not None:
-                reclaimable = _keyed(folder / "memory.stat").get(files.reclaimable, 0)
+                reclaimable = _read_key_values(folder / "memory.stat").get(files.reclaimable, 0)
                 pools.append((max(usage - reclaimable, 0), limit))
         return max(pools, key=lambda pool: pool[0] / pool[1], default=None)
 
@@ -113,6 +113,6 @@ def _number(path: Path) -> int | None:
     return int(text) if text.isdigit() else None
 
 
-def _keyed(path: Path) -> dict[str, int]:
+def _read_key_values(path: Path) -> dict[str, int]:
     rows = (line.split() for line in _text(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

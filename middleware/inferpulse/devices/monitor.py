@@ -13,7 +13,7 @@ from inferpulse.events.kinds.resource import DeviceSelected, Memory
 from inferpulse.events.notices import Notices
 from inferpulse.events.payload import Payload
 
-SILENT_AFTER_S = 5.0
+DRIVER_TIMEOUT_S = 5.0
 _LONGEST_WAIT_S = 0.5
 
 
@@ -38,7 +38,7 @@ class GpuMonitor:
         self._lock = lock
         self._stopped = threading.Event()
         # Real time, whatever the node's clock: it is the driver that is being timed.
-        self._heard_at: float | None = None
+        self._driver_replied_at: float | None = None
 
     def start(self, selection: DeviceSelection) -> None:
         if selection.entries == () or self.thread is not None:
@@ -46,7 +46,7 @@ class GpuMonitor:
             return
         for device in self.devices:  # mirrored, from a worker that has gone
             device.forget_state()
-        self._heard_at = time.monotonic()
+        self._driver_replied_at = time.monotonic()
         self.thread = threading.Thread(
             target=self._run, args=[selection], name="inferpulse-gpu", daemon=True
         )
@@ -58,12 +58,12 @@ class GpuMonitor:
 
     def tick(self, now: float) -> None:
         """From another thread, which is the only place that can notice a hung driver."""
-        heard_at = self._heard_at
-        if heard_at is None or time.monotonic() - heard_at < SILENT_AFTER_S:
+        heartbeat_at = self._driver_replied_at
+        if heartbeat_at is None or time.monotonic() - heartbeat_at < DRIVER_TIMEOUT_S:
             return
         self._notices.warn("driver_silent", "the NVIDIA driver is not answering", "nvml")
         with self._lock:
-            for device in self.devices if self._heard_at == heard_at else ():
+            for device in self.devices if self._driver_replied_at == heartbeat_at else ():
                 device.reading = Reading()
                 self._publish(device.health.on_silence(now))
 
@@ -88,14 +88,14 @@ class GpuMonitor:
         """Show another worker's readings, in place of reading the devices here."""
         with self._lock:
             if shared:
-                self._adopt([one.identity for one in shared])
+                self._set_devices([one.identity for one in shared])
             for device, one in itertools.zip_longest(self.devices, shared):
                 if one is None:  # no worker reads it just now
                     device.forget_state()
                 else:
                     device.copy_from(one)
 
-    def _adopt(self, identities: list[Identity]) -> None:
+    def _set_devices(self, identities: list[Identity]) -> None:
         """A device that is known already keeps its history and its count of Xids."""
         known = {device.identity: device for device in self.devices}
         self.devices = [known.get(one) or Device(one) for one in identities]
@@ -111,12 +111,12 @@ class GpuMonitor:
             try:
                 self._watch(driver, selection)
             finally:
-                self._heard_at = None
+                self._driver_replied_at = None
                 driver.close()
         except Exception as error:
             self._bus.errors.note("gpu_monitor", error)
         finally:
-            self._heard_at = None
+            self._driver_replied_at = None
             self._notices.clear("driver_silent", "nvml")
             self.first_round.set()
 
@@ -146,12 +146,12 @@ class GpuMonitor:
             )
             self._notices.warn("device_choice", message, "nvml")
         with self._lock:
-            self._adopt(chosen.devices)
+            self._set_devices(chosen.devices)
             self._publish([DeviceSelected(one.id, one.name) for one in chosen.devices])
 
     def _take_reading(self, device: Device, reading: Reading) -> None:
         with self._lock:
-            now, self._heard_at = self._bus.clock.monotonic(), time.monotonic()
+            now, self._driver_replied_at = self._bus.clock.monotonic(), time.monotonic()
             device.reading = reading
             if not (reading.empty or reading.lost):
                 device.history.append((self._bus.unix_time(now), reading))
@@ -173,7 +173,7 @@ class GpuMonitor:
                 fault = None
                 self._stopped.wait(pause)
             with self._lock:
-                now, self._heard_at = self._bus.clock.monotonic(), time.monotonic()
+                now, self._driver_replied_at = self._bus.clock.monotonic(), time.monotonic()
                 for device in self.devices:
                     if fault is not None and device.identity.id in fault.devices:
                         device.count_fault(fault.number)

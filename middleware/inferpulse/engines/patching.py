@@ -105,7 +105,7 @@ class Patcher:
             return result
 
         def after_only(*args: Any, **kwargs: Any) -> Any:
-            """For the hooks that run at every step, where each further call shows."""
+            """For the hooks that run at every step, where an extra call costs measurable time."""
             result = original(*args, **kwargs)
             try:
                 after(result, *args, **kwargs)  # type: ignore[misc]

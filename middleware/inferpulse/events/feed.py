@@ -25,7 +25,7 @@ class Feed:
         self._gaps: list[str] = []
 
     async def open(self) -> list[Event]:
-        """Returns the past. All that follows it is in `subscription`."""
+        """Returns the replayed events. Later ones arrive in `subscription`."""
         bus, options = self._bus, self._options
         after = 0 if options.replay else None
         if options.position is not None:

@@ -11,7 +11,12 @@ from inferpulse.events.payload import Kind
 
 QUEUE_LIMIT = 8192
 # How full the queue may be for a class to enter, so that no class crowds out a more important one.
-_SHARE: dict[Delivery, float] = {"progress": 0.5, "diagnostic": 0.75, "state": 0.75, "terminal": 1}
+_MAX_FILL_BY_CLASS: dict[Delivery, float] = {
+    "progress": 0.5,
+    "diagnostic": 0.75,
+    "state": 0.75,
+    "terminal": 1,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +76,9 @@ class Subscription:
             return
         with self._lock:
             size = len(self._queue)
-            if size >= self._limit * _SHARE[kind.delivery] and not self._make_room(kind):
+            if size >= self._limit * _MAX_FILL_BY_CLASS[kind.delivery] and not self._make_room(
+                kind
+            ):
                 self._count_loss(kind)
                 return
             self._queue.append((event, kind))
@@ -103,10 +110,10 @@ class Subscription:
             self.disconnected = True
             self.close()
             return False
-        if not _must_arrive(kind):
+        if not _is_undroppable(kind):
             return False
         if len(self._queue) >= self._limit:
-            spare = (i for i, (_, queued) in enumerate(self._queue) if not _must_arrive(queued))
+            spare = (i for i, (_, queued) in enumerate(self._queue) if not _is_undroppable(queued))
             position = next(spare, 0)
             self._count_loss(self._queue[position][1])
             del self._queue[position]
@@ -117,5 +124,5 @@ class Subscription:
         self._unreported[kind.delivery] += 1
 
 
-def _must_arrive(kind: Kind) -> bool:
+def _is_undroppable(kind: Kind) -> bool:
     return kind.clears or kind.name == "events_dropped_by_class"

@@ -10,7 +10,11 @@ REBIND_INTERVAL_S = 1.0
 
 
 async def serve_agent(
-    host: str, port: int, reply: Callable[[], bytes], notices: Notices, our_turn: Callable[[], bool]
+    host: str,
+    port: int,
+    reply: Callable[[], bytes],
+    notices: Notices,
+    is_reporter: Callable[[], bool],
 ) -> None:
     """Runs until cancelled, and holds the port while it is this worker's turn. A port that cannot
     be bound is a warning, and is tried again."""
@@ -26,7 +30,7 @@ async def serve_agent(
     server = None
     try:
         while True:
-            if not our_turn():
+            if not is_reporter():
                 notices.clear("agent_port", "node")
                 if server is not None:
                     server.close()

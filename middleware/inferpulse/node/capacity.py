@@ -98,7 +98,7 @@ class CapacityEvents:
             moved = node.ResourcePressureChanged(level, capacity.limited_by, capacity.usage_ratio)
             self._bus.publish(moved, "node")
 
-    def _publish(self, room: node.Room, source: Source) -> None:
-        if room != self._last.get(type(room), type(room)()):
-            self._last[type(room)] = room
-            self._bus.publish(room, source)
+    def _publish(self, event: node.FreeCapacity, source: Source) -> None:
+        if event != self._last.get(type(event), type(event)()):
+            self._last[type(event)] = event
+            self._bus.publish(event, source)

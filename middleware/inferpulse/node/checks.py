@@ -34,7 +34,7 @@ class CheckRunner:
         # A fresh context: the task must not inherit the request that happened to start it.
         self.task = asyncio.create_task(self._repeat(), context=contextvars.Context())
 
-    async def wait_for_first_answer(self, grace: float) -> None:
+    async def wait_for_first_result(self, grace: float) -> None:
         """Returns at once when the check is more than `grace` seconds old."""
         with suppress(TimeoutError):
             async with asyncio.timeout_at(self._started_at + grace):

@@ -92,12 +92,12 @@ class Node:
         """From now until `remove_request`, a drain waits for it."""
         with self._lock:
             self._open.add(request)
-            self._peers.post_open_requests(len(self._open), draining=self.drain.active)
+            self._peers.publish_open_requests(len(self._open), draining=self.drain.active)
 
     def remove_request(self, request: OpenRequest) -> None:
         with self._lock:
             self._open.discard(request)
-            self._peers.post_open_requests(len(self._open), draining=self.drain.active)
+            self._peers.publish_open_requests(len(self._open), draining=self.drain.active)
             if self.drain.active and not self._open:
                 self.drain.tick()
 

@@ -59,7 +59,7 @@ class Drain:
     @property
     def counts(self) -> tuple[int, int]:
         """The node's requests that finished, and that were cut, during the last drain."""
-        finished, cut = self._count_endings() if self.active else self._counts_after
+        finished, cut = self._count_finished_and_cut() if self.active else self._counts_after
         return finished - self._counts_before[0], cut - self._counts_before[1]
 
     def begin(self, timeout: float | None = None, *, final: bool = False) -> None:
@@ -97,7 +97,7 @@ class Drain:
     def resume(self) -> bool:
         with self._lock:
             if self.active and not self.final:
-                self.active, self._counts_after = False, self._count_endings()
+                self.active, self._counts_after = False, self._count_finished_and_cut()
                 self.refuse_at = self._cut_at = math.inf
                 self._was_cut.clear()
                 self._availability.set("draining", False)
@@ -133,7 +133,7 @@ class Drain:
     def _run(self, refuse_at: float, cut_at: float) -> None:
         now, changed = self._bus.clock.monotonic(), not self.active or cut_at != self._cut_at
         if not self.active:
-            self.active, self._counts_before = True, self._count_endings()
+            self.active, self._counts_before = True, self._count_finished_and_cut()
         self.refuse_at, self._cut_at = refuse_at, cut_at
         if changed:
             deadline = None if cut_at == math.inf else max(cut_at - now, 0.0)
@@ -142,7 +142,7 @@ class Drain:
         self._availability.set("draining", True)
         self.tick()
 
-    def _count_endings(self) -> tuple[int, int]:
+    def _count_finished_and_cut(self) -> tuple[int, int]:
         ended = self._totals().ended
         cut = ended["timed_out", "drain_timeout"]
         return sum(n for (outcome, _), n in ended.items() if outcome != "rejected") - cut, cut

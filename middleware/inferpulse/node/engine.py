@@ -149,7 +149,7 @@ class EngineState:
         with self._lock:
             inactive = holds("engine_asleep") or holds("engine_dead")
             self._watch_steps(now, due=self.reports_steps and not inactive and self.has_work())
-            if self.under_pressure and self._fullest_cache() < KV_LOW_MARK:
+            if self.under_pressure and self._highest_kv_usage() < KV_LOW_MARK:
                 self.under_pressure = False
                 self._bus.publish(CachePressureCleared(self.kv_usage()), "engine")
             if (stages := [] if inactive else self._stages) != self.stages_now:
@@ -173,7 +173,7 @@ class EngineState:
             self._busy_since = None if load.running == 0 else now
             self._windows.add(now, steps, durations, load.running)
 
-    def _fullest_cache(self) -> float:
+    def _highest_kv_usage(self) -> float:
         if self.load().kv_usage is None:
             # With no readings, pressure that a preemption raised lasts while there is work.
             return 1.0 if self.has_work() else 0.0

@@ -1,4 +1,4 @@
-"""The node's capacity in the words of load balancers."""
+"""The node's capacity in load balancers' formats: ORCA and HAProxy's agent check."""
 
 import json
 

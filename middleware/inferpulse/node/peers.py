@@ -36,7 +36,7 @@ class Peers:
         return False
 
     def engines(self) -> list[PeerEngine]:
-        """Those that the others have to themselves."""
+        """The other workers' engines, unless all workers share one."""
         return []
 
     def totals(self) -> RequestTotals | None:
@@ -47,8 +47,8 @@ class Peers:
         """The others that are alive."""
         return []
 
-    def post_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
+    def publish_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
         """This worker's slots and queue."""
 
-    def post_open_requests(self, count: int, *, draining: bool) -> None:
+    def publish_open_requests(self, count: int, *, draining: bool) -> None:
         """The requests that this worker's app has not returned from."""

@@ -7,7 +7,7 @@ WINDOW_S = 10.0
 
 class RequestRates:
     def __init__(self, totals: dict[str, int]) -> None:
-        """`totals` are by outcome. What they hold already is the past, and not a burst."""
+        """`totals` are by outcome. They are the baseline, and add nothing to the rates."""
         self.requests_per_s = self.errors_per_s = 0.0
         self._totals = totals
 

@@ -11,7 +11,7 @@ RESTORE = (
 LOOKUP = (kv_cache.CacheLookupMiss, kv_cache.CacheLookupPartial, kv_cache.CacheLookupHit)
 
 
-def grade(
+def classify(
     kinds: tuple[type[CacheUse], ...],
     index: int | None,
     prompt_tokens: int | None,

@@ -30,7 +30,7 @@ class Phases:
     __slots__ = ("_engine_queue", "_open", "_preempted", "_resumes_in", "_spent", "listed")
 
     def __init__(self, *, sees_scheduling: bool = True, sees_resuming: bool = True) -> None:
-        """Where the end of a wait or a preemption is not reported, the phase's name claims less."""
+        """If scheduling or resuming is not reported, the phases are `wait` and `unknown`."""
         self.listed: list[Phase] = []
         self._open: dict[Index, Phase] = {}
         # Of the phases that have ended. Unlike `listed`, it leaves none out.

@@ -102,7 +102,7 @@ class Record:
     events: EventLog = field(default_factory=EventLog)
 
     stage: RequestStage = RequestStage.RECEIVED
-    # Who reports prefill and generation: whichever speaks first.
+    # Who reports prefill and generation: whichever reports first.
     reporter: Literal["wire", "engine"] | None = None
     first_token_at: float | None = None
     error_type: str | None = None

@@ -16,7 +16,7 @@ class Stage(Enum):
 
 
 # What engines call their endings, in our codes. `abort` and `error` are failures, not endings.
-ENDINGS: dict[str, tuple[FinishReason, StopCondition | None]] = {
+FINISH_REASONS: dict[str, tuple[FinishReason, StopCondition | None]] = {
     "stop": ("stop", None),
     "eos": ("stop", "end_of_sequence"),
     "end_of_sequence": ("stop", "end_of_sequence"),

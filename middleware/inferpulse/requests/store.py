@@ -13,13 +13,13 @@ from inferpulse.requests.phases import EventData, Phases
 from inferpulse.requests.record import Context, Record
 from inferpulse.requests.timeline import timeline_of
 from inferpulse.requests.transitions import ending, engine, http, publishing
-from inferpulse.requests.verdict import Verdict, judge_response
+from inferpulse.requests.verdict import Verdict, verdict_for_response
 
 # Each outcome has its own history, so a flood of refusals cannot push out the failures.
 HISTORY: dict[Outcome, int] = {**dict.fromkeys(OUTCOMES, 250), "completed": 1000}
 
 # A batch of hundreds of prompts is a large record, so fewer of those are kept.
-MEAN_WEIGHT = 64
+MEAN_ENTRIES_PER_RECORD = 64
 
 # A connector goes on sending after the response has ended.
 _KINDS_AFTER_OUTCOME = ("runtime_state_export_completed", "runtime_state_export_failed")
@@ -36,7 +36,9 @@ class _History(deque[Record]):
     def keep(self, record: Record) -> None:
         self.append(record)
         self._weight += _weight(record)
-        while len(self) > self._size or (self._weight > self._size * MEAN_WEIGHT and len(self) > 1):
+        while len(self) > self._size or (
+            self._weight > self._size * MEAN_ENTRIES_PER_RECORD and len(self) > 1
+        ):
             self._weight -= _weight(self.popleft())
 
 
@@ -139,7 +141,7 @@ class RequestStore:
                 self.apply(record, http.time_passed)
 
     def engine_has_work(self) -> bool:
-        """An engine that is driven by its stream rests while the client is not reading."""
+        """An engine that is driven by its stream pauses while the client is not reading."""
         with self._lock:
             records = (r for r in self._in_flight.values() if not r.http.client_blocked)
             if not self._context.engine.reports_requests:
@@ -167,7 +169,7 @@ class RequestStore:
             return timeline_of(record, self._bus.clock.monotonic(), with_events=with_events)
 
     def _end(self, record: Record, at: float, verdict: Verdict | None) -> None:
-        verdict = verdict or judge_response(record)
+        verdict = verdict or verdict_for_response(record)
         del self._in_flight[record.id]
         try:
             for notify in self._on_ending:

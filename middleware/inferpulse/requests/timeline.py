@@ -7,7 +7,7 @@ from inferpulse.requests.record import Record
 
 
 def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, Any]:
-    """Use `RequestStore.timeline`, which keeps the record still meanwhile."""
+    """Call it through `RequestStore.timeline`, which holds the lock."""
     sequences = record.engine.sequences.values()
     timeline: dict[str, Any] = {
         "id": record.id,

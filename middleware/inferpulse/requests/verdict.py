@@ -24,14 +24,14 @@ class Verdict(NamedTuple):
 CLIENT_LEFT = Verdict("cancelled", "client_disconnected")
 
 
-def judge_response(record: Record) -> Verdict:
+def verdict_for_response(record: Record) -> Verdict:
     """The outcome of a response that reached its end marker, an error or its last byte."""
     status, answer, engine = record.http.status_code or 0, record.answer, record.engine
     refused = status >= 400 or answer.error is not None
     if refused and engine.refusal is not None and record.stage is not RequestStage.EXECUTING:
         return Verdict("rejected", engine.refusal, "engine")
     if status >= 500:
-        return judge_failure(record, "exception" if record.error_type else "server_error")
+        return verdict_for_failure(record, "exception" if record.error_type else "server_error")
     if status >= 400:
         too_long = answer.context_exhausted
         reason = "context_length" if too_long else _REJECTIONS.get(status, "bad_request")
@@ -39,14 +39,14 @@ def judge_response(record: Record) -> Verdict:
     if status >= 300:
         return Verdict("rejected", "redirected")
     if answer.error is not None or engine.failure in ("engine_abort", "engine_error"):
-        return judge_failure(record, answer.error)
+        return verdict_for_failure(record, answer.error)
     if engine.failure is not None and engine.active:
-        return judge_failure(record, None)
+        return verdict_for_failure(record, None)
     reasons = (sequence.finish_reason for sequence in engine.sequences.values())
     return Verdict("completed", answer.finish_reason or next(filter(None, reasons), None))
 
 
-def judge_failure(record: Record, seen_on_wire: Reason | None) -> Verdict:
+def verdict_for_failure(record: Record, seen_on_wire: Reason | None) -> Verdict:
     """The engine knows the cause better than the wire, which only sees the effect."""
     if record.engine.failure is not None:
         return Verdict("failed", record.engine.failure, "engine")

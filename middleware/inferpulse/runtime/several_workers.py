@@ -4,13 +4,13 @@ from functools import partial
 
 from inferpulse.runtime.common import CommonParts
 from inferpulse.runtime.single_worker import NodeParts, build_local_parts
-from inferpulse.workers.export_share import own_share
+from inferpulse.workers.exported_series import worker_series
 from inferpulse.workers.membership import Membership
 from inferpulse.workers.node_api import MultiWorkerApi
 from inferpulse.workers.peer_server import PeerServer
 from inferpulse.workers.peers import TablePeers
 from inferpulse.workers.relay import EventSource
-from inferpulse.workers.report_source import own_report
+from inferpulse.workers.report_source import build_worker_report
 from inferpulse.workers.reports import Reports
 from inferpulse.workers.shutdown import WorkerShutdown
 from inferpulse.workers.sync import PeerSync
@@ -25,7 +25,7 @@ def build_several_workers(common: CommonParts, supervisor_pid: int, ordinal: int
     peers = TablePeers(bus, table, engine, membership.wake)
     local = build_local_parts(common, peers)
     node = local.node
-    reports = Reports(table, partial(own_report, local.view, local.metrics, hardware))
+    reports = Reports(table, partial(build_worker_report, local.view, local.metrics, hardware))
     common.request_metrics.inherit_labels(reports.inherited_duration_labels())
     sync = PeerSync(
         bus,
@@ -42,11 +42,11 @@ def build_several_workers(common: CommonParts, supervisor_pid: int, ordinal: int
     server = PeerServer(membership, sync, local.api, events, common.errors)
 
     membership.announce(bus.instance)
-    common.availability.on_own_change(peers.post_conditions)
+    common.availability.on_own_change(peers.publish_conditions)
     server.start()
     return local._replace(
         api=MultiWorkerApi(bus, local.api, node, membership, server, sync, reports),
-        exported_series=partial(own_share, local.metrics, hardware, engine),
+        exported_series=partial(worker_series, local.metrics, hardware, engine),
         output_tokens=reports.output_tokens,
         peer_server=server,
         worker_shutdown=WorkerShutdown(table, node.drain, supervisor_pid, membership.wake_all),

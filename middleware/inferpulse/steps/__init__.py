@@ -1,1 +1,1 @@
-"""What is kept of the engine's steps."""
+"""Aggregated statistics of engine steps."""

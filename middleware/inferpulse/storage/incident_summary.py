@@ -15,12 +15,12 @@ CAUSES = {
 _POOLS = {"device": "GPU memory", "kv_cache": "memory for the KV cache", "host": "host memory"}
 
 
-def leading_trigger(triggers: list[Event]) -> Event:
+def primary_trigger(triggers: list[Event]) -> Event:
     return min(triggers, key=lambda event: list(CAUSES).index(event.kind))
 
 
 def summarize(triggers: list[Event], requests: int) -> str:
-    lead, kinds = leading_trigger(triggers), {event.kind for event in triggers}
+    lead, kinds = primary_trigger(triggers), {event.kind for event in triggers}
     sentence = _describe(lead)
     if lead.kind != "fatal_native_failure" and "fatal_native_failure" in kinds:
         sentence += ", and the engine died"

@@ -1,4 +1,4 @@
-"""Keeps one record of each serious fault: what happened, and to whom.
+"""Keeps one record of each serious fault, with the requests that it affected.
 
 The file is written at once, since the process may be about to die, and again as more is learnt.
 """
@@ -21,7 +21,7 @@ from inferpulse.events.notices import Notices
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 from inferpulse.storage.incident_files import MAX_INCIDENTS, IncidentFolder, read_incident
-from inferpulse.storage.incident_summary import CAUSES, leading_trigger, summarize
+from inferpulse.storage.incident_summary import CAUSES, primary_trigger, summarize
 from inferpulse.storage.saved_files import FormatError
 from inferpulse.version import __version__
 
@@ -80,12 +80,12 @@ class Incidents:
         bus.consume(CAUSES.keys() - _STALLS.keys(), self._on_fault)
         bus.consume([*_STALLS, "node_accepting_requests"], self._on_status)
 
-    def report_earlier(self) -> None:
+    def load_previous(self) -> None:
         """List what earlier processes left, and warn of what no start-up has reported. Blocks."""
         try:
             folder = IncidentFolder(self._state_dir)
         except OSError:
-            return  # writing one would say why
+            return  # the error is reported if an incident has to be written
         unreported, unreported_entries = folder.take_unreported(), []
         for path in folder.files():
             try:
@@ -127,7 +127,7 @@ class Incidents:
                 )
                 writer.start()
                 self._writer = writer
-                # A daemon, so that a hung disk cannot hold up exit; this gives it its chance.
+                # A daemon, so that a hung disk cannot hold up exit; exit waits briefly for it.
                 atexit.register(writer.join, FLUSH_S)
 
     def flush(self, timeout: float = FLUSH_S) -> None:
@@ -185,7 +185,7 @@ class Incidents:
         content = {
             "id": incident.id,
             "time": triggers[0].time,
-            "cause": CAUSES[leading_trigger(triggers).kind],
+            "cause": CAUSES[primary_trigger(triggers).kind],
             "summary": summarize(triggers, incident.in_flight),
             "version": __version__,
             "instance": self._bus.instance,

@@ -21,7 +21,7 @@ from inferpulse.requests.store import RequestStore
 
 NAME = "journal"
 FILES = 8
-GATHER_S = 0.1
+BATCH_DELAY_S = 0.1
 RETRY_S = 1.0
 
 
@@ -54,7 +54,7 @@ class Journal:
             self._thread.join(timeout)
 
     def _keep_record(self, record: Record) -> None:
-        """Its timeline joins its outcome's line."""
+        """Kept so that its timeline can be written on its outcome event's line."""
         with self._ended_lock:
             self._ended[record.id] = record
             # A request has at least two events, so no more than this can be waiting.
@@ -65,7 +65,7 @@ class Journal:
         try:
             while True:
                 self._ready.wait()
-                closing = self._closing.wait(GATHER_S)
+                closing = self._closing.wait(BATCH_DELAY_S)
                 self._ready.clear()
                 closing |= self._closing.is_set()
                 while events := self._subscription.take():
@@ -149,14 +149,14 @@ class _Files:
                 return self._descriptor
             self.close()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._make_room()
+        self._delete_oldest()
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         name = f"events-v{SCHEMA_VERSION}-{stamp}-{self._instance}-{next(self._numbers):06}.jsonl"
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         self._descriptor, self._size = os.open(self._folder / name, flags, 0o600), 0
         return self._descriptor
 
-    def _make_room(self) -> None:
+    def _delete_oldest(self) -> None:
         """Delete the oldest journal files, ours or an earlier run's, until one more fits."""
         found = []
         for path in self._folder.glob("events-v*.jsonl"):

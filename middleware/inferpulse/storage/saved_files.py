@@ -1,4 +1,4 @@
-"""Opening our files as people pass them around: gzipped, with a BOM, or saved again as UTF-16."""
+"""Opens journals and incidents, also if gzipped, with a BOM, or saved again as UTF-16."""
 
 import codecs
 import gzip

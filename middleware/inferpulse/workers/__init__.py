@@ -1,1 +1,1 @@
-"""Makes one node of a server's worker processes, with no process in the middle."""
+"""Makes a server's worker processes act as one node, with no coordinator process."""

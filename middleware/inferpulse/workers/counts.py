@@ -14,7 +14,7 @@ Counts = dict[str, Any]
 _SEPARATOR = "\n"
 
 
-def adds_up(series: Series) -> bool:
+def is_additive(series: Series) -> bool:
     """Whether each worker counts its own part of it."""
     return series.metric.kind in ("counter", "histogram") and not is_about_hardware(series.metric)
 

@@ -11,7 +11,7 @@ from inferpulse.events.catalogue import find_kind
 from inferpulse.events.event import Event
 from inferpulse.events.feed import Feed, FeedOptions
 from inferpulse.workers import rpc
-from inferpulse.workers.membership import HEARTBEAT_S, Membership, is_quiet
+from inferpulse.workers.membership import HEARTBEAT_S, Membership, is_unresponsive
 from inferpulse.workers.peer_server import PeerServer
 from inferpulse.workers.relay import Batch
 
@@ -38,7 +38,7 @@ class MultiWorkerFeed(Feed):
         self._position: dict[str, int] = {}
         self._relays: dict[str, asyncio.Task[None]] = {}
         self._departed: list[str] = []
-        # While opening: the past, from each worker that has answered.
+        # While opening: the replayed events from each worker that has answered.
         self._replayed: list[list[Event]] | None = []
         self._watcher: asyncio.Task[None] | None = None
 
@@ -57,9 +57,11 @@ class MultiWorkerFeed(Feed):
         self._position = {
             name: row.seq if from_now else resumed.get(name, 0) for name, row in rows.items()
         }
-        quiet = {name for name, row in rows.items() if is_quiet(row)}
-        if begun := [first for name, first in self._start_relays().items() if name not in quiet]:
-            await asyncio.wait(begun, timeout=rpc.TIMEOUT_S)
+        quiet = {name for name, row in rows.items() if is_unresponsive(row)}
+        if first_batch_in := [
+            first for name, first in self._start_relays().items() if name not in quiet
+        ]:
+            await asyncio.wait(first_batch_in, timeout=rpc.TIMEOUT_S)
         self._watcher = asyncio.create_task(self._watch())
         replayed, self._replayed = self._replayed or [], None
         return list(heapq.merge(*replayed, key=attrgetter("time")))
@@ -93,30 +95,34 @@ class MultiWorkerFeed(Feed):
         joined = {row.instance_id: n for n, row in self._membership.table.taken().items()}
         for name in [n for n, task in self._relays.items() if task.done() and n not in joined]:
             del self._relays[name]
-        begun = {}
+        first_batch_in = {}
         for name in joined.keys() - self._relays.keys():
-            begun[name] = asyncio.get_running_loop().create_future()
-            self._relays[name] = asyncio.create_task(self._relay(name, joined[name], begun[name]))
-        return begun
+            first_batch_in[name] = asyncio.get_running_loop().create_future()
+            self._relays[name] = asyncio.create_task(
+                self._relay(name, joined[name], first_batch_in[name])
+            )
+        return first_batch_in
 
-    async def _relay(self, instance: str, number: int, begun: asyncio.Future[None]) -> None:
+    async def _relay(
+        self, instance: str, number: int, first_batch_in: asyncio.Future[None]
+    ) -> None:
         table = self._membership.table
         row, after = table.used()[number], self._position.setdefault(instance, 0)
         follow = rpc.Follow(instance, after, self._options.only, row is table.own)
-        whole = False
-        while not whole and row.pid and row.instance_id == instance:
-            with suppress(*rpc.NO_ANSWER):
+        complete = False
+        while not complete and row.pid and row.instance_id == instance:
+            with suppress(*rpc.PEER_ERRORS):
                 async with rpc.connect(table.socket_of(number), follow) as connection:
-                    while not whole:
+                    while not complete:
                         batch: Batch = await connection.receive(Batch)
-                        self._take(batch, is_first=not begun.done())
+                        self._take(batch, is_first=not first_batch_in.done())
                         follow.after = batch.events[-1].seq if batch.events else follow.after
-                        whole = batch.last
-                        if not begun.done():
-                            begun.set_result(None)
-            if not whole:
+                        complete = batch.last
+                        if not first_batch_in.done():
+                            first_batch_in.set_result(None)
+            if not complete:
                 await asyncio.sleep(HEARTBEAT_S)
-        if not whole:
+        if not complete:
             self._gaps.append("worker_gone")
         self._departed.append(instance)
         self._wake()

@@ -20,11 +20,11 @@ from inferpulse.workers.table import WorkerTable
 
 HEARTBEAT_S = 0.25
 # A worker that has been quiet for this long is not waited for.
-QUIET_S = 1.5
+UNRESPONSIVE_AFTER_S = 1.5
 
 
-def is_quiet(row: WorkerRow) -> bool:
-    return bool(time.monotonic() - row.heard_at > QUIET_S)
+def is_unresponsive(row: WorkerRow) -> bool:
+    return bool(time.monotonic() - row.heartbeat_at > UNRESPONSIVE_AFTER_S)
 
 
 class Membership:
@@ -51,7 +51,7 @@ class Membership:
     def announce(self, instance: str) -> None:
         own = self.table.own
         own.instance = int(instance, 16)
-        own.heard_at = own.loop_ran_at = time.monotonic()
+        own.heartbeat_at = own.loop_ran_at = time.monotonic()
         own.pid = os.getpid()
 
     def close(self) -> None:
@@ -66,15 +66,19 @@ class Membership:
     def wake_all(self) -> None:
         self.wake([self.table.own, *self.table.others()])
 
-    async def ask_others(self, question: rpc.Question, shape: Any) -> tuple[list[Any], int]:
+    async def query_peers(
+        self, request: rpc.RpcRequest, response_type: Any
+    ) -> tuple[list[Any], int]:
         """The answers, and the number of workers that gave none in time."""
         table = self.table
         others = {number: row for number, row in table.taken().items() if row is not table.own}
         answers = []
 
         async def ask(number: int) -> None:
-            with suppress(*rpc.NO_ANSWER):
-                answers.append(await rpc.ask(table.socket_of(number), question, shape))
+            with suppress(*rpc.PEER_ERRORS):
+                answers.append(await rpc.ask(table.socket_of(number), request, response_type))
 
-        await asyncio.gather(*(ask(number) for number, row in others.items() if not is_quiet(row)))
+        await asyncio.gather(
+            *(ask(number) for number, row in others.items() if not is_unresponsive(row))
+        )
         return answers, len(others) - len(answers)

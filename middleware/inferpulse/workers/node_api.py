@@ -13,7 +13,7 @@ from inferpulse.export.node_api import NodeApi, Timeline
 from inferpulse.node.controller import Node
 from inferpulse.requests.search import Search, SearchResult
 from inferpulse.workers import rpc
-from inferpulse.workers.counts import adds_up, series_from
+from inferpulse.workers.counts import is_additive, series_from
 from inferpulse.workers.feed import MultiWorkerFeed
 from inferpulse.workers.membership import Membership
 from inferpulse.workers.peer_server import PeerServer
@@ -72,7 +72,7 @@ class MultiWorkerApi(NodeApi):
         ]
         by_metric = {one.metric: one for one in exact}
         return [
-            by_metric.get(own.metric) or (series_from(totals, own) if adds_up(own) else own)
+            by_metric.get(own.metric) or (series_from(totals, own) if is_additive(own) else own)
             for own in await self._own.series()
         ]
 
@@ -80,12 +80,12 @@ class MultiWorkerApi(NodeApi):
         own, _ = await self._own.find(any_id)
         if own is not None and own["id"] == any_id:
             return own, 0
-        theirs, silent = await self._membership.ask_others(rpc.Find(any_id), Timeline | None)
+        theirs, silent = await self._membership.query_peers(rpc.Find(any_id), Timeline | None)
         found = [timeline for timeline in (own, *theirs) if timeline is not None]
         return max(found, key=lambda t: (t["id"] == any_id, t["received_at"]), default=None), silent
 
     async def search(self, search: Search) -> SearchResult:
-        theirs, silent = await self._membership.ask_others(rpc.List(search), SearchResult)
+        theirs, silent = await self._membership.query_peers(rpc.List(search), SearchResult)
         parts: list[SearchResult] = [await self._own.search(search), *theirs]
         timelines = heapq.nlargest(
             search.limit,
@@ -111,7 +111,7 @@ class MultiWorkerApi(NodeApi):
         return resumed
 
     async def _share_drain(self) -> None:
-        self._sync.post_drain()
+        self._sync.publish_drain()
         await self._server.sync()
 
     def _cache_counts(self) -> dict[str, int | None]:

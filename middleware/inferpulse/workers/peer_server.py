@@ -36,7 +36,7 @@ class PeerServer:
         self._events = events
         self._errors = errors
         self._stopping = asyncio.Event()
-        self._answering: set[asyncio.Task[Any]] = set()
+        self._handlers: set[asyncio.Task[Any]] = set()
         self._thread = threading.Thread(target=self._run, name="inferpulse-workers", daemon=True)
 
     def start(self) -> None:
@@ -74,7 +74,9 @@ class PeerServer:
             self._membership.close()
 
     async def _serve(self) -> None:
-        server = await asyncio.start_unix_server(self._answer, sock=self._membership.listener)
+        server = await asyncio.start_unix_server(
+            self._handle_connection, sock=self._membership.listener
+        )
         beats = 0
         while not self._stopping.is_set():
             with suppress(TimeoutError):
@@ -83,15 +85,15 @@ class PeerServer:
             self._update(with_reports=beats % HEARTBEATS_PER_REPORT == 0 or self._stopping.is_set())
         server.close()
         self._events.close()
-        if self._answering:
-            await asyncio.wait(self._answering, timeout=rpc.TIMEOUT_S / 2)
+        if self._handlers:
+            await asyncio.wait(self._handlers, timeout=rpc.TIMEOUT_S / 2)
         unfinished = asyncio.all_tasks() - {asyncio.current_task()}
         for task in unfinished:
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
 
     async def _sync(self) -> None:
-        await self._membership.ask_others(rpc.Sync(), None)
+        await self._membership.query_peers(rpc.Sync(), None)
         self._update(with_reports=True)
 
     def _update(self, *, with_reports: bool) -> None:
@@ -102,13 +104,15 @@ class PeerServer:
         except Exception as error:
             self._errors.note("workers", error)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         connection, task = rpc.PeerConnection(reader, writer), asyncio.current_task()
         if task is not None:
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+            self._handlers.add(task)
+            task.add_done_callback(self._handlers.discard)
         try:
-            match await connection.receive(rpc.Question):
+            match await connection.receive(rpc.RpcRequest):
                 case rpc.Sync():
                     self._update(with_reports=True)
                     await connection.send(None)

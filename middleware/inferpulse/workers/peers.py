@@ -12,7 +12,7 @@ from inferpulse.events.event import Event
 from inferpulse.events.state import RequestTotals
 from inferpulse.node.engine import EngineState, Load
 from inferpulse.node.peers import PeerEngine, Peers, Worker
-from inferpulse.workers.row import UNKNOWN, WorkerRow, add_up
+from inferpulse.workers.row import UNKNOWN, WorkerRow, sum_totals
 from inferpulse.workers.table import WorkerTable
 
 
@@ -53,7 +53,7 @@ class TablePeers(Peers):
         ]
 
     def totals(self) -> RequestTotals:
-        return add_up(self._table.used())
+        return sum_totals(self._table.used())
 
     def workers(self) -> list[Worker]:
         table, now = self._table, time.monotonic()
@@ -63,7 +63,7 @@ class TablePeers(Peers):
             if row is not table.own
         ]
 
-    def post_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
+    def publish_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
         own = self._table.own
         held_before, first_before = own.active + own.queued, own.waiting_since
         own.waiting_since = waiting_since or 0
@@ -72,18 +72,18 @@ class TablePeers(Peers):
         if active + queued < held_before or 0 < first_before != own.waiting_since:
             self._wake([row for row in self._table.used() if row.queued and row is not own])
 
-    def post_open_requests(self, count: int, *, draining: bool) -> None:
+    def publish_open_requests(self, count: int, *, draining: bool) -> None:
         self._table.own.open = count
         if draining and not count:
             self._wake(self._table.others())
 
-    def post_conditions(self, conditions: Collection[Condition]) -> None:
+    def publish_conditions(self, conditions: Collection[Condition]) -> None:
         own, before = self._table.own, self._table.own.conditions
         own.set_conditions(conditions)
         if own.conditions != before:
             self._wake(self._table.others())
 
-    def post_engine(self) -> None:
+    def publish_engine_load(self) -> None:
         engine, own = self._engine, self._table.own
         values = *engine.load(), engine.facts.batch_slots, engine.facts.kv_capacity_tokens
         own.running, own.waiting, own.kv_usage, own.batch_slots, own.kv_capacity_tokens = (
@@ -94,7 +94,7 @@ class TablePeers(Peers):
         self._table.own.received += 1
 
     def _count_outcome(self, event: Event) -> None:
-        self._table.own.count_ending(OUTCOME_KINDS[event.kind], event.data["reason"])
+        self._table.own.count_outcome(OUTCOME_KINDS[event.kind], event.data["reason"])
 
 
 def _known(value: Any) -> Any:

@@ -16,7 +16,7 @@ def process_key(pid: int) -> str:
     return f"{pid}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:8]}"
 
 
-def young_children(pid: int, max_age_s: float) -> set[int]:
+def recent_children(pid: int, max_age_s: float) -> set[int]:
     """Those that still run. Empty where the system does not say."""
     try:
         children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())

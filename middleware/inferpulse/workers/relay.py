@@ -13,15 +13,15 @@ from inferpulse.events.subscription import Subscription
 from inferpulse.node.engine import EngineState
 from inferpulse.workers.rpc import Follow, PeerConnection
 
-_ABOUT_THE_NODE = ("degraded_operation_entered", "degraded_operation_exited")
+_NODE_WIDE_KINDS = ("degraded_operation_entered", "degraded_operation_exited")
 # Each worker's event names its own requests, so none is a duplicate.
-_ABOUT_THE_WORKER = ("out_of_memory_condition",)
+_PER_WORKER_KINDS = ("out_of_memory_condition",)
 
 
 class Batch(msgspec.Struct):
     events: list[Event]
     lost: int = 0
-    # In the first, which holds what was kept: older ones than these were wanted.
+    # First batch only: some requested events were too old to replay.
     expired: bool = False
     # The worker stops cleanly, and nothing is missing.
     last: bool = False
@@ -44,7 +44,7 @@ class EventSource:
             return
 
         def wanted(event: Event) -> bool:
-            if event.kind == "node_stopped":  # a stream ends with its host, whoever reports
+            if event.kind == "node_stopped":  # sent only by the worker that serves the stream
                 return follow.is_host and follow.only.accepts(event)
             return follow.only.accepts(event) and (
                 self._is_reporter() or not self._is_duplicate(event)
@@ -76,7 +76,7 @@ class EventSource:
 
     def _is_duplicate(self, event: Event) -> bool:
         """Every worker publishes it for its own subscribers, and a reader wants it once."""
-        if event.request_id is not None or event.kind in _ABOUT_THE_WORKER:
+        if event.request_id is not None or event.kind in _PER_WORKER_KINDS:
             return False
         from_one_engine = self._engine.shared and event.source == "engine"
-        return from_one_engine or event.family == "node" or event.kind in _ABOUT_THE_NODE
+        return from_one_engine or event.family == "node" or event.kind in _NODE_WIDE_KINDS

@@ -3,18 +3,18 @@
 from inferpulse.devices.hardware import Hardware
 from inferpulse.export.metrics.collector import MetricsCollector
 from inferpulse.export.state_view import StateView
-from inferpulse.workers.counts import adds_up, counts_of
+from inferpulse.workers.counts import counts_of, is_additive
 from inferpulse.workers.reports import Report
 
 _CACHE_READINGS = ("usage_ratio", "under_pressure")
 
 
-def own_report(view: StateView, metrics: MetricsCollector, hardware: Hardware) -> Report:
+def build_worker_report(view: StateView, metrics: MetricsCollector, hardware: Hardware) -> Report:
     state = view.snapshot()
     node, instance, events = state["node"], state["instance"], state["events"]
     subscribers = events.pop("subscribers")
     counts = {
-        "series": {s.metric.name: counts_of(s) for s in metrics.collect() if adds_up(s)},
+        "series": {s.metric.name: counts_of(s) for s in metrics.collect() if is_additive(s)},
         "cache": {name: n for name, n in state["cache"].items() if name not in _CACHE_READINGS},
         "events": events,
         "output": metrics.output_tokens()._asdict(),

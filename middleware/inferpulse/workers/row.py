@@ -18,19 +18,21 @@ _REASONS: dict[Outcome, tuple[str, ...]] = {
     "timed_out": get_args(codes.TimeoutReason),
     "rejected": get_args(codes.RejectReason),
 }
-_ENDINGS = [(outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")]
-_ENDING_CELLS = {ending: cell for cell, ending in enumerate(_ENDINGS)}
+_OUTCOME_REASONS = [
+    (outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")
+]
+_OUTCOME_INDEXES = {ending: cell for cell, ending in enumerate(_OUTCOME_REASONS)}
 UNKNOWN = -1
 
 
-class Leaving(IntEnum):
-    NO = 0
+class ShutdownState(IntEnum):
+    RUNNING = 0
     SIGNALLED = 1
     # This worker stops, and the node goes on.
     RETIRING = 2
 
 
-class Death(NamedTuple):
+class WorkerDeath(NamedTuple):
     pid: int
     lost_requests: int
 
@@ -40,14 +42,14 @@ class WorkerRow(ctypes.Structure):
     a clock that all processes share."""
 
     pid: int
-    leaving: int
+    shutdown_state: int
     _fields_ = (
         # The holder. `pid` is written last, and is 0 in a free row.
         ("pid", ctypes.c_int64),
         ("instance", ctypes.c_int64),
-        ("heard_at", ctypes.c_double),
+        ("heartbeat_at", ctypes.c_double),
         ("loop_ran_at", ctypes.c_double),
-        ("leaving", ctypes.c_int64),
+        ("shutdown_state", ctypes.c_int64),
         ("reporting_since", ctypes.c_double),
         ("seq", ctypes.c_int64),
         ("conditions", ctypes.c_int64),
@@ -70,7 +72,7 @@ class WorkerRow(ctypes.Structure):
         ("refuse_at", ctypes.c_double),
         ("cut_at", ctypes.c_double),
         ("received", ctypes.c_int64),
-        ("ended", ctypes.c_int64 * len(_ENDINGS)),
+        ("ended", ctypes.c_int64 * len(_OUTCOME_REASONS)),
     )
 
     @property
@@ -84,8 +86,8 @@ class WorkerRow(ctypes.Structure):
         )  # first, so that a request that ends meanwhile is not counted as in flight
         return int(self.received - ended)
 
-    def count_ending(self, outcome: Outcome, reason: str | None, requests: int = 1) -> None:
-        cell = _ENDING_CELLS.get((outcome, reason or "none"), _ENDING_CELLS[outcome, "none"])
+    def count_outcome(self, outcome: Outcome, reason: str | None, requests: int = 1) -> None:
+        cell = _OUTCOME_INDEXES.get((outcome, reason or "none"), _OUTCOME_INDEXES[outcome, "none"])
         self.ended[cell] += requests
 
     def set_conditions(self, conditions: Iterable[Condition]) -> None:
@@ -97,11 +99,14 @@ class WorkerRow(ctypes.Structure):
         bits = self.conditions
         return {name for n, name in enumerate(FAULT_CONDITIONS) if bits >> n & 1}
 
-    def release(self) -> list[Death]:
+    def release(self) -> list[WorkerDeath]:
         """The caller holds the row's lock. Returns a death if its holder did not stop cleanly."""
-        death, expected = Death(self.pid, self.in_flight), self.leaving != Leaving.NO
-        self.count_ending("failed", "worker_died", death.lost_requests)
-        self.pid = self.leaving = self.seq = self.conditions = 0
+        death, expected = (
+            WorkerDeath(self.pid, self.in_flight),
+            self.shutdown_state != ShutdownState.RUNNING,
+        )
+        self.count_outcome("failed", "worker_died", death.lost_requests)
+        self.pid = self.shutdown_state = self.seq = self.conditions = 0
         self.open = self.active = self.queued = 0
         self.reporting_since = self.waiting_since = 0.0
         self.running = self.waiting = self.kv_usage = UNKNOWN
@@ -111,12 +116,14 @@ class WorkerRow(ctypes.Structure):
 
 # Workers from before and after an upgrade must not read each other's rows.
 LAYOUT = zlib.crc32(
-    repr(([field[0] for field in WorkerRow._fields_], _ENDINGS, FAULT_CONDITIONS)).encode()
+    repr(([field[0] for field in WorkerRow._fields_], _OUTCOME_REASONS, FAULT_CONDITIONS)).encode()
 )
 
 
-def add_up(rows: list[WorkerRow]) -> RequestTotals:
+def sum_totals(rows: list[WorkerRow]) -> RequestTotals:
     """Endings are read first, so that never more have ended than were received."""
     columns = zip(*(row.ended[:] for row in rows), strict=True)
-    ended = Counter({key: n for key, n in zip(_ENDINGS, map(sum, columns), strict=True) if n})
+    ended = Counter(
+        {key: n for key, n in zip(_OUTCOME_REASONS, map(sum, columns), strict=True) if n}
+    )
     return RequestTotals(sum(row.received for row in rows), ended)

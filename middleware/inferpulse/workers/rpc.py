@@ -1,4 +1,4 @@
-"""Questions between workers: JSON messages, each after its length, on a Unix socket."""
+"""RPC between workers: JSON messages, each after its length, on a Unix socket."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ from inferpulse.requests.search import Search
 
 TIMEOUT_S = 1.0
 # What a worker's death or silence looks like from the other end.
-NO_ANSWER = (OSError, EOFError, TimeoutError)
+PEER_ERRORS = (OSError, EOFError, TimeoutError)
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Follow(msgspec.Struct, tag=True):
     is_host: bool
 
 
-Question = Sync | Find | List | Follow
+RpcRequest = Sync | Find | List | Follow
 
 
 class PeerConnection:
@@ -53,9 +53,9 @@ class PeerConnection:
         self._writer.write(len(content).to_bytes(4) + content)
         await self._writer.drain()
 
-    async def receive(self, shape: type[T] | Any) -> T:
+    async def receive(self, response_type: type[T] | Any) -> T:
         size = int.from_bytes(await self._reader.readexactly(4))
-        return msgspec.json.decode(await self._reader.readexactly(size), type=shape)
+        return msgspec.json.decode(await self._reader.readexactly(size), type=response_type)
 
     async def closed_by_peer(self) -> None:
         with suppress(OSError):
@@ -66,19 +66,19 @@ class PeerConnection:
 
 
 @asynccontextmanager
-async def connect(path: str, question: Question) -> AsyncIterator[PeerConnection]:
+async def connect(path: str, request: RpcRequest) -> AsyncIterator[PeerConnection]:
     connection = PeerConnection(*await asyncio.open_unix_connection(path))
     try:
-        await connection.send(question)
+        await connection.send(request)
         yield connection
     finally:
         connection.close()
 
 
-async def ask(path: str, question: Question, shape: type[T] | Any) -> T:
-    """Raises one of `NO_ANSWER`."""
-    async with asyncio.timeout(TIMEOUT_S), connect(path, question) as connection:
-        return await connection.receive(shape)
+async def ask(path: str, request: RpcRequest, response_type: type[T] | Any) -> T:
+    """Raises one of `PEER_ERRORS`."""
+    async with asyncio.timeout(TIMEOUT_S), connect(path, request) as connection:
+        return await connection.receive(response_type)
 
 
 def wake(path: str) -> None:

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable
 
 from inferpulse.node.drain import Drain
-from inferpulse.workers.processes import young_children
-from inferpulse.workers.row import Leaving
+from inferpulse.workers.processes import recent_children
+from inferpulse.workers.row import ShutdownState
 from inferpulse.workers.table import WorkerTable
 
 # A supervisor that stops signals all its workers within this time.
-SIGNALS_APART_S = 0.25
+SIGNAL_SPREAD_S = 0.25
 # For a worker whose loop is blocked to show whether it was signalled.
-UNDECIDED_S = 1.0
+DECISION_TIMEOUT_S = 1.0
 # gunicorn starts the new workers of a reload just before it signals the old ones.
 SUCCESSOR_AGE_S = 2.0
 POLL_S = 0.02
@@ -35,34 +35,34 @@ class WorkerShutdown:
 
     def note_signal(self) -> None:
         """Safe in a signal handler, and needed there: it must come before the next heartbeat."""
-        if self._table.own.leaving == Leaving.NO:
-            self._table.own.leaving = Leaving.SIGNALLED
+        if self._table.own.shutdown_state == ShutdownState.RUNNING:
+            self._table.own.shutdown_state = ShutdownState.SIGNALLED
 
-    def leave_unsignalled(self) -> None:
-        """As after a worker's last allowed request."""
+    def stop_without_signal(self) -> None:
+        """The worker is stopping with no SIGTERM, as when it reaches its request limit."""
         if not self._drain.stopping:
             self._announce_retiring()
-            if not self._all_are_leaving():
+            if not self._all_are_stopping():
                 self._drain.retire(None)
 
     async def drain_or_retire(self, timeout: float) -> bool:
         """After SIGTERM. Returns true once the node has drained, or false if it goes on."""
         signalled_at = time.monotonic()
 
-        def another_stays() -> bool:
-            since = signalled_at + SIGNALS_APART_S
-            return any(s.loop_ran_at > since and not s.leaving for s in self._table.others())
+        def peer_keeps_serving() -> bool:
+            since = signalled_at + SIGNAL_SPREAD_S
+            return any(s.loop_ran_at > since and not s.shutdown_state for s in self._table.others())
 
-        goes_on = await self._successors_are_starting()
-        while not (goes_on or self._all_are_leaving()):
-            if time.monotonic() > signalled_at + UNDECIDED_S:
+        node_continues = await self._successors_are_starting()
+        while not (node_continues or self._all_are_stopping()):
+            if time.monotonic() > signalled_at + DECISION_TIMEOUT_S:
                 break
             await asyncio.sleep(POLL_S)
-            goes_on = another_stays()
-        if not goes_on:
+            node_continues = peer_keeps_serving()
+        if not node_continues:
             self._drain.begin(timeout, final=True)
             drained = asyncio.create_task(self._drain.wait())
-            while not (drained.done() or another_stays()):
+            while not (drained.done() or peer_keeps_serving()):
                 await asyncio.wait([drained], timeout=POLL_S)
             if not drained.cancel():
                 return True
@@ -75,17 +75,17 @@ class WorkerShutdown:
             joined = {row.pid for row in self._table.taken().values()}
             # What started before we joined is a sibling, or a helper of the supervisor's.
             age = min(SUCCESSOR_AGE_S, time.monotonic() - self._joined_at)
-            return young_children(self._supervisor, age) - joined
+            return recent_children(self._supervisor, age) - joined
 
         if not await asyncio.to_thread(not_joined):
             return False
         # A replacement for a worker that died looks the same, until this signal ends it.
-        await asyncio.sleep(SIGNALS_APART_S)
+        await asyncio.sleep(SIGNAL_SPREAD_S)
         return bool(await asyncio.to_thread(not_joined))
 
-    def _all_are_leaving(self) -> bool:
-        return all(row.leaving for row in self._table.others())
+    def _all_are_stopping(self) -> bool:
+        return all(row.shutdown_state for row in self._table.others())
 
     def _announce_retiring(self) -> None:
-        self._table.own.leaving = Leaving.RETIRING
+        self._table.own.shutdown_state = ShutdownState.RETIRING
         self._wake_all()

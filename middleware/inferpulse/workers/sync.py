@@ -12,7 +12,7 @@ from inferpulse.node.fault_conditions import FaultConditions
 from inferpulse.storage.incidents import Incidents
 from inferpulse.workers.peers import TablePeers
 from inferpulse.workers.reports import Report, Reports
-from inferpulse.workers.row import Death, Leaving, WorkerRow
+from inferpulse.workers.row import ShutdownState, WorkerDeath, WorkerRow
 from inferpulse.workers.table import WorkerTable
 
 DEATH_WARNING_S = 60.0
@@ -52,15 +52,15 @@ class PeerSync:
 
     def follow_table(self) -> None:
         table, node = self._table, self._node
-        table.own.heard_at = time.monotonic()
+        table.own.heartbeat_at = time.monotonic()
         self._report_deaths(table.release_dead_workers())
         others = table.others()
         self._choose_reporter(others)
         table.own.seq = self._bus.seq
-        self._peers.post_engine()
+        self._peers.publish_engine_load()
         self._follow_drain()
         # One that retires takes no requests, and its checks fail as its app shuts down.
-        staying = [row for row in others if row.leaving != Leaving.RETIRING]
+        staying = [row for row in others if row.shutdown_state != ShutdownState.RETIRING]
         node.availability.set_peer_conditions({c for row in staying for c in row.held_conditions()})
         node.recheck()
         for device in self._hardware.set_reporting(self.is_reporter):
@@ -81,7 +81,7 @@ class PeerSync:
         shared = next((report for report in reports.current()[1:] if report.devices), Report())
         self._hardware.mirror(shared.devices, shared.energy_per_token)
 
-    def post_drain(self) -> None:
+    def publish_drain(self) -> None:
         """Make this worker's drain, or its having resumed, the whole node's."""
         own = self._table.own
         with self._drain_lock:
@@ -95,7 +95,7 @@ class PeerSync:
                 self._drain_changed_at = newest.drain_changed_at
                 self._node.drain.follow(newest.refuse_at, newest.cut_at)
 
-    def _report_deaths(self, deaths: list[Death]) -> None:
+    def _report_deaths(self, deaths: list[WorkerDeath]) -> None:
         notices, now = self._notices, time.monotonic()
         if now - self._death_warned_at > DEATH_WARNING_S:
             notices.clear("worker_died", "node")
@@ -109,7 +109,7 @@ class PeerSync:
         """The newest claim wins, so that a worker which comes back from a hang gives way."""
         own = self._table.own
         rows = [row for row in self._table.used() if row is own or row in others]
-        eligible = [row for row in rows if row.leaving != Leaving.RETIRING] or rows
+        eligible = [row for row in rows if row.shutdown_state != ShutdownState.RETIRING] or rows
         if max(eligible, key=lambda row: row.reporting_since) is not own:
             own.reporting_since = 0.0
         elif not own.reporting_since:

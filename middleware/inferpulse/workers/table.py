@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from threading import RLock
 
-from inferpulse.workers.row import Death, WorkerRow
+from inferpulse.workers.row import WorkerDeath, WorkerRow
 
 MAX_WORKERS = 128
 # With no heartbeat for this long, a whole process is frozen: stopped, or stuck with the GIL.
@@ -46,7 +46,7 @@ class WorkerTable:
         self.own.first_taken_at = self.own.first_taken_at or time.monotonic()
         self._used = self.number + 1
         # The row's last holder may have died with nobody left to notice.
-        self._deaths: list[Death] = self.own.release()
+        self._deaths: list[WorkerDeath] = self.own.release()
 
     def used(self) -> list[WorkerRow]:
         """Every row that has had a worker, by number."""
@@ -60,15 +60,16 @@ class WorkerTable:
     def is_hung(self, row: WorkerRow, now: float) -> bool:
         # An app may compute on its event loop, so that gets as long as an engine does.
         return row is not self.own and bool(
-            now - row.heard_at > self._frozen_after or now - row.loop_ran_at > self._stall_timeout
+            now - row.heartbeat_at > self._frozen_after
+            or now - row.loop_ran_at > self._stall_timeout
         )
 
     def others(self) -> list[WorkerRow]:
-        """Those that count: taken, and not hung."""
+        """The rows of the other workers that are alive and not hung."""
         now, own = time.monotonic(), self.own
         return [s for s in self.used() if s.pid and s is not own and not self.is_hung(s, now)]
 
-    def release_dead_workers(self) -> list[Death]:
+    def release_dead_workers(self) -> list[WorkerDeath]:
         deaths, self._deaths = self._deaths, []
         for number, row in self.taken().items():
             if row is not self.own and self._lock_row(number):

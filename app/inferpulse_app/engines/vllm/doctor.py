@@ -3,12 +3,12 @@
 import os
 from importlib import metadata, util
 
-from inferpulse_app.diagnosis.child import ProbeFailed, run_probe
 from inferpulse_app.diagnosis.finding import Finding
-from inferpulse_app.exits import say
+from inferpulse_app.diagnosis.probe_process import ProbeFailed, run_probe
+from inferpulse_app.exits import print_error
 
 IMPORT_TIMEOUT_S = 120.0
-_DEPTHS = {
+_HOOK_LEVELS = {
     "scheduler": "the API server and scheduler hooks fit this vLLM",
     "api": "only the API server hooks fit this vLLM",
     None: "no hooks fit this vLLM, so events would come from the wire only",
@@ -35,7 +35,7 @@ def check_installation() -> list[Finding]:
 async def try_hooks() -> list[Finding]:
     if not _has_vllm():
         return []
-    say("No node is running, so vLLM is loaded to try the hooks. That takes a while.")
+    print_error("No node is running, so vLLM is loaded to try the hooks. That takes a while.")
     try:
         found = await run_probe("inferpulse_app.engines.vllm.hook_probe", IMPORT_TIMEOUT_S)
     except TimeoutError:
@@ -44,6 +44,6 @@ async def try_hooks() -> list[Finding]:
     except ProbeFailed as error:
         return [Finding("hooks", "fail", f"they could not be tried on vLLM: {error}")]
     if not found["missing"]:
-        return [Finding("hooks", "ok", _DEPTHS[found["hooks"]])]
-    detail = f"{_DEPTHS[found['hooks']]}; missing or changed: {', '.join(found['missing'])}"
+        return [Finding("hooks", "ok", _HOOK_LEVELS[found["hooks"]])]
+    detail = f"{_HOOK_LEVELS[found['hooks']]}; missing or changed: {', '.join(found['missing'])}"
     return [Finding("hooks", "warn", detail)]

@@ -11,10 +11,10 @@ from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
-from inferpulse.engines.vllm.sequences import Sequences
+from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
 from inferpulse.events.internal_errors import InternalErrors
-from inferpulse_app.diagnosis.child import answer_with
+from inferpulse_app.diagnosis.probe_process import run_as_probe
 
 
 def try_hooks() -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _try_api_server(patcher: Patcher) -> bool:
     engine: Any = None  # only a hook that fires needs one
     hook_prompts(engine, llm, patcher, lambda: False)
     patcher.has_fields(fields.STATS)
-    return Sequences(engine, llm, patcher).working
+    return SequenceTracker(engine, llm, patcher).working
 
 
 def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
@@ -58,4 +58,4 @@ def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
 
 
 if __name__ == "__main__":
-    answer_with(try_hooks)
+    run_as_probe(try_hooks)

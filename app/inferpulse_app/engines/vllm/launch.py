@@ -73,7 +73,7 @@ def _choose_platform(config: Config) -> bool:
     from vllm.platforms import resolve_current_platform_cls_qualname
 
     if not resolve_current_platform_cls_qualname().endswith("UnspecifiedPlatform"):
-        return cpu_worker.SWITCH in os.environ
+        return cpu_worker.ENABLE_VARIABLE in os.environ
     if not config.cpu_fallback:
         raise click.ClickException("vLLM found no accelerator, and INFERPULSE_CPU_FALLBACK is off.")
     _say("no GPU found: using the portable CPU worker, which is slow and only for trying things")

@@ -19,24 +19,24 @@ class ServedMiddleware(Middleware):
     engine_died = False
 
     def _on_ready(self, ready: Ready) -> None:
-        ready.bus.consume(["fatal_native_failure"], _note_death)
+        ready.bus.consume(["fatal_native_failure"], _note_engine_death)
         state = ready.scope["app"].state
         if getattr(state.engine_client.engine_core, "client_index", 0) == 0:
-            greeting = _greeting(self.pulse.config.pulse_path, ready.token_file, state.args)
-            self._greeting = asyncio.create_task(_greet(state.server, greeting))
+            banner = _banner(self.pulse.config.pulse_path, ready.token_file, state.args)
+            self._banner = asyncio.create_task(_print_banner(state.server, banner))
 
 
-def _note_death(event: Event) -> None:
+def _note_engine_death(event: Event) -> None:
     ServedMiddleware.engine_died = True
 
 
-async def _greet(server: Any, greeting: str) -> None:
+async def _print_banner(server: Any, banner: str) -> None:
     while not server.started:  # noqa: ASYNC110 - uvicorn has no event for this
         await asyncio.sleep(0.02)
-    click.echo(greeting, err=True)
+    click.echo(banner, err=True)
 
 
-def _greeting(pulse_path: str, token_file: Path | None, args: Any) -> str:
+def _banner(pulse_path: str, token_file: Path | None, args: Any) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
     scheme = "https" if args.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{args.port}"

@@ -19,7 +19,7 @@ export class Connection {
   #stateAt = 0;
   #now = 0;
   #lastId = null;
-  #behind = true;
+  #needsRelist = true;
   #listedAt = -Infinity;
 
   // `listener` has onState, onList, onEvent, onGap and onChange.
@@ -32,7 +32,7 @@ export class Connection {
     this.#follow();
   }
 
-  // The node's time, whatever this computer's clock says. It stands still while we hear nothing.
+  // The node's time, whatever this computer's clock says. It stops while disconnected.
   now() {
     if (this.state && this.following && !this.stateError) {
       this.#now = this.state.time + Math.min(performance.now() - this.#stateAt, 2 * POLL_MS) / 1000;
@@ -63,13 +63,13 @@ export class Connection {
     for (let failures = 0; ; failures++) {
       try {
         for await (const frames of readEvents(this.#lastId)) {
-          await this.#take(frames);
+          await this.#handleFrames(frames);
           failures = 0;
         }
         this.streamError = "The node closed it.";
       } catch (error) {
         this.streamError = describe(error);
-        if (error.status === 400) [this.#lastId, this.#behind] = [null, true];
+        if (error.status === 400) [this.#lastId, this.#needsRelist] = [null, true];
       }
       this.following = false;
       this.listener.onChange();
@@ -78,22 +78,22 @@ export class Connection {
   }
 
   // The stream is open while we list, and is not read meanwhile, so nothing falls between the two.
-  async #take(frames) {
+  async #handleFrames(frames) {
     for (const { data } of frames) {
       if (data.kind !== "gap") continue;
-      this.#behind = true;
+      this.#needsRelist = true;
       this.listener.onGap(data);
       if (data.reason === "restarted") this.#listedAt = -Infinity;
     }
-    if (this.#behind && performance.now() - this.#listedAt >= RELIST_MS) await this.#list();
+    if (this.#needsRelist && performance.now() - this.#listedAt >= RELIST_MS) await this.#list();
     for (const { id, data } of frames) {
       if (data.kind !== "gap") this.listener.onEvent(data);
       this.#lastId = id ?? this.#lastId;
     }
     const recovered = !this.following;
-    this.following = !this.#behind;
-    this.streamError = this.#behind ? "Events were lost, and the page is catching up." : null;
-    if (recovered || this.#behind) this.listener.onChange();
+    this.following = !this.#needsRelist;
+    this.streamError = this.#needsRelist ? "Events were lost, and the page is catching up." : null;
+    if (recovered || this.#needsRelist) this.listener.onChange();
   }
 
   async #list() {
@@ -102,7 +102,7 @@ export class Connection {
       requests.push(...(await get(`requests?outcome=in_flight&limit=${MAX_REQUESTS}`)).requests);
     }
     const { time } = await get("state");
-    this.#behind = false;
+    this.#needsRelist = false;
     this.#listedAt = performance.now();
     this.listener.onList(requests, time);
   }

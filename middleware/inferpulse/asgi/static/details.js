@@ -11,7 +11,7 @@ const HINT = "Pick a request or an incident, or search by id, to see where the t
 
 export class Details {
   // Counts what was opened, so that a late answer cannot replace a newer one.
-  #turn = 0;
+  #generation = 0;
 
   constructor(requests, onSelect) {
     Object.assign(this, { requests, onSelect });
@@ -38,7 +38,7 @@ export class Details {
       while (!timeline.outcome && current()) {
         await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
         timeline = await this.#reread(timeline);
-        if (current() && !holdsSelection()) this.#show("Request", timelineView(timeline));
+        if (current() && !hasTextSelection()) this.#show("Request", timelineView(timeline));
       }
       if (current()) this.#show("Request", timelineView(timeline));
     } catch (error) {
@@ -92,9 +92,9 @@ export class Details {
   }
 
   #begin() {
-    const turn = ++this.#turn;
+    const generation = ++this.#generation;
     this.onSelect(null);
-    return () => turn === this.#turn;
+    return () => generation === this.#generation;
   }
 
   #open(title, nodes) {
@@ -110,8 +110,8 @@ export class Details {
   }
 }
 
-// Someone is copying text out of the panel.
-function holdsSelection() {
+// Redrawing the panel would drop the user's text selection.
+function hasTextSelection() {
   const selection = getSelection();
   return !selection.isCollapsed && byId("details-body").contains(selection.anchorNode);
 }

@@ -3,7 +3,7 @@
 import { button, byId, el, setChildren, setMessage } from "./dom.js";
 import { eventLine, eventTone } from "./event_line.js";
 import { shortId, timeOfDay } from "./format.js";
-import { Hold } from "./hold.js";
+import { UpdatePause } from "./update_pause.js";
 
 const KEPT = 1000;
 const SHOWN = 100;
@@ -18,7 +18,7 @@ export class Feed {
   // Kept apart, so that routine events cannot push out the notable ones.
   #kept = { all: [], notable: [] };
   #lines = new WeakMap();
-  #hold = new Hold(byId("feed"));
+  #updatePause = new UpdatePause(byId("feed"));
   #paused = false;
   #changed = false;
 
@@ -44,7 +44,7 @@ export class Feed {
   }
 
   draw() {
-    if (this.#changed && !this.#paused && !this.#hold.active) this.#drawLines();
+    if (this.#changed && !this.#paused && !this.#updatePause.active) this.#drawLines();
   }
 
   #drawLines() {

@@ -58,7 +58,7 @@ function notices({ node, exporters, events }) {
 
 export function incidentView(incident, onOpenTimeline) {
   const { requests, in_flight: inFlight } = incident;
-  const struck = requests.map((timeline) => {
+  const affected = requests.map((timeline) => {
     const name = el("span", "mono clip", timeline.client_id ?? shortId(timeline.id));
     const heading = el("span", "subject", name, outcomePill(timeline));
     return el(
@@ -91,6 +91,6 @@ export function incidentView(incident, onOpenTimeline) {
       ...incident.triggers.map((event) => eventLine(event, timeOfDay(event.time))),
     ),
     el("h3", "", `Requests that were in flight (${kept}), as last recorded`),
-    el("ul", "", ...struck),
+    el("ul", "", ...affected),
   ];
 }

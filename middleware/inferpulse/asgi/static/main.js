@@ -22,7 +22,7 @@ const plots = new Plots(requests, rate);
 const details = new Details(requests, (id) => waterfall.select(id));
 const waterfall = new Waterfall(requests, (id) => details.openRequest(id));
 const feed = new Feed((id) => details.openRequest(id));
-let heardAt = 0;
+let lastEventAt = 0;
 // Since when events are missing. Null once a listing has made up for them.
 let missingSince = 0;
 
@@ -35,7 +35,7 @@ const connection = new Connection({
   },
   onList(timelines, time) {
     requests.replace(timelines);
-    rate.resume(missingSince ?? heardAt, time);
+    rate.resume(missingSince ?? lastEventAt, time);
     missingSince = null;
     for (const { id, receivedAt, ttft } of requests.all) {
       if (ttft != null) plots.addFirstToken(id, receivedAt + ttft, ttft);
@@ -43,16 +43,16 @@ const connection = new Connection({
     waterfall.restart();
   },
   onEvent(event) {
-    heardAt = event.time;
+    lastEventAt = event.time;
     requests.apply(event);
     feed.add(event);
     if (event.kind === "first_token_produced")
       plots.addFirstToken(event.request_id, event.time, event.data.ttft_s);
   },
   onGap(gap) {
-    missingSince ??= heardAt;
+    missingSince ??= lastEventAt;
     // A replay that starts with the oldest kept event is no news on a page that has just opened.
-    if (heardAt) feed.addGap(gap, heardAt);
+    if (lastEventAt) feed.addGap(gap, lastEventAt);
   },
   onChange() {
     rate.followedUntil = connection.following ? Infinity : connection.now();

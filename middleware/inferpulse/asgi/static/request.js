@@ -32,8 +32,8 @@ export class Request {
 
   static from(timeline) {
     const request = new Request(timeline.id, timeline.client_id, timeline.received_at);
-    request.takePhases(timeline, 0);
-    request.#takeCounts(timeline);
+    request.setPhases(timeline, 0);
+    request.#setCounts(timeline);
     request.#listedAt = timeline.received_at + timeline.duration_s;
     request.preemptions = timeline.preemptions ?? 0;
     for (const { name, index, open } of timeline.phases) {
@@ -74,7 +74,7 @@ export class Request {
 
   // `changes` is the count from before the timeline was asked for. With no timeline, the node no
   // longer has the request, and is not asked again.
-  takePhases(timeline, changes) {
+  setPhases(timeline, changes) {
     this.#phasesAsOf = changes;
     if (!timeline) return;
     const sequence = timeline.phases.find((phase) => phase.index != null)?.index ?? null;
@@ -133,12 +133,12 @@ export class Request {
     else if (this.countedAt !== null && outcome !== "rejected" && data.operation !== "embeddings") {
       rate.markUncounted(this.countedAt, time);
     }
-    this.#takeCounts(data);
+    this.#setCounts(data);
     this.outcome = outcome;
     this.endedAt = this.receivedAt + data.duration_s;
   }
 
-  #takeCounts(fields) {
+  #setCounts(fields) {
     this.reason = fields.reason;
     this.ttft = fields.ttft_s;
     this.inputTokens = fields.input_tokens;

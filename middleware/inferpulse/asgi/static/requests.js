@@ -65,7 +65,7 @@ export class Requests {
       const byId = new Map(found.requests.map((timeline) => [timeline.id, timeline]));
       stale.forEach((one, position) => {
         if (byId.has(one.id) || !found.silent_workers)
-          one.takePhases(byId.get(one.id), changes[position]);
+          one.setPhases(byId.get(one.id), changes[position]);
       });
     } catch (error) {
       // The connection shows what is wrong, and the next call tries again.

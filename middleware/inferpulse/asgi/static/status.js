@@ -34,7 +34,7 @@ export function drawStatus({ state, stateError, streamError }) {
   document.title = `${status} · ${location.host} · inferpulse`;
   byId("board").classList.toggle("stale", Boolean(stateError));
   byId("requests").classList.toggle("stale", Boolean(streamError) && !stateError);
-  setMessage(byId("trouble"), describeTrouble(state, stateError, streamError));
+  setMessage(byId("trouble"), describeError(state, stateError, streamError));
   if (!state) return;
   const { engine, node } = state;
   const engineName = engine.name && `${engine.name} ${engine.version ?? ""}`.trim();
@@ -49,7 +49,7 @@ export function drawStatus({ state, stateError, streamError }) {
   );
 }
 
-function describeTrouble(state, stateError, streamError) {
+function describeError(state, stateError, streamError) {
   if (stateError) {
     const last = state
       ? ` This is the node as of ${timeOfDay(state.time)}, when it was ${state.node.status}.`

@@ -7,7 +7,7 @@ const RESOURCES = { requests: "request slots", batch_slots: "batch slots", kv_ca
 const UNSUCCESSFUL = ["failed", "timed_out", "rejected", "cancelled"];
 
 export function drawTiles(state) {
-  const tiles = [headroom, inFlight, freeRoom, completed, unsuccessful, preemptions].map((tile) =>
+  const tiles = [headroom, inFlight, freeSlots, completed, unsuccessful, preemptions].map((tile) =>
     tile(state),
   );
   setList(byId("tiles"), tiles, ({ title, value, note, meter, tone = "" }) => {
@@ -54,7 +54,7 @@ function inFlight({ in_flight, engine, capacity }) {
   return { title: "In flight", value: count(in_flight), note: note || "engine load unknown" };
 }
 
-function freeRoom({ capacity, engine }) {
+function freeSlots({ capacity, engine }) {
   const batch = capacity.free_batch_slots;
   const sessions =
     capacity.free_sessions != null &&

@@ -3,7 +3,7 @@
 import { legend } from "./bars.js";
 import { byId, el, percentWidth, setChildren, setList, setMessage, setText } from "./dom.js";
 import { count, duration, roundUp, timeOfDay } from "./format.js";
-import { Hold } from "./hold.js";
+import { UpdatePause } from "./update_pause.js";
 import { Row } from "./waterfall_row.js";
 
 const ROW_PX = 26;
@@ -17,7 +17,7 @@ const FILTERS = {
 
 export class Waterfall {
   #list = byId("rows");
-  #hold = new Hold(this.#list);
+  #updatePause = new UpdatePause(this.#list);
   #order = [];
   #rows = new Map();
   #selected = null;
@@ -47,7 +47,7 @@ export class Waterfall {
 
   restart() {
     this.#list.scrollTop = 0;
-    this.#hold.release();
+    this.#updatePause.release();
     this.draw(this.#now);
   }
 
@@ -61,7 +61,7 @@ export class Waterfall {
     const all = this.requests.all;
     const matching = all.filter(FILTERS[byId("show").value]);
     let newer = 0;
-    if (this.#order.length && (this.#hold.active || this.#list.scrollTop > 0)) {
+    if (this.#order.length && (this.#updatePause.active || this.#list.scrollTop > 0)) {
       const shown = new Set(this.#order);
       newer = matching.filter((request) => !shown.has(request)).length;
     } else {

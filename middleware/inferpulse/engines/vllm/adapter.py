@@ -9,12 +9,12 @@ from typing import Any
 from inferpulse.engines import Adapter, Engine, Server
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields, transport
-from inferpulse.engines.vllm.core_facts import CoreFacts
+from inferpulse.engines.vllm.core_events import CoreEventHandler
 from inferpulse.engines.vllm.description import describe
-from inferpulse.engines.vllm.loads import Loads
+from inferpulse.engines.vllm.loads import LoadReporter
 from inferpulse.engines.vllm.plugin import show_warnings
 from inferpulse.engines.vllm.prompts import hook_prompts
-from inferpulse.engines.vllm.sequences import Sequences
+from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.server import find_server, is_shared
 from inferpulse.engines.vllm.startup_hooks import report_startup
 
@@ -30,9 +30,9 @@ class VllmAdapter(Adapter):
         self._llm: Any = None
         self._version: str | None = None
         self._patcher = Patcher(self._on_hook_error)
-        self._loads = Loads(engine)
-        self._sequences: Sequences | None = None
-        self._core: CoreFacts | None = None
+        self._loads = LoadReporter(engine)
+        self._sequences: SequenceTracker | None = None
+        self._core: CoreEventHandler | None = None
         self._stats_show_steps = False
         self._reported: set[str] = set()
         self._reported_at = 0.0
@@ -76,7 +76,7 @@ class VllmAdapter(Adapter):
         self._hook_lifecycle()
         shared = is_shared(llm)
         count_ahead = self._loads.count_requests if shared else None
-        sequences = self._sequences = Sequences(engine, llm, patcher, count_ahead)
+        sequences = self._sequences = SequenceTracker(engine, llm, patcher, count_ahead)
         if not sequences.working:
             self._fall_back_to_wire()
             return
@@ -89,9 +89,9 @@ class VllmAdapter(Adapter):
         )
         # With several API servers, each step's stats go to only one of them.
         self._stats_show_steps = reads_stats and bool(llm.log_stats) and not shared
-        obstacle = await self._attach_scheduler(sequences)
-        self._use_scheduler(obstacle)
-        if sequences.working and (obstacle is None or self._stats_show_steps) and not shared:
+        failure_reason = await self._attach_scheduler(sequences)
+        self._use_scheduler(failure_reason)
+        if sequences.working and (failure_reason is None or self._stats_show_steps) and not shared:
             self._loads.report(0, 0, 0.0, durations=())  # nothing has been sent to it yet
 
     def _hook_lifecycle(self) -> None:
@@ -102,14 +102,16 @@ class VllmAdapter(Adapter):
         wrap(llm, "resume_generation", after=lambda *_, **__: engine.awake())
         wrap(llm, "wake_up", after=self._on_wake)
 
-    async def _attach_scheduler(self, sequences: Sequences) -> str | None:
+    async def _attach_scheduler(self, sequences: SequenceTracker) -> str | None:
         """Returns why it could not be done, if so."""
         client = self._llm.engine_core
         if not self.engine.hooks_enabled:
             return "INFERPULSE_ENGINE_HOOKS is not set"
         if not transport.is_installed(client):
             return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
-        self._core = CoreFacts(self.engine, sequences, self._loads, self._on_scheduler_broken)
+        self._core = CoreEventHandler(
+            self.engine, sequences, self._loads, self._on_scheduler_broken
+        )
         transport.receive_with(client, self._core.receive)
         try:
             async with asyncio.timeout(ATTACH_TIMEOUT_S):
@@ -127,10 +129,10 @@ class VllmAdapter(Adapter):
             report_startup(self.engine, reply["startup"])
         return None if all(reply["working"] for reply in replies) else "hook targets are missing"
 
-    def _use_scheduler(self, obstacle: str | None) -> None:
+    def _use_scheduler(self, failure_reason: str | None) -> None:
         if (sequences := self._sequences) is None or not sequences.working:
             return
-        live = obstacle is None
+        live = failure_reason is None
         sequences.use_scheduler_reports(live)
         self.engine.set_hooks(
             "scheduler" if live else "api",
@@ -138,7 +140,9 @@ class VllmAdapter(Adapter):
             has_work=sequences.any_waiting_on_engine,
         )
         if not live:
-            message = f"queue, prefill and cache events arrive with the first token: {obstacle}"
+            message = (
+                f"queue, prefill and cache events arrive with the first token: {failure_reason}"
+            )
             self.engine.fall_back("scheduler_hooks", message)
 
     def _fall_back_to_wire(self) -> None:

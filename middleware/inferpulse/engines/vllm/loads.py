@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from inferpulse.engines import Engine
 
 
-class Loads:
+class LoadReporter:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._requests_by_rank: dict[int, int] = {}

@@ -14,7 +14,7 @@ import msgspec
 from inferpulse.engines import diagnose
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
-from inferpulse.engines.vllm.transport import Fact, make_sender
+from inferpulse.engines.vllm.transport import CoreEvent, make_sender
 from inferpulse.events.internal_errors import InternalErrors
 
 SAMPLE_INTERVAL_S = 0.2
@@ -26,7 +26,7 @@ class SchedulerHooks:
         self._errors = errors
         self._scheduler = scheduler = core.scheduler
         self._send = make_sender(core)
-        self._pending: defaultdict[int, list[Fact]] = defaultdict(list)
+        self._pending: defaultdict[int, list[CoreEvent]] = defaultdict(list)
         self._prefilling: dict[str, tuple[Any, int]] = {}
         self._preempted: dict[str, Any] = {}
         self._broken: set[str] = set()
@@ -65,7 +65,7 @@ class SchedulerHooks:
             patcher.wrap(scheduler.connector, lookup, ["request"], failed=self._on_lookup_error)
 
     def add_client(self, client_index: int) -> None:
-        """An API server that wants the facts."""
+        """An API server that wants the events."""
         self._clients.add(client_index)
 
     def _on_schedule(self, output: Any, *_: Any, **__: Any) -> None:
@@ -108,7 +108,7 @@ class SchedulerHooks:
             self._step_times.append(now - self._step_began)
         self._step_began = now if counts[0] else 0.0
         self._sample_pending = now >= self._sample_due or counts != self._counts
-        # Facts must come before the step's tokens. A sample can follow them, if a step follows.
+        # Events must come before the step's tokens. A sample can follow them, if a step follows.
         if self._pending or (self._sample_pending and not counts[0]):
             self._flush(now)
 
@@ -194,7 +194,7 @@ class SchedulerHooks:
             self._send(client, [*pending[client], (name, None, monotonic(), *values)])
 
     def _flush(self, now: float) -> None:
-        """Send the facts, each batch with a sample of the load that also counts the steps."""
+        """Send the events, each batch with a sample of the load that also counts the steps."""
         self._counts = counts = self._scheduler.get_request_counts()
         usage, times, self._step_times = self._scheduler.get_kv_cache_usage(), self._step_times, []
         if times:

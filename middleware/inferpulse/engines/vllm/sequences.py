@@ -31,7 +31,7 @@ class Binding:
     finish_reason: Any = None
 
 
-class Sequences:
+class SequenceTracker:
     def __init__(
         self,
         engine: Engine,

@@ -1,4 +1,4 @@
-"""How facts travel from the engine core to the API server: on vLLM's own output queue.
+"""How events travel from the engine core to the API server: on vLLM's own output queue.
 
 That keeps them in order with the tokens, takes them to the right API server, and crosses hosts.
 A batch is an output with a reserved request id, and is taken out before vLLM counts it.
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 # (name, vLLM's internal request id or None, the sender's monotonic time, *values)
-Fact = tuple[Any, ...]
+CoreEvent = tuple[Any, ...]
 
-FACTS_ID = "__inferpulse__"
+EVENTS_REQUEST_ID = "__inferpulse__"
 PROTOCOL = 2
 ATTACH_METHOD = "inferpulse_attach"
 # Set on vLLM's client class once it takes our batches out, and on a client once they have a reader.
@@ -18,13 +18,13 @@ _INSTALLED = "_inferpulse_installed"
 _RECEIVER = "_inferpulse_receiver"
 
 
-def make_sender(core: Any) -> Callable[[int, list[Fact]], None]:
+def make_sender(core: Any) -> Callable[[int, list[CoreEvent]], None]:
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
     put = core.output_queue.put_nowait
 
-    def send(client_index: int, facts: list[Fact]) -> None:
-        output = EngineCoreOutput(FACTS_ID, [], kv_transfer_params={"facts": facts})
+    def send(client_index: int, facts: list[CoreEvent]) -> None:
+        output = EngineCoreOutput(EVENTS_REQUEST_ID, [], kv_transfer_params={"facts": facts})
         put((client_index, EngineCoreOutputs(outputs=[output])))
 
     return send
@@ -54,8 +54,8 @@ def receive_with(client: Any, receiver: Callable[[Any], bool]) -> None:
     setattr(client, _RECEIVER, receiver)
 
 
-def facts_in(message: Any) -> list[Fact] | None:
+def events_in(message: Any) -> list[CoreEvent] | None:
     outputs = message.outputs
-    if outputs and outputs[0].request_id == FACTS_ID:
+    if outputs and outputs[0].request_id == EVENTS_REQUEST_ID:
         return list(outputs[0].kv_transfer_params["facts"])
     return None

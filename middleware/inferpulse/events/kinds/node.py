@@ -66,24 +66,24 @@ class AvailableStageSetChanged(Payload):
     stages: list[str] = msgspec.field(default_factory=list)
 
 
-class Room(Payload):
+class FreeCapacity(Payload):
     free: int | None = None
     limit: int | None = None
 
 
 @kind("state", "node")
-class RequestCapacityChanged(Room):
+class RequestCapacityChanged(FreeCapacity):
     """How many further requests would be admitted at once; null with no limit.
     At most once a second."""
 
 
 @kind("state", "engine")
-class LaneCapacityChanged(Room):
+class LaneCapacityChanged(FreeCapacity):
     """Free batch slots. At most once a second."""
 
 
 @kind("state", "engine")
-class SessionCapacityChanged(Room):
+class SessionCapacityChanged(FreeCapacity):
     """How many sequences of the full context length free KV memory would still hold.
     At most once a second."""
 

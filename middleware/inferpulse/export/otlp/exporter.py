@@ -51,7 +51,7 @@ class OtlpExporter(Exporter):
         # Without a server and without async export, the caller's samples drive the interval too.
         self._in_background = serving or export.async_export
         self._building = threading.Lock()
-        self._wanted, self._closing = threading.Event(), threading.Event()
+        self._flush_requested, self._closing = threading.Event(), threading.Event()
         self._events = Subscription(
             "otlp", lambda: None, is_logged, internal=True, downstream_fullness=self._fullness
         )
@@ -64,10 +64,10 @@ class OtlpExporter(Exporter):
         self._samples += count
         if self._config.async_export or on_event_loop():
             if self._batch_is_full() or (not self._in_background and self._interval_is_over()):
-                self._wanted.set()
+                self._flush_requested.set()
         elif self._interval_is_over() or (self._batch_is_full() and self._forced_wait() <= 0):
             self._forced_at = time.monotonic()
-            self._flush_here()
+            self._flush_synchronously()
 
     def report(self) -> None:
         if self._traces and (count := self._traces.sampled_out - self._reported_sampled_out):
@@ -76,7 +76,7 @@ class OtlpExporter(Exporter):
 
     def close(self) -> None:
         self._closing.set()
-        self._wanted.set()
+        self._flush_requested.set()
 
     def join(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -91,17 +91,17 @@ class OtlpExporter(Exporter):
             self._traces.request_ended(record)
         self._samples += 1
         if self._batch_is_full():
-            self._wanted.set()
+            self._flush_requested.set()
 
     def _run(self) -> None:
         while not self._closing.is_set():
             due_in = self._flushed_at + self._config.export_interval - time.monotonic()
-            if self._wanted.wait(max(due_in, 0) if self._in_background else None):
+            if self._flush_requested.wait(max(due_in, 0) if self._in_background else None):
                 self._closing.wait(self._forced_wait())
                 self._forced_at = time.monotonic()
             elif not self._interval_is_over():
                 continue
-            self._wanted.clear()
+            self._flush_requested.clear()
             if not self._closing.is_set():
                 self._build()
                 for sender in self._senders.values():
@@ -112,7 +112,7 @@ class OtlpExporter(Exporter):
             sender.close()
         self._flush_app_providers()
 
-    def _flush_here(self) -> None:
+    def _flush_synchronously(self) -> None:
         self._build()
         for sender in self._senders.values():
             sender.send_now()

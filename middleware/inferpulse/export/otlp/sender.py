@@ -54,7 +54,7 @@ class Sender:
                 self._send_spans = for_encoded_spans(self._exporter, resource)
         self._queue_lock = threading.Lock()
         self._sending = threading.Lock()
-        self._wanted = threading.Event()
+        self._flush_requested = threading.Event()
         self._closing = False
         self._thread = threading.Thread(
             target=self._run, name=f"inferpulse-{self.name}", daemon=True
@@ -81,7 +81,7 @@ class Sender:
             self._on_loss(self.name, lost)
 
     def send_soon(self) -> None:
-        self._wanted.set()
+        self._flush_requested.set()
 
     def send_now(self) -> None:
         """Until the queue is empty or an export fails. What failed waits for the next flush."""
@@ -100,7 +100,7 @@ class Sender:
 
     def close(self) -> None:
         self._closing = True
-        self._wanted.set()
+        self._flush_requested.set()
 
     def join(self, timeout: float) -> None:
         self._thread.join(timeout)
@@ -108,8 +108,8 @@ class Sender:
     def _run(self) -> None:
         closing = False
         while not closing:
-            self._wanted.wait()
-            self._wanted.clear()
+            self._flush_requested.wait()
+            self._flush_requested.clear()
             closing = self._closing
             self.send_now()
         if self._exporter is not None:

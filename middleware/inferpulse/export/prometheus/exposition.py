@@ -36,18 +36,18 @@ def is_exposition(body: bytes) -> bool:
     return _FIRST_LINE.match(body) is not None
 
 
-def render(series: Iterable[Series], *, as_openmetrics: bool, theirs: bytes = b"") -> bytes:
+def render(series: Iterable[Series], *, as_openmetrics: bool, app_metrics: bytes = b"") -> bytes:
     """A family that the app already declares stays the app's: a repeat would fail the scrape."""
-    taken = {name.decode(errors="replace") for name in _DECLARED.findall(theirs)}
+    taken = {name.decode(errors="replace") for name in _DECLARED.findall(app_metrics)}
     ours = [_family(one) for one in series if family_name(one.metric) not in taken]
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Fixed(ours))
-    theirs = theirs.rstrip().removesuffix(b"# EOF").rstrip()
+    registry.register(_StaticCollector(ours))
+    app_metrics = app_metrics.rstrip().removesuffix(b"# EOF").rstrip()
     encode = openmetrics.generate_latest if as_openmetrics else exposition.generate_latest
-    return (theirs + b"\n" if theirs else b"") + bytes(encode(registry))
+    return (app_metrics + b"\n" if app_metrics else b"") + bytes(encode(registry))
 
 
-class _Fixed:
+class _StaticCollector:
     def __init__(self, families: list[Family]) -> None:
         self._families = families
 

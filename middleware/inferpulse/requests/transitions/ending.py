@@ -113,7 +113,7 @@ def _complete_wire(record: Record, at: float) -> None:
     if answer.cached_tokens is not None:
         block_size = record.context.engine.facts.block_size
         use = None, answer.input_tokens, answer.cached_tokens, block_size
-        emit(record, cache_use.grade(cache_use.RESTORE, *use), "wire", at)
+        emit(record, cache_use.classify(cache_use.RESTORE, *use), "wire", at)
     generated = record.reporter == "wire" or answer.finish_reason or answer.output_tokens
     if record.operation == "embeddings" or not generated:
         return

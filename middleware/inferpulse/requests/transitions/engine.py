@@ -8,7 +8,7 @@ from inferpulse.events.kinds.diagnostic import InvariantProtocolViolation
 from inferpulse.events.kinds.request import RequestExecutionStarted, RequestQueued, RequestResumed
 from inferpulse.requests import cache_use
 from inferpulse.requests.record import MAX_SEQUENCES, Record
-from inferpulse.requests.sequence import ENDINGS, Sequence, Stage
+from inferpulse.requests.sequence import FINISH_REASONS, Sequence, Stage
 from inferpulse.requests.transitions.http import admission_wait
 from inferpulse.requests.transitions.publishing import drop_progress, emit, publish_progress
 from inferpulse.requests.transitions.table import advance_request, advance_sequence, sequence_allows
@@ -157,7 +157,9 @@ def finished(record: Record, at: float, index: int, reason: str | None) -> None:
         if record.engine.failure is None:
             record.engine.failure = "engine_abort" if reason == "abort" else "engine_error"
         return
-    finish_reason, condition = ENDINGS.get(reason, ("other", None)) if reason else (None, None)
+    finish_reason, condition = (
+        FINISH_REASONS.get(reason, ("other", None)) if reason else (None, None)
+    )
     if sequence.stage is Stage.DECODE:
         window = record.context.engine.facts.context_tokens
         used = (sequence.prompt_tokens or 0) + sequence.output_tokens
@@ -223,7 +225,7 @@ def tokenizing_for(record: Record, at: float) -> float | None:
 
 
 def _become_reporter(record: Record) -> bool:
-    """An engine that first speaks after the wire's first token is too late to be the source."""
+    """An engine that first reports after the wire's first token is too late to be the source."""
     if record.reporter != "engine":
         record.context.engine.note_report()
         if record.reporter is None:
@@ -301,13 +303,18 @@ def _report_cache_use(
         record.context.engine.facts.block_size,
     )
     local = max(cached - (external or 0), 0)
-    emit(record, cache_use.grade(cache_use.LOOKUP, index, prompt, local, block), "engine", at)
+    emit(record, cache_use.classify(cache_use.LOOKUP, index, prompt, local, block), "engine", at)
     # Further choices of one prompt reuse the first one's work, which says nothing of the cache.
     if not any(
         other is not sequence and other.prompt == sequence.prompt and other.prompt_tokens
         for other in record.engine.sequences.values()
     ):
-        emit(record, cache_use.grade(cache_use.RESTORE, index, prompt, cached, block), "engine", at)
+        emit(
+            record,
+            cache_use.classify(cache_use.RESTORE, index, prompt, cached, block),
+            "engine",
+            at,
+        )
     if cached:
         emit(record, kv_cache.PrefixRestored(index, cached, external), "engine", at)
 

@@ -3,26 +3,26 @@
 import asyncio
 from pathlib import Path
 
-from inferpulse_app.client.node import NodeClient, NodeFailure
-from inferpulse_app.client.token import Tokens
+from inferpulse_app.client.node import NodeClient, NodeError
+from inferpulse_app.client.token import TokenFinder
 from inferpulse_app.diagnosis.collector import check_collector
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.diagnosis.gpus import check_gpus
 from inferpulse_app.diagnosis.installation import check_settings, check_versions
 from inferpulse_app.diagnosis.node import check_node
 from inferpulse_app.engines import launchers
-from inferpulse_app.exits import Failure
+from inferpulse_app.exits import CommandError
 
 
-async def examine(url: str | None, token_file: Path | None) -> list[Finding]:
+async def run_checks(url: str | None, token_file: Path | None) -> list[Finding]:
     engines = launchers().values()
     findings = [*check_versions(), *check_settings()]
     findings += (finding for launcher in engines for finding in launcher.check_installation())
-    (of_node, absent), of_gpus, of_collector = await asyncio.gather(
+    (of_node, refused), of_gpus, of_collector = await asyncio.gather(
         _ask_node(url, token_file), check_gpus(), check_collector()
     )
     # Loading an engine takes memory that a server beside us may need, and a server knows its hooks.
-    for launcher in engines if absent else ():
+    for launcher in engines if refused else ():
         findings += await launcher.try_hooks()
     return [*findings, *of_gpus, *of_collector, *of_node]
 
@@ -30,12 +30,12 @@ async def examine(url: str | None, token_file: Path | None) -> list[Finding]:
 async def _ask_node(url: str | None, token_file: Path | None) -> tuple[list[Finding], bool]:
     """Also whether nothing listens at the address."""
     try:
-        async with NodeClient(url, Tokens(token_file)) as node:
+        async with NodeClient(url, TokenFinder(token_file)) as node:
             state = await node.state()
-    except NodeFailure as failure:
-        if failure.absent and url is None:
+    except NodeError as failure:
+        if failure.connection_refused and url is None:
             return [Finding("node", "info", f"none is running: {failure.message}")], True
-        return [Finding("node", "fail", failure.message)], failure.absent
-    except Failure as failure:
+        return [Finding("node", "fail", failure.message)], failure.connection_refused
+    except CommandError as failure:
         return [Finding("node", "fail", f"not asked: {failure.message}")], False
     return list(check_node(node.address.label, state.value)), False

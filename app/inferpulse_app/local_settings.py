@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from inferpulse import Config
 from inferpulse.config.base import PREFIX, read_environment
 from inferpulse.storage.state_dir import is_open_to_others, state_dir_candidates
-from inferpulse_app.exits import Exit, Failure
+from inferpulse_app.exits import CommandError, Exit
 
 
 def setting(name: str) -> Any:
@@ -22,16 +22,16 @@ def setting(name: str) -> Any:
     except ValidationError as error:
         expected = error.errors()[0]["msg"].removeprefix("Value error, ")
         message = f"Bad value for {PREFIX}{name.upper()}: expected {expected}."
-        raise Failure(Exit.USAGE, message) from None
+        raise CommandError(Exit.USAGE, message) from None
 
 
 def state_folders() -> list[Path]:
     """Where a server of this user keeps its state, in the order that it tries them."""
     configured = setting("state_dir")
-    return [f for f in state_dir_candidates(configured) if configured or not _is_planted(f)]
+    return [f for f in state_dir_candidates(configured) if configured or not _is_untrusted(f)]
 
 
-def _is_planted(folder: Path) -> bool:
+def _is_untrusted(folder: Path) -> bool:
     """Anyone can create a folder of our name in a shared place. A server would not use it."""
     with suppress(OSError):
         return is_open_to_others(folder)

@@ -1,12 +1,12 @@
-"""What `explain` and `report` ask of a file, whichever kind it is."""
+"""The queries that `explain` and `report` run on a journal or an incident."""
 
 from pathlib import Path
 
-from inferpulse_app.exits import Exit, Failure, say
+from inferpulse_app.exits import CommandError, Exit, print_error
 from inferpulse_app.records.files import incident_at, load_incident
 from inferpulse_app.records.journal import Journal
+from inferpulse_app.records.schema import Parsed, RequestLists, Timeline
 from inferpulse_app.records.search import find_in_incident, find_in_lines, timelines_of
-from inferpulse_app.records.shapes import Parsed, RequestLists, Timeline
 from inferpulse_app.records.summary import Summary
 
 
@@ -16,9 +16,11 @@ def find_in_file(path: Path, any_id: str) -> Parsed[Timeline]:
     else:
         journal = Journal(path)
         found = find_in_lines(journal, any_id)
-        _tell_of_bad_lines(journal)
+        _warn_of_bad_lines(journal)
     if found is None:
-        raise Failure(Exit.NOT_FOUND, f"No request in {incident or path} has the id {any_id!r}.")
+        raise CommandError(
+            Exit.NOT_FOUND, f"No request in {incident or path} has the id {any_id!r}."
+        )
     return found
 
 
@@ -30,10 +32,10 @@ def notable_in_file(path: Path, limit: int) -> RequestLists:
 
 def summarize_journal(path: Path, limit: int) -> Summary:
     summary = Summary(Journal(path), limit)
-    _tell_of_bad_lines(summary.journal)
+    _warn_of_bad_lines(summary.journal)
     return summary
 
 
-def _tell_of_bad_lines(journal: Journal) -> None:
-    for complaint in journal.complaints():
-        say(complaint)
+def _warn_of_bad_lines(journal: Journal) -> None:
+    for warning in journal.warnings():
+        print_error(warning)

@@ -1,11 +1,11 @@
-"""What is asked of a node to see how it is doing, and which requests deserve a look."""
+"""A node's state and its notable requests, fetched together."""
 
 from typing import Any, NamedTuple
 
 from inferpulse_app.client.address import Address
-from inferpulse_app.client.node import NoAnswer, NodeClient, NodeFailure
+from inferpulse_app.client.node import NodeClient, NodeError, NodeUnreachable
 from inferpulse_app.exits import Exit
-from inferpulse_app.records.shapes import READY, Parsed, RequestLists, State, lists_json
+from inferpulse_app.records.schema import READY, Parsed, RequestLists, State, lists_json
 
 _QUERIES: dict[str, dict[str, str]] = {
     "in_flight": {"outcome": "in_flight", "sort": "slowest"},
@@ -16,17 +16,17 @@ _QUERIES: dict[str, dict[str, str]] = {
 }
 
 
-class Survey(NamedTuple):
+class NodeSnapshot(NamedTuple):
     address: Address
     state: Parsed[State] | None
     requests: RequestLists
-    failure: NodeFailure | None = None
+    failure: NodeError | None = None
 
     @property
     def status(self) -> str:
         if self.state is not None:
             return self.state.value.node.status
-        return "down" if isinstance(self.failure, NoAnswer) else "unknown"
+        return "down" if isinstance(self.failure, NodeUnreachable) else "unknown"
 
     @property
     def code(self) -> Exit:
@@ -49,8 +49,8 @@ async def notable_requests(node: NodeClient, limit: int) -> RequestLists:
     return {name: await node.requests(limit=limit, **query) for name, query in _QUERIES.items()}
 
 
-async def survey(node: NodeClient, limit: int) -> Survey:
+async def fetch_snapshot(node: NodeClient, limit: int) -> NodeSnapshot:
     try:
-        return Survey(node.address, await node.state(), await notable_requests(node, limit))
-    except NodeFailure as failure:
-        return Survey(node.address, None, {}, failure)
+        return NodeSnapshot(node.address, await node.state(), await notable_requests(node, limit))
+    except NodeError as failure:
+        return NodeSnapshot(node.address, None, {}, failure)

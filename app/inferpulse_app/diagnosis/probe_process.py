@@ -49,8 +49,8 @@ async def run_probe(module: str, timeout: float) -> Any:
     return reply["result"]
 
 
-def answer_with(probe: Callable[[], Any]) -> None:
-    """The child's side. Libraries print, so stdout is kept from them."""
+def run_as_probe(probe: Callable[[], Any]) -> None:
+    """Runs in the child. Redirects stdout, so that library output cannot corrupt the result."""
     with os.fdopen(os.dup(1), "w", buffering=1) as parent:
         os.dup2(2, 1)
         parent.write("begun\n")

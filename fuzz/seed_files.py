@@ -19,7 +19,7 @@ def journals() -> Iterator[bytes]:
     yield b"".join(_without(line, "timeline") for line in JOURNAL_LINES)
     for start in range(0, len(JOURNAL_LINES), 4):
         yield b"".join(JOURNAL_LINES[start : start + 4])
-    yield from _as_passed_around(b"".join(JOURNAL_LINES[:6]))
+    yield from _other_encodings(b"".join(JOURNAL_LINES[:6]))
 
 
 def incidents() -> Iterator[bytes]:
@@ -27,7 +27,7 @@ def incidents() -> Iterator[bytes]:
     yield _without(INCIDENT, "requests")
     yield _without(INCIDENT, "events", "state")
     yield (small := _without(INCIDENT, "requests", "events"))
-    yield from _as_passed_around(small)
+    yield from _other_encodings(small)
 
 
 def write(content: bytes) -> Path:
@@ -41,7 +41,7 @@ def _without(document: bytes, *names: str) -> bytes:
     return json.dumps(kept, separators=(",", ":")).encode() + b"\n"
 
 
-def _as_passed_around(content: bytes) -> Iterator[bytes]:
+def _other_encodings(content: bytes) -> Iterator[bytes]:
     wide = content.decode().replace("\n", "\r\n").encode("utf-16")
     yield wide
     yield content.decode().encode("utf-8-sig")

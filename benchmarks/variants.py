@@ -65,7 +65,7 @@ def create_app(pace: Callable[[], Awaitable[None]] | None = None) -> FastAPI:
     return app
 
 
-def add_peer(app: FastAPI, collector: str, *, lean: bool) -> Flush:
+def add_otel_and_prometheus(app: FastAPI, collector: str, *, lean: bool) -> Flush:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
     from opentelemetry.sdk.trace import TracerProvider
@@ -86,7 +86,9 @@ def add_inferpulse(app: FastAPI, endpoint: str | None) -> Flush:
 
     export = inferpulse.ExportConfig(endpoint=endpoint)
     pulse = inferpulse.instrument(app, inferpulse.Config(admin_token="benchmark", export=export))
-    return lambda: [e._flush_here() for e in pulse._get_runtime().exporters.running if e.tracing]
+    return lambda: [
+        e._flush_synchronously() for e in pulse._get_runtime().exporters.running if e.tracing
+    ]
 
 
 def add_timestamps(app: FastAPI, collector: str) -> Flush:
@@ -109,13 +111,13 @@ def add_timestamps(app: FastAPI, collector: str) -> Flush:
     return lambda: None
 
 
-CONTENDERS: dict[str, Callable[[FastAPI, str], Flush]] = {
+VARIANTS: dict[str, Callable[[FastAPI, str], Flush]] = {
     "bare": lambda app, collector: lambda: None,
     "timestamps alone": add_timestamps,
     "inferpulse": lambda app, collector: add_inferpulse(app, None),
     "inferpulse, traced": add_inferpulse,
-    "lean peer": lambda app, collector: add_peer(app, collector, lean=True),
-    "default peer": lambda app, collector: add_peer(app, collector, lean=False),
+    "lean peer": lambda app, collector: add_otel_and_prometheus(app, collector, lean=True),
+    "default peer": lambda app, collector: add_otel_and_prometheus(app, collector, lean=False),
 }
 
 

@@ -1,4 +1,4 @@
-"""Applies the engine core's facts in the API server."""
+"""Applies the engine core's events in the API server."""
 
 import time
 from collections.abc import Callable
@@ -7,21 +7,25 @@ from typing import Any
 import msgspec
 
 from inferpulse.engines import Diagnosis, Engine
-from inferpulse.engines.vllm.loads import Loads
-from inferpulse.engines.vllm.sequences import Binding, Sequences
-from inferpulse.engines.vllm.transport import facts_in
+from inferpulse.engines.vllm.loads import LoadReporter
+from inferpulse.engines.vllm.sequences import Binding, SequenceTracker
+from inferpulse.engines.vllm.transport import events_in
 
 
-class CoreFacts:
+class CoreEventHandler:
     def __init__(
-        self, engine: Engine, sequences: Sequences, loads: Loads, on_broken: Callable[[str], None]
+        self,
+        engine: Engine,
+        sequences: SequenceTracker,
+        loads: LoadReporter,
+        on_broken: Callable[[str], None],
     ) -> None:
         self._engine = engine
         self._sequences = sequences
         self._loads = loads
         self._on_broken = on_broken
         self._evicted_blocks = self._evicted_blocks_taken = 0
-        self._about_requests: dict[str, Callable[..., None]] = {
+        self._request_handlers: dict[str, Callable[..., None]] = {
             "scheduled": sequences.scheduled,
             "prefill": lambda b, at, done: b.request.prefill_progress(done, index=b.index, at=at),
             "preempted": lambda b, at, usage: b.request.preempted(usage, index=b.index, at=at),
@@ -39,7 +43,7 @@ class CoreFacts:
                 "runtime_state_export_completed", b, at, tokens=b.prompt_tokens
             ),
         }
-        self._about_engine: dict[str, Callable[..., object]] = {
+        self._engine_handlers: dict[str, Callable[..., object]] = {
             "sample": self._sample,
             "reset": lambda rank: engine.report("cache_reset"),
             "paused": lambda rank, paused: engine.asleep() if paused else engine.awake(),
@@ -51,7 +55,7 @@ class CoreFacts:
         """Returns whether the message was ours. Never raises: that would kill the engine."""
         facts = None
         try:
-            if (facts := facts_in(message)) is not None:
+            if (facts := events_in(message)) is not None:
                 # By age, since the engine core's clock may be another machine's.
                 offset = time.monotonic() - message.timestamp
                 for name, request_id, at, *values in facts:
@@ -71,12 +75,12 @@ class CoreFacts:
         self, name: str, request_id: str | None, at: float, rank: int, values: list[Any]
     ) -> None:
         sequences = self._sequences
-        if request_id is None and name in self._about_engine:
-            self._about_engine[name](rank, *values)
-        elif request_id is not None and name in self._about_requests:
+        if request_id is None and name in self._engine_handlers:
+            self._engine_handlers[name](rank, *values)
+        elif request_id is not None and name in self._request_handlers:
             binding = sequences.find(request_id, or_finished=name == "exported")
             if binding is not None and sequences.scheduler_reports:
-                self._about_requests[name](binding, at, *values)
+                self._request_handlers[name](binding, at, *values)
         else:
             sequences.note_unknown(f"fact:{name}")
 

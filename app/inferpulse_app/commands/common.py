@@ -1,4 +1,4 @@
-"""What the operator's commands share: their options, and ending with a code and one line."""
+"""Options and error handling shared by the operator commands."""
 
 import io
 import os
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from inferpulse_app.exits import Exit, Failure, say
+from inferpulse_app.exits import CommandError, Exit, print_error
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 URL_HELP = f"The node, as a URL or host:port. Add the path of a moved pulse_path.  [{DEFAULT_URL}]"
@@ -32,35 +32,35 @@ limit_option = click.option(
 )
 
 
-class Tool(click.Command):
-    """Its callback returns the exit code, or raises `Failure`."""
+class OperatorCommand(click.Command):
+    """Its callback returns the exit code, or raises `CommandError`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            _end(Exit.USAGE, f"{error.format_message()} See `{ctx.command_path} --help`.")
+            _exit(Exit.USAGE, f"{error.format_message()} See `{ctx.command_path} --help`.")
 
     def invoke(self, ctx: click.Context) -> NoReturn:
-        # Closed by the caller. A drain must still happen.
+        # stdout is None if the caller closed it, and the command must still run.
         sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         try:
             code = super().invoke(ctx)
             sys.stdout.flush()
-        except Failure as failure:
-            _end(failure.code, failure.message)
+        except CommandError as failure:
+            _exit(failure.code, failure.message)
         except KeyboardInterrupt:
-            _end(Exit.INTERRUPTED)
+            _exit(Exit.INTERRUPTED)
         except BrokenPipeError:
             _discard_output()
-            _end(Exit.PIPE_CLOSED)
+            _exit(Exit.PIPE_CLOSED)
         except Exception as error:
             if isinstance(error, OSError):  # such as a full disk under stdout
                 _discard_output()
-            _end(Exit.UNEXPECTED, f"unexpected {type(error).__name__}: {error}")
-        _end(code)
+            _exit(Exit.UNEXPECTED, f"unexpected {type(error).__name__}: {error}")
+        _exit(code)
 
 
 def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float:
@@ -69,21 +69,23 @@ def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float
     try:
         seconds = parse_duration(text)
     except ValueError as error:
-        raise Failure(Exit.USAGE, f"Bad value {text!r} for {name}: expected {error}.") from None
+        raise CommandError(
+            Exit.USAGE, f"Bad value {text!r} for {name}: expected {error}."
+        ) from None
     if seconds < shortest:
-        raise Failure(Exit.USAGE, f"Bad value {text!r} for {name}: the least is {shortest} s.")
+        raise CommandError(Exit.USAGE, f"Bad value {text!r} for {name}: the least is {shortest} s.")
     return seconds
 
 
 def check_id(text: str) -> str:
     if not text.strip():
-        raise Failure(Exit.USAGE, "The request id is empty.")
+        raise CommandError(Exit.USAGE, "The request id is empty.")
     return text.strip()
 
 
-def _end(code: Exit, message: str | None = None) -> NoReturn:
+def _exit(code: Exit, message: str | None = None) -> NoReturn:
     if message:
-        say(message)
+        print_error(message)
     raise click.exceptions.Exit(int(code))
 
 

@@ -1,6 +1,6 @@
 """The scripted worker, which also notes when the scheduler first takes each request.
 
-An event's own time will not do: it is worked out from the fact's age, and so leaves out its travel.
+An event's own timestamp is corrected for its age, so it would hide the transport delay.
 """
 
 import time
@@ -11,7 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from tests.support.scripted_worker import ScriptedWorker
 
 
-class StampingWorker(ScriptedWorker):
+class TimestampingWorker(ScriptedWorker):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         schedule = Scheduler.schedule

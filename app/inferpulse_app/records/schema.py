@@ -24,9 +24,9 @@ class Parsed(NamedTuple, Generic[T]):
     raw: Any
 
 
-def parse(raw: Any, shape: type[S]) -> Parsed[S]:
+def parse(raw: Any, schema: type[S]) -> Parsed[S]:
     """Raises `msgspec.ValidationError`, which names the field."""
-    return Parsed(msgspec.convert(raw, shape), raw)
+    return Parsed(msgspec.convert(raw, schema), raw)
 
 
 class Event(Struct):
@@ -52,7 +52,7 @@ class Phase(Struct):
     open: bool
 
 
-class Facts(Struct, kw_only=True):
+class RequestFields(Struct, kw_only=True):
     """What a request's timeline and the data of its events have in common."""
 
     client_id: str | None = None
@@ -67,7 +67,7 @@ class Facts(Struct, kw_only=True):
     cached_tokens: Count | None = None
 
 
-class RequestData(Facts):
+class RequestData(RequestFields):
     index: Count | None = None
     queue: str | None = None
     preempted: bool | None = None
@@ -75,7 +75,7 @@ class RequestData(Facts):
     time_per_output_token_s: Seconds | None = None
 
 
-class Timeline(Facts):
+class Timeline(RequestFields):
     id: str
     response_id: str | None = None
     received_at: UnixTime | None = None
@@ -152,7 +152,7 @@ class Device(Reading):
     xids: dict[str, Count] = {}
 
     @property
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         return self.status == "ok"
 
 
@@ -161,7 +161,7 @@ class ListedIncident(Struct):
     summary: str
 
 
-class Pipeline(Struct):
+class EventStats(Struct):
     internal_errors: dict[str, Count] = {}
 
 
@@ -184,7 +184,7 @@ class State(Struct):
     host: Reading = field(default_factory=Reading)
     incidents: list[ListedIncident] = []
     exporters: dict[str, bool] = {}
-    events: Pipeline = field(default_factory=Pipeline)
+    events: EventStats = field(default_factory=EventStats)
 
 
 class DrainReport(Struct):
