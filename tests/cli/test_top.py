@@ -2,6 +2,7 @@ import os
 import re
 import termios
 
+from inferpulse_app.client.node import NodeClient
 from tests.cli.running import (
     HOSTILE,
     Running,
@@ -31,6 +32,22 @@ def test_in_a_pipe_it_prints_once_and_leads_to_the_slow_and_the_failed(fake_driv
     assert "GPU 0     ok, 60.0 GiB of 80.0 GiB, 85% busy, 350 W, 61 C" in result.out
     assert "GPU 1     ok, 60.0 GiB of 80.0 GiB, 85% busy, ? W, 61 C" in result.out
     assert "\x1b" not in result.out
+
+
+def test_a_request_that_ends_between_two_queries_is_listed_once(serve, monkeypatch):
+    server, ask = serve(), NodeClient.requests
+    ending, staying = hold_request(server, "ending"), hold_request(server, "staying")
+
+    async def ask_and_let_it_end(node, **query):
+        listed = await ask(node, **query)
+        server.open_gate("ending")
+        server.ended("ending")
+        return listed
+
+    monkeypatch.setattr(NodeClient, "requests", ask_and_let_it_end)
+    (node,) = run_here("top", "--url", server.url, "--json").json["nodes"]
+    listed = [(name, one["id"]) for name, some in node["requests"].items() for one in some]
+    assert listed == [("in_flight", staying["id"]), ("slowest", ending["id"])]
 
 
 def test_several_nodes_with_one_down_and_one_that_wants_another_token(serve):

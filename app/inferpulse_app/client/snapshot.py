@@ -46,7 +46,11 @@ class NodeSnapshot(NamedTuple):
 
 async def notable_requests(node: NodeClient, limit: int) -> RequestLists:
     # One after the other, so that a busy node's event loop gets short pieces of work.
-    return {name: await node.requests(limit=limit, **query) for name, query in _QUERIES.items()}
+    lists = {name: await node.requests(limit=limit, **query) for name, query in _QUERIES.items()}
+    # A request that ended between two of the queries is in both answers.
+    ended = {one.value.id for name in lists if name != "in_flight" for one in lists[name]}
+    lists["in_flight"] = [one for one in lists["in_flight"] if one.value.id not in ended]
+    return lists
 
 
 async def fetch_snapshot(node: NodeClient, limit: int) -> NodeSnapshot:
