@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import os
 import signal
+import sys
 import threading
 
 import httpx
@@ -29,7 +30,8 @@ def counters(client):
 
 
 def test_a_killed_worker_takes_no_totals_with_it_and_leaves_no_gauges_or_slots(tmp_path):
-    with crew(UVICORN, tmp_path, max_concurrent=2) as (server, victim, survivor):
+    command = [sys.executable, "-m", "tests.workers.mended_uvicorn", *UVICORN[1:]]
+    with crew(command, tmp_path, max_concurrent=2) as (server, victim, survivor):
         frames = survivor.events("kind=warning_raised")
         for number in range(100):
             assert (victim, survivor)[number % 2].post().status_code == 200
