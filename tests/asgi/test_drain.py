@@ -1,8 +1,8 @@
 import concurrent.futures
-import subprocess
 
 import openai
 import pytest
+import trustme
 
 from tests.support.frames import ANSWER, TOKEN
 from tests.support.servers import GUNICORN, UVICORN, ProcessServer
@@ -110,9 +110,9 @@ def test_the_process_exits_even_if_its_event_loop_is_blocked(tmp_path):
 
 
 def test_an_idle_tls_client_does_not_cost_the_app_its_shutdown(tmp_path):
-    make_key = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -keyout key -out cert"
-    subprocess.run(make_key.split(), cwd=tmp_path, check=True, capture_output=True)
-    command = [*UVICORN, "--ssl-keyfile", "key", "--ssl-certfile", "cert"]
+    certificate = trustme.CA().issue_cert("127.0.0.1")
+    certificate.private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    command = [*UVICORN, "--ssl-certfile", "server.pem"]
     with ProcessServer([*command, "--timeout-keep-alive", "60"], tmp_path, drain_timeout=0) as node:
         node.http.base_url = node.url.replace("http", "https")
         node.wait_until_ready().terminate()

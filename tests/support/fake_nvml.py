@@ -1,7 +1,9 @@
 """Builds and steers the fake NVIDIA driver. Use it through the `fake_driver` fixture."""
 
 import ctypes
+import platform
 import subprocess
+import sys
 from pathlib import Path
 
 GIB = 2**30
@@ -38,7 +40,9 @@ class _Device(ctypes.Structure):
 def build(folder):
     """Put `folder` in LD_LIBRARY_PATH to give the fake to another process."""
     library, source = folder / "libnvidia-ml.so.1", Path(__file__).with_suffix(".c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    # Zig's C compiler comes from pip. Given a target, it uses its own headers, not the system's.
+    compiler = [sys.executable, "-m", "ziglang", "cc", f"--target={platform.machine()}-linux-gnu"]
+    subprocess.run([*compiler, "-O1", "-shared", "-fPIC", "-o", library, source], check=True)
     return library
 
 
