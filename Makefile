@@ -11,15 +11,24 @@ INSTALL := $(UV) pip install --compile-bytecode
 export VLLM_NO_USAGE_STATS ?= 1
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 
-.PHONY: run test lint bench soak fuzz reference lock
+.PHONY: run test test-system lint bench soak fuzz reference lock
 
 run: .venv/ready ## Serve MODEL on 127.0.0.1; pass vLLM flags in FLAGS
 	@$(BIN)/inferpulse serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(FLAGS)
 
-test: .venv/ready .venv-newest/ready ## Everything under vLLM's FastAPI, then the middleware under the newest
+# The tests keep their downloads in the checkout. pip, uv, Hugging Face, vLLM, torch and Zig follow
+# XDG_CACHE_HOME unless a variable of their own is set. Triton and CUDA do not.
+test test-system: export XDG_CACHE_HOME ?= $(CURDIR)/.tools/cache
+test test-system: export TRITON_HOME ?= $(XDG_CACHE_HOME)
+test test-system: export CUDA_CACHE_PATH ?= $(XDG_CACHE_HOME)/cuda
+
+test: .venv/ready .venv-newest/ready ## The middleware under the newest FastAPI, then all that needs only Python
+	.venv-newest/bin/pytest -q --without-system-programs tests/asgi
+	$(BIN)/pytest -q --without-system-programs --require-every-kind -n 2 --dist loadgroup
+
+test-system: .venv/ready ## The tests that need system programs, which it installs; needs root
 	@scripts/install-test-programs.sh
-	.venv-newest/bin/pytest -q tests/asgi
-	$(BIN)/pytest -q --require-every-kind -n 2 --dist loadgroup
+	$(BIN)/pytest -q -m system -n 2 --dist loadgroup
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the real programs that the tests run against, if any is missing.
+# Installs the real programs that `make test-system` runs against, if any is missing.
 set -eu
 PATH="$PATH:/usr/sbin"
 
@@ -25,8 +25,8 @@ install_llama_cpp
 
 install_debian_packages() {
     missing=""
-    for pair in git:git cc:build-essential haproxy:haproxy promtool:prometheus chromium:chromium \
-        curl:curl openssl:openssl buildah:buildah debootstrap:debootstrap; do
+    for pair in git:git haproxy:haproxy promtool:prometheus chromium:chromium curl:curl \
+        buildah:buildah debootstrap:debootstrap; do
         command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
     done
     [ -n "$missing" ] || return 0

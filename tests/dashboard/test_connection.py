@@ -16,6 +16,8 @@ from tests.support.scripted_app import create_app
 from tests.support.servers import UVICORN, ProcessServer, ThreadServer
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.system("chromium")
+
 
 def test_the_token_leaves_the_address_bar_and_survives_a_reload(serve, dashboard):
     token = "a+b/c=&d%"

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.driving import GatedRequest, finish, hook
 from tests.support.fake_nvml import LOST, UNSUPPORTED
 from tests.support.frames import DONE, STOP, TOKEN, usage
+
+pytestmark = pytest.mark.system("chromium")
 
 A_LINE = re.compile("L")
 

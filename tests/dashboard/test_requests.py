@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 from tests.dashboard.driving import GatedRequest, finish, hook
 from tests.support.frames import DONE, STOP, TOKEN, usage
 
+pytestmark = pytest.mark.system("chromium")
+
 PREEMPTED = (
     [hook("queued", ahead=3)],
     [hook("prefill_started", prompt_tokens=100, cached_tokens=75)],

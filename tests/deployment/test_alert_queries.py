@@ -1,7 +1,11 @@
+import pytest
+
 from tests.deployment.programs import alert_rules
 from tests.deployment.prometheus import Prometheus
 from tests.support import fake_nvml, frames
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.system("prometheus")
 
 
 def test_every_alerts_query_is_empty_on_a_healthy_node_and_finds_a_real_fault(

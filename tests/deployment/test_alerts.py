@@ -131,6 +131,7 @@ def promtool_test(tmp_path, inputs, **expectation):
         for name, *case in cases
     ],
 )
+@pytest.mark.system("promtool")
 def test_an_alert_fires_once_or_stays_quiet(tmp_path, alert, inputs, minute, fires):
     query = f'count by (job) (ALERTS{{alertname="{alert}", alertstate="firing"}})'
     samples = [{"labels": '{job="inferpulse"}', "value": 1}] if fires else []
@@ -138,6 +139,7 @@ def test_an_alert_fires_once_or_stays_quiet(tmp_path, alert, inputs, minute, fir
     promtool_test(tmp_path, inputs, promql_expr_test=[expected])
 
 
+@pytest.mark.system("promtool")
 def test_an_alert_names_the_node_and_the_figure(tmp_path):
     alert = "InferpulseHighFailureRate"
     fired = {

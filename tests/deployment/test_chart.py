@@ -9,6 +9,8 @@ import yaml
 import inferpulse
 from tests.deployment.programs import CHART, DASHBOARD, alert_rules, attempt, render, run
 
+pytestmark = pytest.mark.system("helm")
+
 GPU = {"image": {"repository": "inferpulse-vllm"}, "vllm": {"model": "my/model"}}
 CPU = {**GPU, "vllm": {"model": "my/model", "gpus": 0}}
 PROXY = {
@@ -162,6 +164,7 @@ def test_the_autoscaler_owns_the_number_of_replicas():
     assert target["name"] == objects["Deployment"]["metadata"]["name"]
 
 
+@pytest.mark.system("promtool")
 def test_monitoring_covers_this_release_alone(tmp_path):
     assert not OPERATOR_KINDS & set(render(GPU))
     objects = render(EVERYTHING, "--namespace=serving")

@@ -9,6 +9,8 @@ import yaml
 import inferpulse
 from tests.deployment.programs import ALERTS, DASHBOARD, DOCKER, compose_config, run
 
+pytestmark = pytest.mark.system("docker-compose")
+
 MONITORING = {"collector", "jaeger", "prometheus", "grafana"}
 
 
@@ -83,6 +85,7 @@ def test_the_services_name_one_another(profile):
     assert (mounted(grafana)[home], home.parent) == (DASHBOARD, Path(provider["options"]["path"]))
 
 
+@pytest.mark.system("promtool")
 def test_prometheus_accepts_its_files_as_they_are_mounted(tmp_path):
     files = mounted(compose_config()["services"]["prometheus"])
     assert set(files.values()) == {ALERTS, DOCKER / "compose/prometheus.yaml"}

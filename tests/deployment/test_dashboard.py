@@ -1,10 +1,14 @@
 import json
 import re
 
+import pytest
+
 from tests.deployment.programs import DASHBOARD, render
 from tests.deployment.prometheus import Prometheus
 from tests.support.servers import BIN
 from tests.support.vllm_server import MODEL, SCRIPTED, VllmServer
+
+pytestmark = pytest.mark.system("helm", "prometheus")
 
 
 def test_every_query_of_the_dashboard_and_the_autoscaler_returns_data(

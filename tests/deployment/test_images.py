@@ -15,6 +15,8 @@ from tests.support.servers import ROOT
 from tests.support.vllm_server import MODEL, SCRIPTED, Controls
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.system("buildah", "debootstrap")
+
 LOOPBACK = ("--host", "127.0.0.1", "--port", "{port}")
 VLLM_MOUNTS = (STATE, "/tmp", "/home/vllm")
 NO_REPORTING = {"VLLM_NO_USAGE_STATS": 1, "HF_HUB_OFFLINE": 1, "DO_NOT_TRACK": 1}
@@ -63,6 +65,7 @@ def test_the_proxy_serves_without_root_and_finishes_a_stream_after_sigterm(
     assert proxy_image.files_of(2000) == files
 
 
+@pytest.mark.system("helm")
 def test_the_charts_proxy_leaves_an_incident_on_the_volume_as_any_user(
     proxy_image, upstream, tmp_path
 ):
@@ -149,6 +152,7 @@ def test_the_vllm_image_stops_when_there_is_no_gpu(vllm_image, tmp_path):
         assert "INFERPULSE_CPU_FALLBACK is off" in server.log
 
 
+@pytest.mark.system("docker-compose")
 def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm_image, tmp_path):
     """With the variables of Compose's cpu profile, and a user that the image does not know."""
     no_weights = ["*config.json", "tokenizer.json"]

@@ -17,6 +17,7 @@ from tests.docs.terminal import Terminal
 SHELL_BLOCKS = [block for block in pages.blocks() if block.language in LANGUAGES]
 # Phoenix cannot be installed beside our OpenTelemetry, so there is nothing to hold this against.
 UNCHECKED = [["phoenix", "serve"]]
+SYSTEM_PROGRAMS = {"curl", "docker-compose", "helm", "llama-server"}
 
 
 @pytest.fixture
@@ -40,7 +41,17 @@ def check_variables(variables):
         assert not unknown_variables()
 
 
-@pytest.mark.parametrize("shell_block", SHELL_BLOCKS, ids=lambda block: block.place)
+def with_its_programs(block):
+    """Of `docker`'s commands, only `compose` is checked by a real program."""
+    names = {
+        "docker-compose" if command.words[:2] == ["docker", "compose"] else command.words[0]
+        for command in commands_of(block)
+    }
+    marks = [pytest.mark.system(name) for name in names & SYSTEM_PROGRAMS]
+    return pytest.param(block, id=block.place, marks=marks)
+
+
+@pytest.mark.parametrize("shell_block", [with_its_programs(block) for block in SHELL_BLOCKS])
 def test_the_commands_of_a_block_work(shell_block, terminal):
     checks = {
         "inferpulse": terminal.inferpulse,

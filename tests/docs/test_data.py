@@ -6,6 +6,7 @@ import socket
 
 import jsonschema
 import kubernetes_validate
+import pytest
 import yaml
 
 import inferpulse
@@ -109,6 +110,7 @@ class PodScraper(Prometheus):
 
 
 @covers("seriesQuery", "docs/deployment.md")
+@pytest.mark.system("prometheus")
 def test_the_adapters_queries_give_each_pods_queue(block, serve, tmp_path):
     """Prometheus is real. The adapter needs a cluster, so its template is filled in here."""
     (rule,) = yaml.safe_load(block.text)

@@ -32,6 +32,7 @@ def busy_node(fake_driver, serve, tmp_path):
     return node
 
 
+@pytest.mark.system("promtool")
 def test_promtool_has_no_complaint(busy_node):
     text = busy_node.http.get("/metrics").text
     result = subprocess.run(
@@ -41,6 +42,7 @@ def test_promtool_has_no_complaint(busy_node):
     assert all(f"\n{prefix}" in text for prefix in ("hw_", "gen_ai_", "inferpulse_"))
 
 
+@pytest.mark.system("prometheus")
 def test_a_real_prometheus_scrapes_ours_and_the_apps(busy_node, tmp_path):
     targets = [{"targets": [f"127.0.0.1:{busy_node.port}"]}]
     scrape = {"job_name": "llm", "scrape_interval": "1s", "static_configs": targets}

@@ -68,6 +68,7 @@ def fleet(tmp_path):
         yield Fleet(tmp_path, resources)
 
 
+@pytest.mark.system("haproxy")
 def test_a_rolling_restart_under_streaming_load_loses_and_cuts_nothing(fleet):
     done, script = threading.Event(), [{"repeat": TOKEN, "times": 40, "pause": 0.01}, *ANSWER]
     expected = TOKEN * 40 + "".join(ANSWER)
@@ -97,6 +98,7 @@ def test_a_rolling_restart_under_streaming_load_loses_and_cuts_nothing(fleet):
     assert min(client.result() for client in clients) > 5
 
 
+@pytest.mark.system("haproxy")
 def test_the_agent_port_sets_weight_drains_and_restores(fleet):
     replica = fleet.replicas["a"]
     wait_until(lambda: fleet.view_of("a") == ("UP", 100))

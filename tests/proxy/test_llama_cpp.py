@@ -16,6 +16,8 @@ from tests.support.client import CHAT, data_of, ending, in_order, kinds
 from tests.support.servers import ROOT, ProcessServer
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.system("llama-server")
+
 CONTEXT = 256
 PROMPT = "a b c d e"
 MESSAGES = [{"role": "user", "content": PROMPT}]

@@ -46,19 +46,9 @@ def install(requirement, folder):
 
 
 @pytest.fixture(scope="session")
-def installed_from_wheel(source_repository, tmp_path_factory):
+def installed_from_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    run(
-        sys.executable,
-        "-m",
-        "hatchling",
-        "build",
-        "-t",
-        "wheel",
-        "-d",
-        folder,
-        cwd=source_repository,
-    )
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
     (wheel,) = folder.glob("*.whl")
     return install(wheel, folder / "env")
 

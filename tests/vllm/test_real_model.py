@@ -33,10 +33,15 @@ def engine_counts(timeline):
     return prompt_tokens, sum(event["data"]["output_tokens"] for event in generated)
 
 
-def test_it_says_that_it_fell_back_and_its_printed_commands_work(server):
+def test_it_says_that_it_fell_back(server):
     server.events.wait_for("cpu_fallback_activated")
     wait_until(lambda: "See where its time went" in server.log)
     assert f"at http://127.0.0.1:{server.port} on the CPU worker" in server.log
+
+
+@pytest.mark.system("curl")
+def test_the_commands_that_it_prints_work(server):
+    wait_until(lambda: "See where its time went" in server.log)
     commands = re.search(r"Send a request:(.*)See where its time went:(.*?hello)", server.log, re.S)
     script = f"export INFERPULSE_ADMIN_TOKEN=test-admin-token\n{commands[1]}{commands[2]}"
     printed = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True)

@@ -1,4 +1,4 @@
-"""The real scheduler with a small cache and a scripted worker, installed from a git URL.
+"""The real scheduler with a small cache and a scripted worker, installed from the wheel.
 
 The tests share one server, and the last one stops it.
 """
@@ -18,8 +18,8 @@ COMPLETIONS = "/v1/completions"
 
 
 @pytest.fixture(scope="module")
-def server(installed_from_git, tmp_path_factory):
-    command = [installed_from_git, "serve", MODEL, *SCRIPTED, "--enable-lora"]
+def server(installed_from_wheel, tmp_path_factory):
+    command = [installed_from_wheel, "serve", MODEL, *SCRIPTED, "--enable-lora"]
     command += ["--num-gpu-blocks-override", "65", "--max-num-batched-tokens", "64"]
     command += ["--max-num-seqs", "16"]
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
