@@ -16,10 +16,11 @@ export HF_HUB_DISABLE_TELEMETRY ?= 1
 run: .venv/ready ## Serve MODEL on 127.0.0.1; pass vLLM flags in FLAGS
 	@$(BIN)/inferpulse serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(FLAGS)
 
-# The tests keep their downloads in the checkout. pip, uv, Hugging Face, vLLM, torch and Zig follow
-# XDG_CACHE_HOME unless a variable of their own is set. Triton and CUDA do not.
+# The tests keep their downloads in the checkout. pip, uv, Hugging Face, vLLM and Zig follow
+# XDG_CACHE_HOME unless a variable of their own is set. The GPU compilers do not.
 test test-system: export XDG_CACHE_HOME ?= $(CURDIR)/.tools/cache
 test test-system: export TRITON_HOME ?= $(XDG_CACHE_HOME)
+test test-system: export TORCHINDUCTOR_CACHE_DIR ?= $(XDG_CACHE_HOME)/torchinductor
 test test-system: export CUDA_CACHE_PATH ?= $(XDG_CACHE_HOME)/cuda
 
 test: .venv/ready .venv-newest/ready ## The middleware under the newest FastAPI, then all that needs only Python

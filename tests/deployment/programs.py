@@ -2,24 +2,17 @@
 
 import json
 import os
-import shutil
 import subprocess
 
 import yaml
 
 from tests.support.servers import ROOT
+from tests.support.system_programs import program
 
 DOCKER = ROOT / "docker"
 CHART = DOCKER / "helm/inferpulse"
 ALERTS = CHART / "files/alerts.yaml"
 DASHBOARD = CHART / "files/dashboard.json"
-
-
-def program(name):
-    search = os.pathsep.join([str(ROOT / ".tools/deployment/bin"), os.environ["PATH"]])
-    found = shutil.which(name, path=search)
-    assert found, f"{name} is missing: run scripts/install-test-programs.sh"
-    return found
 
 
 def attempt(name, *arguments, **options):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from urllib.parse import urlsplit
 
@@ -12,8 +11,9 @@ from inferpulse_app.exits import Exit
 from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_in_process
 from tests.docs import dry_runs
 from tests.proxy.tiny_model import write_model
+from tests.support import system_programs
 from tests.support.frames import DONE, STOP, TOKEN
-from tests.support.servers import BIN, ROOT, ProcessServer
+from tests.support.servers import BIN, ProcessServer
 from tests.support.waiting import free_port, wait_until
 
 EVERY_PHASE = [
@@ -80,8 +80,7 @@ class Terminal:
 
     def llama_server(self, command):
         name, *arguments = command.words
-        program = shutil.which(name, path=f"{ROOT}/.tools/llama.cpp/bin:{os.environ['PATH']}")
-        assert program, f"{name} is missing: run scripts/install-test-programs.sh"
+        program = system_programs.program(name)
         write_model(self.folder / arguments[arguments.index("--model") + 1])
         self._start(program, [*arguments, "--offline", "--threads", "1", "--ctx-size", "256"])
 

@@ -78,6 +78,7 @@ def test_haproxy_routes_by_our_health_and_weighs_by_our_agent(block, serve, tmp_
 
 
 @covers("mode: proxy", "docs/deployment.md")
+@pytest.mark.system("helm")
 def test_the_helm_values_give_a_proxy_beside_its_upstream(block):
     values = yaml.safe_load(block.text)
     objects = render(values)

@@ -1,8 +1,6 @@
 """The command, in front of a real llama-server. Counts are checked against the server's own."""
 
 import contextlib
-import os
-import shutil
 import socket
 
 import httpx
@@ -12,8 +10,9 @@ import pytest
 from tests.proxy.sending import PROXY
 from tests.proxy.stand_in import read_head
 from tests.proxy.tiny_model import END_OF_SEQUENCE, write_model
+from tests.support import system_programs
 from tests.support.client import CHAT, data_of, ending, in_order, kinds
-from tests.support.servers import ROOT, ProcessServer
+from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.system("llama-server")
@@ -36,9 +35,7 @@ ENDLESS = {"prompt": PROMPT, "n_predict": 10**9}
 
 @contextlib.contextmanager
 def proxied_llama(folder, *flags):
-    search = f"{ROOT / '.tools/llama.cpp/bin'}{os.pathsep}{os.environ['PATH']}"
-    program = shutil.which("llama-server", path=search)
-    assert program, "llama-server is missing: run scripts/install-test-programs.sh"
+    program = system_programs.program("llama-server")
     command = [program, "--model", write_model(folder / "tiny.gguf"), "--alias", "tiny"]
     command += ["--port", "{port}", "--ctx-size", CONTEXT, "--parallel", 1, "--threads", 1]
     command += ["--temp", 0, "--metrics", "--offline", *flags]

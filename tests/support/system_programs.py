@@ -15,7 +15,16 @@ import pytest
 OPTION = "--without-system-programs"
 # What the other tests, and the libraries under them, may run. Every Linux has these.
 BASIC_TOOLS = ("cat", "sh", "true", "uname")
+TOOLS = Path(__file__).parents[2] / ".tools"
+installed_in = [TOOLS / "deployment/bin", TOOLS / "llama.cpp/bin"]
 folders, programs = Counter(), set()
+
+
+def program(name):
+    """The path of a system program. The pinned one in the checkout comes first."""
+    found = shutil.which(name, path=os.pathsep.join([*map(str, installed_in), os.environ["PATH"]]))
+    assert found, f"{name} is missing: mark the test `system`, and run `make test-system`"
+    return found
 
 
 def pytest_addoption(parser):
@@ -29,6 +38,7 @@ def pytest_configure(config):
         for tool in filter(None, map(shutil.which, BASIC_TOOLS)):
             Path(folder.name, Path(tool).name).symlink_to(Path(tool).absolute())
         os.environ["PATH"] = folder.name
+        installed_in.clear()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -56,6 +66,6 @@ def pytest_unconfigure(config):
     if folders and not hasattr(config, "workeroutput"):
         where = ", ".join(f"{name} ({count})" for name, count in sorted(folders.items()))
         print()
-        print(textwrap.fill(f"Left out: {folders.total()} tests, in {where}.", 100))
+        print(textwrap.fill(f"Tests left out: {folders.total()}, in {where}.", 100))
         print(textwrap.fill(f"They need {', '.join(sorted(programs))}.", 100))
         print("`make test-system` installs those and runs them. It needs root.")
