@@ -14,9 +14,9 @@ from fuzz.targets import HEADER_BYTES
 _ROOT = Path(__file__).parents[1]
 _PARSERS = (
     "inferpulse.wire",
-    "inferpulse.export.journal_reader",
-    "inferpulse.export.saved_files",
-    "inferpulse.export.incident_files",
+    "inferpulse.storage.journal_reader",
+    "inferpulse.storage.saved_files",
+    "inferpulse.storage.incident_files",
     "inferpulse.events.text",
 )
 

@@ -81,7 +81,7 @@ def _read(
     assert (held := _bytes_held(reader)) <= MAX_HELD_BYTES, f"{held} bytes are held"
     error_frame = reader.error_frame(_PROBLEM)
     reader.close(0.0)
-    answer.other_pieces = 0  # a sign of life, not a result
+    answer.other_frames = 0  # a sign of life, not a result
     return answer, error_frame
 
 

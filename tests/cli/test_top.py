@@ -45,7 +45,7 @@ def test_a_request_that_ends_between_two_queries_is_listed_once(serve, monkeypat
         return listed
 
     monkeypatch.setattr(NodeClient, "requests", ask_and_let_it_end)
-    (node,) = run_here("top", "--url", server.url, "--json").json["nodes"]
+    (node,) = run_in_process("top", "--url", server.url, "--json").json["nodes"]
     listed = [(name, one["id"]) for name, some in node["requests"].items() for one in some]
     assert listed == [("in_flight", staying["id"]), ("slowest", ending["id"])]
 

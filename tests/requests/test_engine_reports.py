@@ -195,7 +195,7 @@ def test_past_the_limit_of_sequences_totals_are_unknown_and_not_short(tracked):
 
 
 def wire_chunk(tracked, index):
-    answer = tracked.record.answer
+    answer = tracked.record.response
     answer.chunks += 1
     answer.first_chunk_at = answer.first_chunk_at or tracked.clock.monotonic()
     tracked.store.apply(tracked.record, http.output_sent)

@@ -6,7 +6,7 @@ from tests.support.client import CHAT, kinds
 from tests.support.servers import BIN
 from tests.support.vllm_server import HELLO, MODEL, SCRIPTED, VllmServer
 from tests.support.waiting import wait_until
-from tests.workers.crew import meet
+from tests.workers.multi_worker import wait_for_workers
 
 ASK = {"model": MODEL, "messages": HELLO}
 
@@ -15,7 +15,7 @@ def test_totals_lookups_drains_and_sigterm_cover_both(tmp_path):
     command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED, "--api-server-count", "2"]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
     with VllmServer(command, tmp_path, env=env, max_concurrent=1) as server:
-        one, other = meet(server.wait_until_ready(), probe="/version")
+        one, other = wait_for_workers(server.wait_until_ready(), probe="/version")
         wait_until(lambda: one.health()[0] == other.health()[0] == 200)
         events = server.follow_events()
         for asked, asking in ((one, other), (other, one)):

@@ -21,7 +21,7 @@ def read(path, content_type, pieces, encoding=b""):
     for piece in pieces:
         reader.feed(piece.encode() if isinstance(piece, str) else piece, 0.0)
     reader.close(0.0)
-    answer.other_pieces = 0  # a sign of life, not a result
+    answer.other_frames = 0  # a sign of life, not a result
     return answer
 
 

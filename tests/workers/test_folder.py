@@ -6,7 +6,7 @@ import pytest
 from inferpulse.workers import folder
 from inferpulse.workers.folder import NodeFolder
 from tests.support.servers import ProcessServer
-from tests.workers.crew import UVICORN
+from tests.workers.multi_worker import UVICORN
 
 
 def aged(node_folder):

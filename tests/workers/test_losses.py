@@ -14,7 +14,15 @@ from tests.support import fake_nvml
 from tests.support.client import CHAT
 from tests.support.frames import ANSWER
 from tests.support.waiting import wait_until
-from tests.workers.crew import GUNICORN, SERVERS, UVICORN, crew, frozen, meet, read_until
+from tests.workers.multi_worker import (
+    GUNICORN,
+    SERVERS,
+    UVICORN,
+    frozen,
+    multi_worker_server,
+    read_until,
+    wait_for_workers,
+)
 
 CLOSE = {"connection": "close"}
 RISING = ("_total", "_count", "_sum", "_bucket")
@@ -31,7 +39,7 @@ def counters(client):
 
 def test_a_killed_worker_takes_no_totals_with_it_and_leaves_no_gauges_or_slots(tmp_path):
     command = [sys.executable, "-m", "tests.workers.mended_uvicorn", *UVICORN[1:]]
-    with crew(command, tmp_path, max_concurrent=2) as (server, victim, survivor):
+    with multi_worker_server(command, tmp_path, max_concurrent=2) as (server, victim, survivor):
         frames = survivor.events("kind=warning_raised")
         for number in range(100):
             assert (victim, survivor)[number % 2].post().status_code == 200
@@ -60,7 +68,7 @@ def test_a_killed_worker_takes_no_totals_with_it_and_leaves_no_gauges_or_slots(t
         assert f"worker {victim.pid} died with 2 requests in flight" in str(told)
 
         survivor.admin.post("/pulse/drain")
-        workers = meet(server, without=[victim.pid])
+        workers = wait_for_workers(server, without=[victim.pid])
         assert [(w.health()[1], w.post().status_code) for w in workers] == [("draining", 503)] * 2
         for worker in workers:
             now = counters(worker)
@@ -69,7 +77,11 @@ def test_a_killed_worker_takes_no_totals_with_it_and_leaves_no_gauges_or_slots(t
 
 
 def test_a_hung_worker_holds_up_no_answer_and_gives_up_its_slots_until_it_is_back(tmp_path):
-    with crew(UVICORN, tmp_path, max_concurrent=1, stall_timeout=2) as (_, sleeper, other):
+    with multi_worker_server(UVICORN, tmp_path, max_concurrent=1, stall_timeout=2) as (
+        _,
+        sleeper,
+        other,
+    ):
         held = sleeper.begin("held", script=[], before=[{"gate": "go"}], json={})
         other.reached("held", "request_admitted")
         assert other.post().status_code == 429
@@ -98,7 +110,10 @@ def test_a_hung_worker_holds_up_no_answer_and_gives_up_its_slots_until_it_is_bac
 
 def test_one_worker_reads_the_devices_and_another_takes_over(fake_nvml_library, tmp_path):
     env = {"FAKE_NVML": str(fake_nvml_library)}
-    with crew(UVICORN, tmp_path, env=env, gpu_interval=0.05, devices="0") as (_, *workers):
+    with multi_worker_server(UVICORN, tmp_path, env=env, gpu_interval=0.05, devices="0") as (
+        _,
+        *workers,
+    ):
         wait_until(lambda: all(w.metric("hw_temperature_celsius") == 61 for w in workers))
         other, reader = sorted(workers, key=lambda w: w.http.post("/gpu", json={}).json())
         assert [w.http.post("/gpu", json={}).json() for w in (other, reader)] == [0, 1]
@@ -120,7 +135,7 @@ def test_one_worker_reads_the_devices_and_another_takes_over(fake_nvml_library, 
 
 @pytest.mark.parametrize("name", ["uvicorn", "preloaded"])
 def test_sigterm_drains_all_workers_until_the_last_stream_has_ended(name, tmp_path):
-    with crew(SERVERS[name], tmp_path) as (server, idle, busy):
+    with multi_worker_server(SERVERS[name], tmp_path) as (server, idle, busy):
         running, frames = busy.begin().getresponse(), idle.events("family=node")
         server.terminate()
         for worker in (idle, busy):
@@ -136,7 +151,7 @@ def test_sigterm_drains_all_workers_until_the_last_stream_has_ended(name, tmp_pa
 
 @pytest.mark.parametrize("name", ["uvicorn", "gunicorn"])
 def test_a_reload_refuses_nothing_and_keeps_the_totals(name, tmp_path):
-    with crew(SERVERS[name], tmp_path) as (server, first, second):
+    with multi_worker_server(SERVERS[name], tmp_path) as (server, first, second):
         gate = tmp_path / "go"
         script = [ANSWER[0], {"file": str(gate)}, *ANSWER]
         running = [worker.begin(script=script).getresponse() for worker in (first, second)]
@@ -167,13 +182,17 @@ def test_a_reload_refuses_nothing_and_keeps_the_totals(name, tmp_path):
         assert {*statuses, *answers} == {200}
         # Uvicorn, as it stops, drops a connection that it has accepted and not yet read.
         assert len(dropped) <= 2
-        state = meet(server, without=[first.pid, second.pid])[0].state()
+        state = wait_for_workers(server, without=[first.pid, second.pid])[0].state()
         assert state["totals"]["received"] == state["totals"]["completed"] == len(answers) + 2
         assert state["node"]["warnings"] == {}
 
 
 def test_a_worker_at_its_limit_of_requests_leaves_quietly_though_it_holds_a_stream(tmp_path):
-    with crew([*GUNICORN, "--max-requests", "60"], tmp_path) as (server, worn, other):
+    with multi_worker_server([*GUNICORN, "--max-requests", "60"], tmp_path) as (
+        server,
+        worn,
+        other,
+    ):
         held, frames = worn.events("family=node"), other.events("family=node")
         with contextlib.suppress(httpx.TransportError):
             wait_until(lambda: worn.http.get("/pid").json() != worn.pid)
@@ -185,7 +204,7 @@ def test_a_worker_at_its_limit_of_requests_leaves_quietly_though_it_holds_a_stre
 
 
 def test_a_retiring_workers_checks_and_deadline_stay_its_own(tmp_path):
-    with crew(UVICORN, tmp_path) as (server, leaving, staying):
+    with multi_worker_server(UVICORN, tmp_path) as (server, leaving, staying):
         gate = tmp_path / "go"
         running = leaving.begin(script=[ANSWER[0], {"file": str(gate)}, *ANSWER]).getresponse()
         os.kill(leaving.pid, signal.SIGTERM)
@@ -212,7 +231,7 @@ def test_a_stop_just_after_a_worker_was_replaced_is_still_a_drain(tmp_path):
         "    open('loading', 'w').close(), signal.pause()\n"
     )
     command = [str(word).replace("tests.workers.app", "slow") for word in GUNICORN]
-    with crew(command, tmp_path) as (server, victim, busy):
+    with multi_worker_server(command, tmp_path) as (server, victim, busy):
         running = busy.begin().getresponse()
         (tmp_path / "load-for-ever").touch()
         victim.kill()

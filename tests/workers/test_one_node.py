@@ -7,12 +7,12 @@ import pytest
 
 from tests.support.client import ending
 from tests.support.waiting import free_port, wait_until
-from tests.workers.crew import SERVERS, UVICORN, crew, read_until
+from tests.workers.multi_worker import SERVERS, UVICORN, multi_worker_server, read_until
 
 
 @pytest.mark.parametrize("command", SERVERS.values(), ids=SERVERS)
 def test_totals_lookups_and_a_drain_cover_every_worker(command, tmp_path):
-    with crew(command, tmp_path) as node:
+    with multi_worker_server(command, tmp_path) as node:
         _, one, other = node
         answers = [
             worker.post(request_headers={"x-request-id": "twice"}) for worker in (one, other)
@@ -51,7 +51,7 @@ def test_totals_lookups_and_a_drain_cover_every_worker(command, tmp_path):
 
 
 def test_the_limit_and_the_queue_are_the_nodes_and_the_queue_is_served_in_order(tmp_path):
-    with crew(UVICORN, tmp_path, max_concurrent=2, max_queue=2) as (_, one, other):
+    with multi_worker_server(UVICORN, tmp_path, max_concurrent=2, max_queue=2) as (_, one, other):
         for name, worker, gate in [("a", one, "a"), ("b", one, "b")]:
             worker.begin(name, script=[{"gate": gate}])
             one.reached(name, "request_admitted")
@@ -71,7 +71,7 @@ def test_the_limit_and_the_queue_are_the_nodes_and_the_queue_is_served_in_order(
 
 def test_a_fault_in_one_worker_is_the_nodes_and_so_are_its_engines(tmp_path):
     port = free_port()
-    with crew(UVICORN, tmp_path, agent_port=port) as (_, one, other):
+    with multi_worker_server(UVICORN, tmp_path, agent_port=port) as (_, one, other):
         frames = other.events("family=node")
         (tmp_path / f"broken-{one.pid}").touch()
         wait_until(lambda: other.health() == (503, "unavailable", ["check_failed"]))
@@ -106,7 +106,7 @@ def test_a_fault_in_one_worker_is_the_nodes_and_so_are_its_engines(tmp_path):
 
 
 def test_the_event_stream_has_every_worker_and_resumes_on_any(tmp_path):
-    with crew(UVICORN, tmp_path) as (_, one, other):
+    with multi_worker_server(UVICORN, tmp_path) as (_, one, other):
         only = "kind=request_received,request_completed"
         frames = one.events(only)
         ids = [worker.post().headers["x-pulse-request-id"] for worker in (other, one)]
@@ -129,7 +129,10 @@ def test_the_event_stream_has_every_worker_and_resumes_on_any(tmp_path):
 
 def test_two_servers_and_two_apps_stay_apart_and_a_drain_does_not_outlive_a_restart(tmp_path):
     command = [str(word).replace("steerable_app", "two_apps") for word in UVICORN]
-    with crew(command, tmp_path) as (server, one, other), crew(UVICORN, tmp_path) as (apart, *_):
+    with (
+        multi_worker_server(command, tmp_path) as (server, one, other),
+        multi_worker_server(UVICORN, tmp_path) as (apart, *_),
+    ):
         one.post()
         for worker in (one, other):
             worker.admin.get("/inner/pulse/state")
@@ -138,12 +141,14 @@ def test_two_servers_and_two_apps_stay_apart_and_a_drain_does_not_outlive_a_rest
         one.admin.post("/pulse/drain")
         assert (other.health()[0], apart.health()[0]) == (503, 200)
         assert other.health("/inner/health")[0] == 200
-    with crew(command, tmp_path, port=server.port) as (_, one, other):
+    with multi_worker_server(command, tmp_path, port=server.port) as (_, one, other):
         assert (other.health()[0], one.state()["totals"]["received"]) == (200, 0)
 
 
 def test_a_back_end_that_adds_up_the_workers_gets_the_nodes_figures(collector, tmp_path):
-    with crew(UVICORN, tmp_path, endpoint=collector.endpoint, export_interval=0.1) as (
+    with multi_worker_server(
+        UVICORN, tmp_path, endpoint=collector.endpoint, export_interval=0.1
+    ) as (
         _,
         one,
         other,

@@ -54,7 +54,7 @@ def _is_truncated(reader: BodyReader, chunk: bytes, *, ended: bool) -> bool:
     reader.feed(chunk, 0.0)
     if ended:
         reader.close(0.0)
-    return reader.answer.error == "stream_incomplete"
+    return reader.response.error == "stream_incomplete"
 
 
 def _error_frame(reader: BodyReader, last_sent: bytes) -> bytes | None:

@@ -126,9 +126,9 @@ class Exchange:
     # What the node asks, from any thread.
 
     def poll_activity(self, elapsed: float) -> StreamActivity:
-        record, answer = self._record, self._record.answer
+        record, response = self._record, self._record.response
         before = self._activity
-        self._activity = answer.chunks + answer.other_pieces + record.progress.engine_updates
+        self._activity = response.chunks + response.other_frames + record.progress.engine_updates
         advanced = self._activity != before
         was_blocked, blocked = record.http.client_blocked, self._sender.pending_sends > 0
         if blocked or was_blocked:
@@ -232,7 +232,7 @@ class Exchange:
             return True
         if record.engine.sequences:
             return record.engine.active
-        unreadable = record.answer.other_pieces and not (reader and reader.recognised)
+        unreadable = record.response.other_frames and not (reader and reader.recognised)
         return bool(record.reporter == "engine" or record.http.stream) and not unreadable
 
     def _send_own_response(self, outcome: Outcome, reason: Reason) -> None:

@@ -117,15 +117,15 @@ class SendWrapper:
 
     def _watch_parsed(self, reader: BodyReader, now: float, last: bool) -> bool:
         """Returns whether the message ends the answer."""
-        record, answer = self._record, self._record.answer
+        record, response = self._record, self._record.response
         if last:
             self.state = advance(self.state, ResponseState.COMPLETE)
             reader.close(now)
-        if answer.chunks and (
+        if response.chunks and (
             record.reporter is None or (record.reporter == "wire" and now >= self._progress.due)
         ):
             self._services.requests.apply(record, http.output_sent)
-        if answer.ended or answer.error is not None:
+        if response.ended or response.error is not None:
             self.state = advance(self.state, ResponseState.ENDING)
             return True
         return last
@@ -160,7 +160,7 @@ class SendWrapper:
             if status >= 500 and (error := sys.exception()) is not None:
                 services.failures.app_raised(record, error)
             encoding = bytes(found.get(b"content-encoding", b""))
-            self.reader = open_reader(self._dialect, record.answer, content_type, encoding)
+            self.reader = open_reader(self._dialect, record.response, content_type, encoding)
             whole = b"content-length" in found or b"json" in content_type or not content_type
             streams = self.reader.streams or not whole
             services.requests.apply(record, http.response_started, status, streams)

@@ -104,7 +104,7 @@ def _computing(record: Record, last: Sequence | None, spent: dict[str, float]) -
     elif "wait" in spent and "decode" in spent:
         yield f"waited {format_seconds(spent['wait'])} for the first token"
     elif "wait" in spent:
-        readable = record.http.stream and record.answer.unparsed is None
+        readable = record.http.stream and record.response.unparsed is None
         yield "no first token" if readable else "the app's time is not broken down"
     if "decode" in spent:
         yield f"generated {_output(record)} in {format_seconds(spent['decode'])}"
@@ -124,7 +124,7 @@ def _interruptions(
     elif _notable(record.http.client_blocked_s, total):
         yield f"the client read slowly for about {format_seconds(record.http.client_blocked_s)}"
     else:
-        gap = last.longest_gap_s if last else record.answer.longest_gap_s
+        gap = last.longest_gap_s if last else record.response.longest_gap_s
         if gap >= NOTABLE_GAP_S and _notable(gap, total):
             yield f"the longest pause was {format_seconds(gap)}"
     if last is not None and last.stage is Stage.DONE and last.ended_at and record.ended_at:
@@ -135,7 +135,7 @@ def _interruptions(
 
 def _output(record: Record) -> str:
     if record.output_tokens is None:
-        return _count(record.answer.chunks, "chunk")
+        return _count(record.response.chunks, "chunk")
     several = (
         f" for {len(record.engine.sequences)} sequences" if len(record.engine.sequences) > 1 else ""
     )

@@ -23,7 +23,7 @@ class ParsedResponse:
     last_chunk_at: float = 0.0
     longest_gap_s: float = 0.0
     # All else but keep-alives: bookkeeping frames, and bytes that we cannot read.
-    other_pieces: int = 0
+    other_frames: int = 0
 
     ended: bool = False
     error: FailReason | None = None

@@ -96,7 +96,7 @@ class Record:
 
     http: HttpState = field(default_factory=HttpState)
     # The response's reader owns this, and fills it in without the lock: that is paid per chunk.
-    answer: ParsedResponse = field(default_factory=ParsedResponse)
+    response: ParsedResponse = field(default_factory=ParsedResponse)
     engine: EngineReports = field(default_factory=EngineReports)
     progress: Progress = field(default_factory=Progress)
     events: EventLog = field(default_factory=EventLog)
@@ -116,39 +116,41 @@ class Record:
 
     @property
     def model(self) -> str | None:
-        return self.answer.model or self.http.requested_model
+        return self.response.model or self.http.requested_model
 
     @property
     def ttft_s(self) -> float | None:
-        at = self.answer.first_chunk_at if self.first_token_at is None else self.first_token_at
+        at = self.response.first_chunk_at if self.first_token_at is None else self.first_token_at
         return None if at is None else at - self.received_at
 
     # The response's own `usage` wins over our count: it is what the client was told.
 
     @property
     def input_tokens(self) -> int | None:
-        if self.answer.input_tokens is not None:
-            return self.answer.input_tokens
+        if self.response.input_tokens is not None:
+            return self.response.input_tokens
         if self.engine.tokenized_tokens is not None:
             return self.engine.tokenized_tokens
         return self._sum_over_prompts(lambda sequence: sequence.prompt_tokens)
 
     @property
     def cached_tokens(self) -> int | None:
-        if self.answer.cached_tokens is not None:
-            return self.answer.cached_tokens
+        if self.response.cached_tokens is not None:
+            return self.response.cached_tokens
         return self._sum_over_prompts(lambda sequence: sequence.cached_tokens)
 
     @property
     def output_tokens(self) -> int | None:
-        if self.answer.output_tokens is not None:
-            return self.answer.output_tokens
+        if self.response.output_tokens is not None:
+            return self.response.output_tokens
         if not self.engine.sequences or self.engine.too_many_sequences:
             return None
         if self.engine.tokens:
             return self.engine.tokens
         # An engine that never counts tokens has not said that there were none.
-        silent = self.answer.chunks or self.outcome == "completed" or self.operation == "embeddings"
+        silent = (
+            self.response.chunks or self.outcome == "completed" or self.operation == "embeddings"
+        )
         return None if silent else 0
 
     def _sum_over_prompts(self, count: Callable[[Sequence], int | None]) -> int | None:

@@ -161,7 +161,7 @@ class RequestStore:
         """By our id, else the newest request with that client id or response id."""
         records = self.all()
         ours = next((record for record in records if record.id == any_id), None)
-        theirs = (r for r in records if any_id in (r.client_id, r.answer.response_id))
+        theirs = (r for r in records if any_id in (r.client_id, r.response.response_id))
         return ours or max(theirs, key=lambda record: record.received_at, default=None)
 
     def timeline(self, record: Record, *, with_events: bool = True) -> dict[str, Any]:

@@ -12,7 +12,7 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
     timeline: dict[str, Any] = {
         "id": record.id,
         "client_id": record.client_id,
-        "response_id": record.answer.response_id,
+        "response_id": record.response.response_id,
         "received_at": record.context.bus.unix_time(record.received_at),
         "path": record.path,
         "operation": record.operation,
@@ -26,9 +26,9 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
         "input_tokens": record.input_tokens,
         "output_tokens": record.output_tokens,
         "cached_tokens": record.cached_tokens,
-        "chunks": record.answer.chunks or None,
+        "chunks": record.response.chunks or None,
         "preemptions": sum(sequence.preemptions for sequence in sequences) if sequences else None,
-        "unparsed": record.answer.unparsed,
+        "unparsed": record.response.unparsed,
         "phases": record.phases.as_json(record.received_at, now),
         "explanation": explain(record, now),
     }

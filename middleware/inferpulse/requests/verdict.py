@@ -26,24 +26,24 @@ CLIENT_LEFT = Verdict("cancelled", "client_disconnected")
 
 def verdict_for_response(record: Record) -> Verdict:
     """The outcome of a response that reached its end marker, an error or its last byte."""
-    status, answer, engine = record.http.status_code or 0, record.answer, record.engine
-    refused = status >= 400 or answer.error is not None
+    status, response, engine = record.http.status_code or 0, record.response, record.engine
+    refused = status >= 400 or response.error is not None
     if refused and engine.refusal is not None and record.stage is not RequestStage.EXECUTING:
         return Verdict("rejected", engine.refusal, "engine")
     if status >= 500:
         return verdict_for_failure(record, "exception" if record.error_type else "server_error")
     if status >= 400:
-        too_long = answer.context_exhausted
+        too_long = response.context_exhausted
         reason = "context_length" if too_long else _REJECTIONS.get(status, "bad_request")
         return Verdict("rejected", reason)
     if status >= 300:
         return Verdict("rejected", "redirected")
-    if answer.error is not None or engine.failure in ("engine_abort", "engine_error"):
-        return verdict_for_failure(record, answer.error)
+    if response.error is not None or engine.failure in ("engine_abort", "engine_error"):
+        return verdict_for_failure(record, response.error)
     if engine.failure is not None and engine.active:
         return verdict_for_failure(record, None)
     reasons = (sequence.finish_reason for sequence in engine.sequences.values())
-    return Verdict("completed", answer.finish_reason or next(filter(None, reasons), None))
+    return Verdict("completed", response.finish_reason or next(filter(None, reasons), None))
 
 
 def verdict_for_failure(record: Record, seen_on_wire: Reason | None) -> Verdict:

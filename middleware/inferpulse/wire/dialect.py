@@ -63,7 +63,7 @@ class Dialect(ABC):
         """Whether a frame or a whole body is in this dialect."""
 
     @abstractmethod
-    def read(self, message: Json, answer: ParsedResponse) -> bool:
+    def read(self, message: Json, response: ParsedResponse) -> bool:
         """Copy a frame's or a body's facts into `answer`. Returns whether it held output."""
 
     @abstractmethod
@@ -74,46 +74,46 @@ class Dialect(ABC):
         return b"data: " + msgspec.json.encode(self.error_body(problem)) + b"\n\n"
 
 
-def read_error(error: object, answer: ParsedResponse) -> None:
+def read_error(error: object, response: ParsedResponse) -> None:
     """Note an error object or string. Its text is not kept: it may quote the request."""
-    answer.error = answer.error or "error_frame"
+    response.error = response.error or "error_frame"
     details = as_object(error)
     code = as_count(details.get("code"))
-    answer.error_code = code if code is not None and 400 <= code < 600 else None
-    answer.context_exhausted = (
+    response.error_code = code if code is not None and 400 <= code < 600 else None
+    response.context_exhausted = (
         details.get("code") in _CONTEXT_ERRORS
         or details.get("type") in _CONTEXT_ERRORS
         or details.get("param") in _LENGTH_PARAMETERS
     )
 
 
-def read_identity(message: Json, answer: ParsedResponse) -> None:
-    answer.response_id = answer.response_id or clean_text(message.get("id"))
-    answer.model = answer.model or clean_text(message.get("model"))
+def read_identity(message: Json, response: ParsedResponse) -> None:
+    response.response_id = response.response_id or clean_text(message.get("id"))
+    response.model = response.model or clean_text(message.get("model"))
 
 
 def read_counts(
-    answer: ParsedResponse,
+    response: ParsedResponse,
     input_tokens: object,
     output_tokens: object,
     cached_tokens: object = None,
 ) -> None:
     """A count that is absent or not a count leaves the earlier one in place."""
     if (count := as_count(input_tokens)) is not None:
-        answer.input_tokens = count
+        response.input_tokens = count
     if (count := as_count(output_tokens)) is not None:
-        answer.output_tokens = count
+        response.output_tokens = count
     if (count := as_count(cached_tokens)) is not None:
-        answer.cached_tokens = count
+        response.cached_tokens = count
 
 
-def read_ending(word: object, endings: dict[str, Ending], answer: ParsedResponse) -> None:
+def read_ending(word: object, endings: dict[str, Ending], response: ParsedResponse) -> None:
     if not isinstance(word, str) or not word:
         return
     if word in ("abort", "error"):
-        answer.error = answer.error or ("engine_abort" if word == "abort" else "engine_error")
+        response.error = response.error or ("engine_abort" if word == "abort" else "engine_error")
     else:
-        answer.finish_reason, answer.stop_condition = endings.get(word, ("other", None))
+        response.finish_reason, response.stop_condition = endings.get(word, ("other", None))
 
 
 def as_object(value: object) -> Json:

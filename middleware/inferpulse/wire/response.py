@@ -26,12 +26,12 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 class BodyReader:
     """A response that is one JSON document, or something that we cannot read."""
 
-    __slots__ = ("_parts", "_size", "answer", "dialect", "recognised")
+    __slots__ = ("_parts", "_size", "dialect", "recognised", "response")
     streams = False
 
-    def __init__(self, dialect: Dialect, answer: ParsedResponse) -> None:
+    def __init__(self, dialect: Dialect, response: ParsedResponse) -> None:
         self.dialect = dialect
-        self.answer = answer
+        self.response = response
         self.recognised = False
         self._parts: list[bytes] = []
         self._size = 0
@@ -43,17 +43,17 @@ class BodyReader:
     def feed(self, chunk: bytes, now: float) -> bool:
         """Returns whether more has changed than the count of chunks."""
         self._size += len(chunk)
-        self.answer.other_pieces += bool(chunk)
+        self.response.other_frames += bool(chunk)
         if self._size > MAX_BODY_BYTES:
             self._parts.clear()
             self.mark_unparsed("too_large")
-        elif chunk and self.answer.unparsed is None:
+        elif chunk and self.response.unparsed is None:
             self._parts.append(bytes(chunk))
         return False
 
     def close(self, now: float) -> None:
         body, self._parts = b"".join(self._parts), []
-        if self.answer.unparsed is not None:
+        if self.response.unparsed is not None:
             return
         try:
             message = {
@@ -66,11 +66,11 @@ class BodyReader:
             self.mark_unparsed("malformed")
         else:
             self._read(message)
-            if not self.recognised and self.answer.error is None:
+            if not self.recognised and self.response.error is None:
                 self.mark_unparsed("unknown_format")
 
     def mark_unparsed(self, why: Unparsed) -> None:
-        self.answer.unparsed = self.answer.unparsed or why
+        self.response.unparsed = self.response.unparsed or why
 
     def _read(self, message: Json) -> bool:
         if not self.recognised:
@@ -80,10 +80,10 @@ class BodyReader:
                     self.dialect, self.recognised = dialect, True
                     break
         if (error := message.get("error")) and isinstance(error, str | dict):
-            read_error(error, self.answer)
+            read_error(error, self.response)
         elif not self.recognised and "error" in (message.get("type"), message.get("object")):
-            read_error(message, self.answer)
-        return self.recognised and self.dialect.read(message, self.answer)
+            read_error(message, self.response)
+        return self.recognised and self.dialect.read(message, self.response)
 
 
 class StreamReader(BodyReader):
@@ -93,8 +93,8 @@ class StreamReader(BodyReader):
     __slots__ = ("_expected", "_framer", "_head", "_notable", "_surround", "_tail")
     streams = True
 
-    def __init__(self, dialect: Dialect, answer: ParsedResponse, framer: Framer) -> None:
-        super().__init__(dialect, answer)
+    def __init__(self, dialect: Dialect, response: ParsedResponse, framer: Framer) -> None:
+        super().__init__(dialect, response)
         self._expected = dialect
         self._framer = framer
         self._notable = dialect.notable.search
@@ -124,32 +124,32 @@ class StreamReader(BodyReader):
             or 13 in text
         ):
             return self._feed_unusual(bytes(chunk), now)
-        answer = self.answer  # `_count`, written out: this runs for every token
-        if now - answer.last_chunk_at > answer.longest_gap_s:
-            answer.longest_gap_s = now - answer.last_chunk_at
-        answer.last_chunk_at = now
-        answer.chunks += 1
+        response = self.response  # `_count`, written out: this runs for every token
+        if now - response.last_chunk_at > response.longest_gap_s:
+            response.longest_gap_s = now - response.last_chunk_at
+        response.last_chunk_at = now
+        response.chunks += 1
         return False
 
     def close(self, now: float) -> None:
         self._take_all(self._framer.close(), now)
-        answer = self.answer
-        if answer.ended or answer.error is not None:
+        response = self.response
+        if response.ended or response.error is not None:
             return
         # An app's own format can resemble a dialect by chance, but hardly down to its output.
-        if not self.recognised or (self.dialect is not self._expected and not answer.chunks):
+        if not self.recognised or (self.dialect is not self._expected and not response.chunks):
             self.mark_unparsed("unknown_format")
-        elif answer.finish_reason is None and answer.unparsed != "too_large":
+        elif response.finish_reason is None and response.unparsed != "too_large":
             # A server may leave out the end marker, but not the finish reason as well. A frame
             # that was too large to read may have been either.
-            answer.error = "stream_incomplete"
+            response.error = "stream_incomplete"
 
     def _feed_unusual(self, chunk: bytes, now: float) -> bool:
         """Most of a stream's frames differ only in their text, so what surrounds that is kept,
         and then a comparison is enough."""
-        answer = self.answer
+        response = self.response
         data = self._framer.only_frame(chunk) if len(chunk) < MAX_FRAME_BYTES else None
-        if data is None or answer.ended or answer.error is not None:
+        if data is None or response.ended or response.error is not None:
             self._take_all(self._framer.feed(chunk), now)
         elif self._is_ordinary(data):
             wanted = self._surround < 0 and len(chunk) <= _MAX_TEMPLATE_BYTES
@@ -165,44 +165,44 @@ class StreamReader(BodyReader):
         return True
 
     def _take_all(self, frames: Iterable[Frame], now: float) -> None:
-        answer = self.answer
+        response = self.response
         for frame in frames:
-            if not answer.ended and answer.error is None:
+            if not response.ended and response.error is None:
                 self._take(frame, now)
 
     def _take(self, frame: Frame, now: float) -> None:
-        data, answer = frame.data, self.answer
+        data, response = frame.data, self.response
         if frame.too_large:
-            answer.unparsed = "too_large"
-            answer.other_pieces += 1
+            response.unparsed = "too_large"
+            response.other_frames += 1
         elif frame.event == b"error":
             message = self._parse(data) or {}
-            read_error(message.get("error") or message, answer)
+            read_error(message.get("error") or message, response)
         elif self._is_ordinary(data):
             self._count(now)
         else:
             self._take_notable(data, now)
 
     def _take_notable(self, data: bytes, now: float) -> None:
-        answer = self.answer
+        response = self.response
         if data.strip() == b"[DONE]":
-            answer.ended = True
+            response.ended = True
             if not self.recognised:
                 self.mark_unparsed("unknown_format")
         elif (parsed := self._parse(data)) is None:
             self.mark_unparsed("malformed" if self.recognised else "unknown_format")
-            answer.other_pieces += 1
+            response.other_frames += 1
         elif self._read(parsed):
-            if answer.first_chunk_at is None:
-                answer.first_chunk_at = answer.last_chunk_at = now
+            if response.first_chunk_at is None:
+                response.first_chunk_at = response.last_chunk_at = now
                 self._notable = self.dialect.notable.search
             self._count(now)
         elif parsed.get("type") not in _KEEP_ALIVES:
-            answer.other_pieces += 1
+            response.other_frames += 1
 
     def _is_ordinary(self, data: bytes) -> bool:
         """Leaving out its text, as `feed` does: a token such as `error` looks like a key."""
-        if not self.answer.chunks or data[:1] != b"{":
+        if not self.response.chunks or data[:1] != b"{":
             return False
         if self._notable(data) is None:
             return True
@@ -212,11 +212,11 @@ class StreamReader(BodyReader):
         return self._notable(data[: text.start(1)] + data[text.end(1) :]) is None
 
     def _count(self, now: float) -> None:
-        answer = self.answer
-        if now - answer.last_chunk_at > answer.longest_gap_s:
-            answer.longest_gap_s = now - answer.last_chunk_at
-        answer.last_chunk_at = now
-        answer.chunks += 1
+        response = self.response
+        if now - response.last_chunk_at > response.longest_gap_s:
+            response.longest_gap_s = now - response.last_chunk_at
+        response.last_chunk_at = now
+        response.chunks += 1
 
     @staticmethod
     def _parse(data: bytes) -> Json | None:
@@ -228,15 +228,15 @@ class StreamReader(BodyReader):
 
 
 def open_reader(
-    dialect: Dialect, answer: ParsedResponse, content_type: bytes, content_encoding: bytes
+    dialect: Dialect, response: ParsedResponse, content_type: bytes, content_encoding: bytes
 ) -> BodyReader:
     media_type = content_type.partition(b";")[0].strip().lower()
     if content_encoding.strip().lower() not in (b"", b"identity"):
-        answer.unparsed = "compressed"
+        response.unparsed = "compressed"
     elif media_type == b"text/event-stream":
-        return StreamReader(dialect, answer, SseFramer())
+        return StreamReader(dialect, response, SseFramer())
     elif media_type in _NDJSON_TYPES:
-        return StreamReader(dialect, answer, Framer())
+        return StreamReader(dialect, response, Framer())
     elif media_type and not media_type.endswith(b"json"):
-        answer.unparsed = "unknown_format"
-    return BodyReader(dialect, answer)
+        response.unparsed = "unknown_format"
+    return BodyReader(dialect, response)

@@ -79,8 +79,8 @@ def _attributes(
             "gen_ai.provider.name": provider,
             "gen_ai.request.model": record.http.requested_model,
             "gen_ai.request.stream": record.http.stream,
-            "gen_ai.response.id": record.answer.response_id,
-            "gen_ai.response.model": record.answer.model,
+            "gen_ai.response.id": record.response.response_id,
+            "gen_ai.response.model": record.response.model,
             "gen_ai.response.finish_reasons": [record.reason]
             if completed and record.reason
             else None,

@@ -64,7 +64,7 @@ def _close_tokenizing(record: Record, at: float, verdict: Verdict) -> None:
 def _close_sequence(record: Record, at: float, sequence: Sequence, verdict: Verdict) -> None:
     outcome, reason = verdict.outcome, verdict.reason
     if outcome == "completed":
-        finish_reason = record.answer.finish_reason
+        finish_reason = record.response.finish_reason
         engine.complete_sequence(record, at, sequence, finish_reason, "tracker")
         return
     stage = advance_sequence(sequence, "finished")
@@ -91,42 +91,42 @@ def _close_sequence(record: Record, at: float, sequence: Sequence, verdict: Verd
 
 
 def _close_wire(record: Record, at: float, verdict: Verdict) -> None:
-    answer = record.answer
+    response = record.response
     if verdict.outcome == "completed":
         _complete_wire(record, at)
-    elif record.reporter == "wire" and answer.first_chunk_at is not None:
+    elif record.reporter == "wire" and response.first_chunk_at is not None:
         interrupted = _GENERATION_EVENTS[verdict.outcome](
-            output_tokens=answer.output_tokens,
-            chunks=answer.chunks,
-            duration_s=at - answer.first_chunk_at,
-            longest_gap_s=answer.longest_gap_s or None,
+            output_tokens=response.output_tokens,
+            chunks=response.chunks,
+            duration_s=at - response.first_chunk_at,
+            longest_gap_s=response.longest_gap_s or None,
             reason=verdict.reason,
         )
         emit(record, interrupted, "tracker", at)
-    elif answer.context_exhausted:
+    elif response.context_exhausted:
         emit(record, kv_cache.ContextExhausted(during="prompt"), "wire", at)
 
 
 def _complete_wire(record: Record, at: float) -> None:
     """Report what only the end of a response shows: usage and why it stopped."""
-    answer = record.answer
-    if answer.cached_tokens is not None:
+    response = record.response
+    if response.cached_tokens is not None:
         block_size = record.context.engine.facts.block_size
-        use = None, answer.input_tokens, answer.cached_tokens, block_size
+        use = None, response.input_tokens, response.cached_tokens, block_size
         emit(record, cache_use.classify(cache_use.RESTORE, *use), "wire", at)
-    generated = record.reporter == "wire" or answer.finish_reason or answer.output_tokens
+    generated = record.reporter == "wire" or response.finish_reason or response.output_tokens
     if record.operation == "embeddings" or not generated:
         return
-    if answer.context_exhausted:
+    if response.context_exhausted:
         emit(record, kv_cache.ContextExhausted(during="generation"), "wire", at)
-    elif answer.finish_reason in ("stop", "tool_calls"):
-        emit(record, generation.StopConditionReached(None, answer.stop_condition), "wire", at)
+    elif response.finish_reason in ("stop", "tool_calls"):
+        emit(record, generation.StopConditionReached(None, response.stop_condition), "wire", at)
     completed = generation.GenerationCompleted(
-        output_tokens=answer.output_tokens,
-        chunks=answer.chunks or None,
-        duration_s=None if answer.first_chunk_at is None else at - answer.first_chunk_at,
-        longest_gap_s=answer.longest_gap_s or None,
-        finish_reason=answer.finish_reason,
+        output_tokens=response.output_tokens,
+        chunks=response.chunks or None,
+        duration_s=None if response.first_chunk_at is None else at - response.first_chunk_at,
+        longest_gap_s=response.longest_gap_s or None,
+        finish_reason=response.finish_reason,
         time_per_output_token_s=_wire_time_per_output_token(record, at),
     )
     emit(record, completed, "wire", at)
@@ -142,11 +142,11 @@ def _outcome_event(record: Record, at: float, outcome: Outcome) -> request.Reque
         record.input_tokens,
         record.output_tokens,
         record.cached_tokens,
-        record.answer.unparsed,
+        record.response.unparsed,
         record.reason,
     )
     if isinstance(event, request.RequestFailed):
-        event.error_type, event.error_code = record.error_type, record.answer.error_code
+        event.error_type, event.error_code = record.error_type, record.response.error_code
     elif isinstance(event, request.RequestCompleted):
         event.time_per_output_token_s = _time_per_output_token(record, at)
     return event
@@ -165,7 +165,7 @@ def _time_per_output_token(record: Record, at: float) -> float | None:
 
 def _wire_time_per_output_token(record: Record, ended_at: float) -> float | None:
     """OpenTelemetry's definition: the time after the first token, over the further tokens."""
-    first_at, count = record.answer.first_chunk_at, record.answer.output_tokens
+    first_at, count = record.response.first_chunk_at, record.response.output_tokens
     if first_at is None or count is None or count < 2:
         return None
     return (ended_at - first_at) / (count - 1)

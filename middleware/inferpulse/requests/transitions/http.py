@@ -47,13 +47,13 @@ def response_started(record: Record, at: float, status_code: int, streams: bool)
 
 def output_sent(record: Record, at: float) -> None:
     """The response's reader has seen the first output, or progress is due."""
-    first_at = record.answer.first_chunk_at
+    first_at = record.response.first_chunk_at
     if record.reporter == "engine" or first_at is None:
         return
     if record.reporter is None:
         start_executing(record)
         record.reporter, record.first_token_at = "wire", first_at
-        emit(record, prefill.PrefillCompleted(None, record.answer.input_tokens), "wire", first_at)
+        emit(record, prefill.PrefillCompleted(None, record.response.input_tokens), "wire", first_at)
         emit(record, generation.GenerationStarted(), "wire", first_at)
         emit(record, generation.FirstTokenProduced(first_at - record.received_at), "wire", first_at)
     if at >= record.progress.due:
@@ -61,7 +61,7 @@ def output_sent(record: Record, at: float) -> None:
 
 
 def reader_failed(record: Record, at: float) -> None:
-    record.answer.unparsed = "internal_error"
+    record.response.unparsed = "internal_error"
 
 
 def client_blocked(record: Record, at: float, blocked: bool, waited_s: float) -> None:

@@ -40,7 +40,7 @@ def publish_progress(record: Record, at: float) -> None:
     record.progress.due = at + record.context.progress_interval
     sequence = record.progress.sequence
     if record.reporter != "engine":
-        emit(record, GenerationProgress(None, record.answer.chunks), "wire", at)
+        emit(record, GenerationProgress(None, record.response.chunks), "wire", at)
     elif sequence is not None and sequence.stage is Stage.PREFILL:
         position = sequence.index, sequence.prompt_tokens, sequence.computed_tokens
         emit(record, PrefillProgress(*position), "engine", at)
@@ -55,6 +55,6 @@ def drop_progress(record: Record) -> None:
 
 def _take_pending_progress(record: Record) -> int:
     progress = record.progress
-    updates = record.answer.chunks if record.reporter == "wire" else progress.engine_updates
+    updates = record.response.chunks if record.reporter == "wire" else progress.engine_updates
     pending, progress.published = updates - progress.published, updates
     return max(pending, 0)

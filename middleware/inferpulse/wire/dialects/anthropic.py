@@ -26,7 +26,7 @@ class Anthropic(Dialect):
         kind = message.get("type")
         return isinstance(kind, str) and kind.startswith(("message", "content_block_"))
 
-    def read(self, message: Json, answer: ParsedResponse) -> bool:
+    def read(self, message: Json, response: ParsedResponse) -> bool:
         kind, delta = message.get("type"), as_object(message.get("delta"))
         if kind == "content_block_delta":
             return any(map(delta.get, ("text", "thinking", "partial_json")))
@@ -35,18 +35,18 @@ class Anthropic(Dialect):
             return as_object(message.get("content_block")).get("type") == "tool_use"
         if kind == "message_start":
             started = as_object(message.get("message"))
-            dialect.read_identity(started, answer)
+            dialect.read_identity(started, response)
             # Its output count is a placeholder, which would pass for the count of a cut stream.
-            self._read_usage({**as_object(started.get("usage")), "output_tokens": None}, answer)
+            self._read_usage({**as_object(started.get("usage")), "output_tokens": None}, response)
         elif kind in ("message", "message_delta"):
-            dialect.read_identity(message, answer)
-            self._read_usage(as_object(message.get("usage")), answer)
+            dialect.read_identity(message, response)
+            self._read_usage(as_object(message.get("usage")), response)
             ending = (delta or message).get("stop_reason")
             if ending == "end_turn" and (delta or message).get("stop_sequence"):
                 ending = "stop_sequence"  # llama.cpp names the string, but not the reason
-            dialect.read_ending(ending, _ENDINGS, answer)
-            answer.context_exhausted |= ending == "model_context_window_exceeded"
-        answer.ended |= kind == "message_stop"
+            dialect.read_ending(ending, _ENDINGS, response)
+            response.context_exhausted |= ending == "model_context_window_exceeded"
+        response.ended |= kind == "message_stop"
         return False
 
     def error_body(self, problem: Problem) -> Json:
@@ -56,15 +56,15 @@ class Anthropic(Dialect):
     def error_event(self, problem: Problem) -> bytes:
         return b"event: error\n" + super().error_event(problem)
 
-    def _read_usage(self, usage: Json, answer: ParsedResponse) -> None:
+    def _read_usage(self, usage: Json, response: ParsedResponse) -> None:
         # `input_tokens` leaves out what was read from the cache or written to it.
         read = as_count(usage.get("cache_read_input_tokens"))
         written = as_count(usage.get("cache_creation_input_tokens"))
         total = as_count(usage.get("input_tokens"))
         if total is not None:
             total += (read or 0) + (written or 0)
-            total = max(total, answer.input_tokens or 0)
-        dialect.read_counts(answer, total, usage.get("output_tokens"), read)
+            total = max(total, response.input_tokens or 0)
+        dialect.read_counts(response, total, usage.get("output_tokens"), read)
 
 
 DIALECT = Anthropic()

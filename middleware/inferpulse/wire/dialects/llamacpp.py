@@ -28,32 +28,32 @@ class LlamaCpp(Dialect):
     def recognises(self, message: Json) -> bool:
         return "stop" in message and "content" in message
 
-    def read(self, message: Json, answer: ParsedResponse) -> bool:
-        dialect.read_identity(message, answer)
-        dialect.read_counts(answer, message.get("tokens_evaluated"), None)
+    def read(self, message: Json, response: ParsedResponse) -> bool:
+        dialect.read_identity(message, response)
+        dialect.read_counts(response, message.get("tokens_evaluated"), None)
         if message.get("stop") is not False and "error" not in message:
-            self._read_last(message, answer)
+            self._read_last(message, response)
         return "prompt_progress" not in message and any(map(message.get, ("content", "tokens")))
 
     def error_body(self, problem: Problem) -> Json:
         return {"error": {"code": problem.status, "message": problem.message, "type": problem.code}}
 
-    def _read_last(self, message: Json, answer: ParsedResponse) -> None:
+    def _read_last(self, message: Json, response: ParsedResponse) -> None:
         # `tokens_cached` is the slot's size after the request, not what was reused.
         timings = as_object(message.get("timings"))
         output = message.get("tokens_predicted", timings.get("predicted_n"))
-        dialect.read_counts(answer, None, output, timings.get("cache_n"))
+        dialect.read_counts(response, None, output, timings.get("cache_n"))
         ending = message.get("stop_type")
         if ending != "none":
-            dialect.read_ending(ending, _ENDINGS, answer)
+            dialect.read_ending(ending, _ENDINGS, response)
         if message.get("stop") is True:
-            answer.ended = True
+            response.ended = True
         else:
-            answer.finish_reason = answer.finish_reason or "other"
+            response.finish_reason = response.finish_reason or "other"
         # A context that was shifted is `truncated` too, but then the request's own limit is met.
         asked_for = as_object(message.get("generation_settings")).get("n_predict")
         if ending == "limit" and message.get("truncated") is True:
-            answer.context_exhausted = asked_for not in (None, output)
+            response.context_exhausted = asked_for not in (None, output)
 
 
 DIALECT = LlamaCpp()

@@ -25,11 +25,11 @@ class Ollama(Dialect):
             return True
         return "done" in message and ("response" in message or "message" in message)
 
-    def read(self, message: Json, answer: ParsedResponse) -> bool:
-        dialect.read_identity(message, answer)
-        dialect.read_counts(answer, message.get("prompt_eval_count"), message.get("eval_count"))
-        dialect.read_ending(message.get("done_reason"), _ENDINGS, answer)
-        answer.ended |= message.get("done") is True
+    def read(self, message: Json, response: ParsedResponse) -> bool:
+        dialect.read_identity(message, response)
+        dialect.read_counts(response, message.get("prompt_eval_count"), message.get("eval_count"))
+        dialect.read_ending(message.get("done_reason"), _ENDINGS, response)
+        response.ended |= message.get("done") is True
         chat = as_object(message.get("message"))
         return any(map(message.get, ("response", "thinking"))) or any(
             map(chat.get, ("content", "thinking", "tool_calls"))

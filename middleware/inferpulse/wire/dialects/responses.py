@@ -29,20 +29,20 @@ class Responses(OpenAi):
         streamed = isinstance(kind, str) and kind.startswith("response.")
         return streamed or message.get("object") == "response"
 
-    def read(self, message: Json, answer: ParsedResponse) -> bool:
+    def read(self, message: Json, response: ParsedResponse) -> bool:
         kind = message.get("type")
         if kind == "error":
-            dialect.read_error(message.get("error") or message, answer)
+            dialect.read_error(message.get("error") or message, response)
         elif message.get("object") == "response":
-            self._read_response(message, message.get("status"), answer)
-        elif response := as_object(message.get("response")):
+            self._read_response(message, message.get("status"), response)
+        elif body := as_object(message.get("response")):
             final = kind in _FINAL_EVENTS
-            answer.ended |= final
+            response.ended |= final
             # vLLM closes a response that was cut short with `completed`; its status is the truth.
-            status = response.get("status") or str(kind).removeprefix("response.")
-            self._read_response(response, status if final else None, answer)
+            status = body.get("status") or str(kind).removeprefix("response.")
+            self._read_response(body, status if final else None, response)
             if kind == "response.failed":
-                dialect.read_error(response.get("error"), answer)
+                dialect.read_error(body.get("error"), response)
         return isinstance(kind, str) and kind.endswith(".delta") and bool(message.get("delta"))
 
     def error_event(self, problem: Problem) -> bytes:
@@ -51,26 +51,24 @@ class Responses(OpenAi):
         event = {**body["error"], "type": "error", **body}
         return b"event: error\ndata: " + msgspec.json.encode(event) + b"\n\n"
 
-    def _read_response(self, response: Json, status: object, answer: ParsedResponse) -> None:
-        dialect.read_identity(response, answer)
+    def _read_response(self, body: Json, status: object, response: ParsedResponse) -> None:
+        dialect.read_identity(body, response)
         if status not in ("completed", "incomplete", "failed", "cancelled"):
             return
-        usage = as_object(response.get("usage"))
+        usage = as_object(body.get("usage"))
         cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
-        dialect.read_counts(answer, usage.get("input_tokens"), usage.get("output_tokens"), cached)
+        dialect.read_counts(response, usage.get("input_tokens"), usage.get("output_tokens"), cached)
         if status == "failed":
-            dialect.read_error(response.get("error"), answer)
+            dialect.read_error(body.get("error"), response)
         elif status == "cancelled":
-            answer.error = "engine_abort"
+            response.error = "engine_abort"
         elif status == "incomplete":
-            reason = as_object(response.get("incomplete_details")).get("reason")
-            dialect.read_ending(reason or "other", _INCOMPLETE, answer)
-        elif any(
-            item.get("type") == "function_call" for item in as_objects(response.get("output"))
-        ):
-            answer.finish_reason, answer.stop_condition = "tool_calls", "tool_call"
+            reason = as_object(body.get("incomplete_details")).get("reason")
+            dialect.read_ending(reason or "other", _INCOMPLETE, response)
+        elif any(item.get("type") == "function_call" for item in as_objects(body.get("output"))):
+            response.finish_reason, response.stop_condition = "tool_calls", "tool_call"
         else:
-            answer.finish_reason = "stop"
+            response.finish_reason = "stop"
 
 
 DIALECT = Responses()

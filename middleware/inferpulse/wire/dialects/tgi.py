@@ -22,11 +22,11 @@ class Tgi(Dialect):
     def recognises(self, message: Json) -> bool:
         return "generated_text" in message or "text" in as_object(message.get("token"))
 
-    def read(self, message: Json, answer: ParsedResponse) -> bool:
+    def read(self, message: Json, response: ParsedResponse) -> bool:
         details = as_object(message.get("details"))
-        dialect.read_counts(answer, details.get("input_length"), details.get("generated_tokens"))
-        dialect.read_ending(details.get("finish_reason"), _ENDINGS, answer)
-        answer.ended |= message.get("generated_text") is not None
+        dialect.read_counts(response, details.get("input_length"), details.get("generated_tokens"))
+        dialect.read_ending(details.get("finish_reason"), _ENDINGS, response)
+        response.ended |= message.get("generated_text") is not None
         return bool(as_object(message.get("token")))
 
     def error_body(self, problem: Problem) -> Json:

@@ -115,15 +115,15 @@ def read_until(frames, kind):
     raise AssertionError(f"the stream ended with no {kind}: {seen}")
 
 
-def meet(server, count=2, without=(), probe="/pid"):
+def wait_for_workers(server, count=2, without=(), probe="/pid"):
     """Waits for that many workers, none of them one of `without`."""
 
-    def seated():
+    def all_joined():
         with contextlib.suppress(httpx.TransportError):
             pids = {worker["pid"] for worker in server.state()["workers"]}
             return len(pids) == count and pids.isdisjoint(without) and sorted(pids)
 
-    pids = wait_until(seated, 120, f"{count} workers")
+    pids = wait_until(all_joined, 120, f"{count} workers")
     workers = [Worker(server, pid, set(pids) - {pid}, probe) for pid in pids]
     for worker in workers:
         server.resources.callback(worker.close)
@@ -131,9 +131,9 @@ def meet(server, count=2, without=(), probe="/pid"):
 
 
 @contextlib.contextmanager
-def crew(command, folder, **settings):
+def multi_worker_server(command, folder, **settings):
     with ProcessServer(command, folder, **settings) as server:
         server.wait_until_ready()
-        yield server, *meet(server)
+        yield server, *wait_for_workers(server)
         assert "serving goes on" not in server.log, server.log
         assert "Traceback" not in server.log, server.log
