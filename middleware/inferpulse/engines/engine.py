@@ -96,11 +96,15 @@ class Engine:
         *,
         every_step: bool = False,
         has_work: Callable[[], bool] | None = None,
+        is_busy: Callable[[], bool] | None = None,
     ) -> None:
         """Say that every request will be reported: live with `scheduler`, with `api` if
         scheduling is learnt only with the next token, and with `None` no longer. `every_step`
-        says whether silence is a stall. `has_work` also knows of work that is not tracked."""
-        self._parts().state.set_hooks(hooks, every_step=every_step, has_work=has_work)
+        says whether silence is a stall. `has_work` says whether anything, tracked or not, waits
+        for a step. `is_busy` says whether a drain must wait, and is `has_work` unless given."""
+        self._parts().state.set_hooks(
+            hooks, every_step=every_step, has_work=has_work, is_busy=is_busy
+        )
 
     def step(
         self,

@@ -51,6 +51,8 @@ class EngineState:
         has_tracked_work: Callable[[], bool],
     ) -> None:
         self.has_work = has_tracked_work
+        # Whether it has work that a drain must wait for, beyond the requests that are open here.
+        self.is_busy: Callable[[], bool] = lambda: False
         # Other workers feed the same engine, so our having no work says nothing of its load.
         self.shared = False
         self.max_requests: int | None = None
@@ -96,11 +98,17 @@ class EngineState:
         self.devices = devices
 
     def set_hooks(
-        self, hooks: Hooks | None, *, every_step: bool, has_work: Callable[[], bool] | None
+        self,
+        hooks: Hooks | None,
+        *,
+        every_step: bool,
+        has_work: Callable[[], bool] | None,
+        is_busy: Callable[[], bool] | None,
     ) -> None:
         self._info.set_hooks(hooks)
         self._every_step = every_step
         self.has_work = has_work or self.has_work
+        self.is_busy = is_busy or has_work or self.is_busy
 
     def step(self, load: Load, rank: int, durations: Sequence[float] | None) -> None:
         """`None` is one step, of a length that is not given."""
