@@ -17,6 +17,7 @@ from inferpulse.asgi.send_wrapper import SendWrapper
 from inferpulse.events.clock import Timer, call_on
 from inferpulse.events.codes import FailReason, Outcome, Reason, TimeoutReason
 from inferpulse.events.text import clean_text
+from inferpulse.node.progress import stream_activity
 from inferpulse.node.traffic import StreamActivity
 from inferpulse.requests.handle import CURRENT, Request
 from inferpulse.requests.transitions import http
@@ -32,11 +33,11 @@ _WANTED_HEADERS = {b"x-request-id", b"origin", b"expect", b"endpoint-load-metric
 
 class Exchange:
     __slots__ = (
-        "_activity",
         "_cancelled_app",
         "_client_left",
         "_headers",
         "_loop",
+        "_outputs",
         "_own_response",
         "_receiver",
         "_record",
@@ -73,7 +74,7 @@ class Exchange:
         self._timers: list[Timer] = []
         self._own_response: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
-        self._activity = 0
+        self._outputs = 0
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
         named, trace_parent = self._headers.get(b"x-request-id"), None
@@ -127,17 +128,18 @@ class Exchange:
 
     def poll_activity(self, elapsed: float) -> StreamActivity:
         record, response = self._record, self._record.response
-        before = self._activity
-        self._activity = response.chunks + response.other_frames + record.progress.engine_updates
-        advanced = self._activity != before
+        from_engine = record.reporter == "engine"
+        outputs = record.progress.engine_updates or response.chunks + response.other_frames
+        before, self._outputs = self._outputs, outputs
+        advanced = outputs != before
         was_blocked, blocked = record.http.client_blocked, self._sender.pending_sends > 0
         if blocked or was_blocked:
             waited = elapsed if blocked and was_blocked and not advanced else 0
             self._services.requests.apply(record, http.client_blocked, blocked, waited)
         if record.outcome is not None or record.http.admitted_at is None:
             return StreamActivity.UNKNOWN
-        if advanced:
-            return StreamActivity.ADVANCED
+        if (progress := stream_activity(before, outputs, from_engine=from_engine)) is not None:
+            return progress
         waiting = record.http.stream and not blocked
         return StreamActivity.WAITING if waiting else StreamActivity.UNKNOWN
 

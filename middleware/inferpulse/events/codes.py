@@ -52,6 +52,7 @@ Condition = Literal[
     "device_lost",
     "device_needs_reset",
     "engine_stalled",
+    "engine_faulted",
     "engine_asleep",
     "check_failed",
     "streams_stalled",

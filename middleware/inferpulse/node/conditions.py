@@ -20,6 +20,7 @@ RULES: dict[Condition, Rule] = {
     "device_lost": Rule("unavailable", refuses_work=True),
     "device_needs_reset": Rule("unavailable", refuses_work=True),
     "engine_stalled": Rule("unavailable"),
+    "engine_faulted": Rule("unavailable"),
     "engine_asleep": Rule("unavailable"),
     "check_failed": Rule("unavailable"),
     "draining": Rule("draining"),  # the drain itself refuses work, once its notice has passed

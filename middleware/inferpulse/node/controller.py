@@ -18,9 +18,9 @@ from inferpulse.node.drain import Drain
 from inferpulse.node.engine import EngineState, Load, combine, sum_known
 from inferpulse.node.load_reports import orca_header
 from inferpulse.node.peers import PeerEngine, Peers, Worker
+from inferpulse.node.progress import ProgressWatch
 from inferpulse.node.rates import RequestRates
-from inferpulse.node.stall import StallTimer
-from inferpulse.node.traffic import OpenRequest, StreamActivity
+from inferpulse.node.traffic import OpenRequest
 from inferpulse.requests.engine_info import EngineFacts
 
 
@@ -49,9 +49,8 @@ class Node:
         self.gate = Gate(limits, self._status, engine, peers, bus.clock.monotonic, lock)
         self._rates = RequestRates(self.totals().by_outcome)
         self._capacity_events = CapacityEvents(bus)
-        self._streams_timer = StallTimer(config.stall_timeout)
+        self.progress = ProgressWatch(availability, engine, config.stall_timeout)
         self._ticked_at = bus.clock.monotonic()
-        self._completed_at_tick = 0
 
     @property
     def health(self) -> Health:
@@ -114,7 +113,7 @@ class Node:
         # Thousands of streams may be open, so they are asked without the lock.
         activities = {request.poll_activity(elapsed) for request in list(self._open)}
         with self._lock:
-            self._watch_streams(now, activities)
+            self.progress.tick(now, activities, self._state.totals().by_outcome["completed"])
             self._rates.update(self.totals().by_outcome, elapsed)
         self.recheck()
 
@@ -132,14 +131,3 @@ class Node:
 
     def _status(self) -> NodeStatus:
         return NodeStatus(self.availability.health.refuses_work, self.drain.refuse_at)
-
-    def _watch_streams(self, now: float, activities: set[StreamActivity]) -> None:
-        waiting = StreamActivity.WAITING in activities and not self.engine.reports_steps
-        waiting &= not self.availability.holds("engine_asleep")
-        completed = self._state.totals().by_outcome["completed"]
-        advanced = StreamActivity.ADVANCED in activities or completed != self._completed_at_tick
-        self._completed_at_tick = completed
-        stalled = self._streams_timer.stalled(
-            now, has_work=waiting, advanced=advanced or not waiting
-        )
-        self.availability.set("streams_stalled", stalled)

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
+from inferpulse.events.codes import Condition
 from inferpulse.events.event import Event
 from inferpulse.events.kinds.kv_cache import CachePressureCleared, CachePressureCrossed
 from inferpulse.events.kinds.node import AvailableModelSetChanged, AvailableStageSetChanged
 from inferpulse.node.availability import Availability
-from inferpulse.node.stall import StallTimer
 from inferpulse.requests.engine_info import EngineFacts, EngineInfo, Hooks
 from inferpulse.steps.windows import StepWindows
 
 KV_HIGH_MARK = 0.9
 KV_LOW_MARK = 0.75
 MAX_NAMES = 256
+_INACTIVE: tuple[Condition, ...] = ("engine_asleep", "engine_faulted", "engine_dead")
 
 
 class Load(NamedTuple):
@@ -47,7 +48,6 @@ class EngineState:
         availability: Availability,
         info: EngineInfo,
         windows: StepWindows,
-        stall_timeout: float,
         has_tracked_work: Callable[[], bool],
     ) -> None:
         self.has_work = has_tracked_work
@@ -58,6 +58,7 @@ class EngineState:
         self.max_requests: int | None = None
         self.devices: DeviceSelection | None = None
         self.under_pressure = False
+        self.load_reports = 0
         self.models: list[str] = []
         self.adapters: list[str] = []
         self.stages_now: list[str] = []
@@ -70,9 +71,8 @@ class EngineState:
         self._loads: dict[int, Load] = {}
         # Whether every step is reported, if the engine has said.
         self._every_step: bool | None = None
-        self._steps = self._steps_at_tick = 0
+        self._steps = self._wakes = 0
         self._busy_since: float | None = None
-        self._timer = StallTimer(stall_timeout)
         bus.consume(["cache_trim"], self._on_preemption)
 
     @property
@@ -83,6 +83,26 @@ class EngineState:
     def reports_steps(self) -> bool:
         """Whether silence means a stall."""
         return bool(self._loads) if self._every_step is None else self._every_step
+
+    @property
+    def reports_requests(self) -> bool:
+        return self._info.reports_requests
+
+    @property
+    def progress_count(self) -> int:
+        """Rises whenever the engine shows that it is not hung."""
+        return self._steps + self._wakes + self._info.finished_sequences
+
+    @property
+    def last_reported_work(self) -> bool:
+        return any(load.running or load.waiting for load in list(self._loads.values()))
+
+    @property
+    def _inactive(self) -> bool:
+        return any(map(self._availability.holds, _INACTIVE))
+
+    def step_is_due(self) -> bool:
+        return self.reports_steps and not self._inactive and self.has_work()
 
     @property
     def node_stopped(self) -> bool:
@@ -112,8 +132,12 @@ class EngineState:
 
     def step(self, load: Load, rank: int, durations: Sequence[float] | None) -> None:
         """`None` is one step, of a length that is not given."""
-        steps = 1 if durations is None else len(durations)
-        self._loads[rank] = load
+        before, self._loads[rank] = self._loads.get(rank, Load()), load
+        self.load_reports += 1
+        if durations is not None:
+            steps = len(durations)
+        else:  # it computed nothing if nothing was running, before it or after
+            steps = 0 if load.running == 0 and not before.running else 1
         if self._windows.enabled and steps:
             self._add_to_window(load, durations)
         self._steps += steps
@@ -123,7 +147,7 @@ class EngineState:
             self._cross(CachePressureCrossed(load.kv_usage, "usage"))
 
     def set_asleep(self, asleep: bool) -> None:
-        self._timer.reset()
+        self._wakes += 1
         self._availability.update({"engine_asleep": asleep, "engine_stalled": False})
 
     def set_models(self, models: list[str], adapters: list[str]) -> None:
@@ -149,29 +173,19 @@ class EngineState:
     def known_counts(self, cache_counts: dict[str, int]) -> dict[str, int | None]:
         """A count that no hook feeds is unknown, not zero."""
         fed = dict.fromkeys(("evicted_blocks", "resets"), self.facts.hooks == "scheduler")
-        fed["preemptions"] = self._info.reports_requests or self._steps > 0
+        fed["preemptions"] = self._info.reports_requests or bool(self._loads)
         return {name: n if n or fed.get(name, True) else None for name, n in cache_counts.items()}
 
     def tick(self, now: float) -> None:
-        holds = self._availability.holds
         with self._lock:
-            inactive = holds("engine_asleep") or holds("engine_dead")
-            self._watch_steps(now, due=self.reports_steps and not inactive and self.has_work())
+            if self._busy_since is not None and not self.step_is_due():
+                self._busy_since = None
             if self.under_pressure and self._highest_kv_usage() < KV_LOW_MARK:
                 self.under_pressure = False
                 self._bus.publish(CachePressureCleared(self.kv_usage()), "engine")
-            if (stages := [] if inactive else self._stages) != self.stages_now:
+            if (stages := [] if self._inactive else self._stages) != self.stages_now:
                 self.stages_now = stages
                 self._bus.publish(AvailableStageSetChanged(list(stages)), "engine")
-
-    def _watch_steps(self, now: float, *, due: bool) -> None:
-        stepped, self._steps_at_tick = self._steps != self._steps_at_tick, self._steps
-        if not due:
-            self._busy_since = None
-        if self._timer.stalled(now, has_work=due, advanced=stepped) and due:
-            self._availability.set("engine_stalled", True)
-        elif stepped:
-            self._availability.set("engine_stalled", False)
 
     def _add_to_window(self, load: Load, durations: Sequence[float] | None) -> None:
         with self._lock:

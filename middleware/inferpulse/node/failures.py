@@ -41,12 +41,12 @@ class FailureReporter:
     def startup_failed(self, diagnosis: Diagnosis, source: Source) -> None:
         with self._lock:
             if diagnosis.cause == "out_of_memory":
-                self._report_out_of_memory(diagnosis, source)
+                self.report_out_of_memory(diagnosis, source)
             failed = BackendInitializationFailed(diagnosis.cause, diagnosis.error_type)
             self._bus.publish(failed, source)
 
     def process_killed(self) -> None:
-        self._report_out_of_memory(_KILLED, "host")
+        self.report_out_of_memory(_KILLED, "host")
 
     def engine_died(self, diagnosis: Diagnosis) -> None:
         """The first report wins: the engine's own comes before the server notices."""
@@ -66,16 +66,16 @@ class FailureReporter:
             if just_killed:
                 self.process_killed()
             elif out_of_memory and diagnosis is not _KILLED:
-                self._report_out_of_memory(diagnosis, "engine")
+                self.report_out_of_memory(diagnosis, "engine")
             self._bus.publish(FatalNativeFailure(diagnosis.cause, diagnosis.error_type), "engine")
 
     def _report_once(self, error: BaseException, diagnosis: Diagnosis, source: Source) -> None:
         """A batching engine hands one error to many requests, and it may pass us twice."""
         if not getattr(error, _REPORTED, False):
             vars(error)[_REPORTED] = True
-            self._report_out_of_memory(diagnosis, source)
+            self.report_out_of_memory(diagnosis, source)
 
-    def _report_out_of_memory(self, diagnosis: Diagnosis, source: Source) -> None:
+    def report_out_of_memory(self, diagnosis: Diagnosis, source: Source) -> None:
         reading = self._hardware.last_reading(diagnosis.pool)
         condition = OutOfMemoryCondition(
             device=reading.device,

@@ -7,7 +7,9 @@ from inferpulse.events.codes import TimeoutReason
 
 
 class StreamActivity(Enum):
+    # It made progress, as the wire shows or as the engine reports.
     ADVANCED = auto()
+    ENGINE_ADVANCED = auto()
     WAITING = auto()
     # Not a stream, not yet handed to the app, or held up by its own client.
     UNKNOWN = auto()

@@ -25,6 +25,7 @@ class EngineInfo:
         self.facts = EngineFacts()
         # An engine has reported on this node, so it is expected to report on the next request.
         self.reports_requests = False
+        self.finished_sequences = 0
 
     def describe(self, **facts: object) -> None:
         self.facts = msgspec.structs.replace(self.facts, **facts)
@@ -32,6 +33,9 @@ class EngineInfo:
     def set_hooks(self, hooks: Hooks | None) -> None:
         self.describe(hooks=hooks)
         self.reports_requests = hooks is not None
+
+    def note_finished_sequence(self) -> None:
+        self.finished_sequences += 1
 
     def note_report(self) -> None:
         self.reports_requests = True

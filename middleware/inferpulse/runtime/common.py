@@ -63,7 +63,6 @@ class CommonParts:
             self.availability,
             info,
             self.step_windows,
-            config.stall_timeout,
             requests.engine_has_work,
         )
         self.fault_conditions = FaultConditions(

@@ -157,6 +157,7 @@ def finished(record: Record, at: float, index: int, reason: str | None) -> None:
         if record.engine.failure is None:
             record.engine.failure = "engine_abort" if reason == "abort" else "engine_error"
         return
+    record.context.engine.note_finished_sequence()
     finish_reason, condition = (
         FINISH_REASONS.get(reason, ("other", None)) if reason else (None, None)
     )
