@@ -4,7 +4,7 @@ import contextlib
 from fastapi import FastAPI, Response
 
 from inferpulse_app.client import draining
-from tests.cli.running import Running, hold_request, run_in_process
+from tests.cli.running import Running, hold_request, nothing_listening, run_in_process
 from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
 
@@ -77,3 +77,29 @@ def test_resume_says_when_the_node_is_still_not_ready(serve):
     assert result[:2] == (1, "Resumed. The node is unavailable (engine_dead).\n")
     server.pulse._get_runtime().node_parts.node.drain.begin(final=True)  # as SIGTERM does
     assert "cannot resume" in run_in_process("resume", "--url", server.url).failed(1)
+
+
+def test_each_of_several_nodes_is_drained_and_named_though_one_is_down(serve):
+    first, second = serve(), serve()
+    with nothing_listening() as down:
+        urls = [word for url in (first.url, down, second.url) for word in ("--url", url)]
+        result = run_in_process("drain", "--wait", *urls)
+        assert [node.health()[1] for node in (first, second)] == ["draining"] * 2
+        resumed = run_in_process("resume", "--json", *urls).json["nodes"]
+    assert (result.code, down in result.err) == (3, True)
+    assert result.out.splitlines() == [
+        f"127.0.0.1:{node.port}: Drained: 0 requests finished, 0 cut off."
+        for node in (first, second)
+    ]
+    assert [node.get("status") for node in resumed] == ["accepting", None, "accepting"]
+
+
+def test_a_command_for_one_node_refuses_two():
+    assert "takes one --url" in run_in_process("tail", "--url", "a:1", "--url", "b:1").failed(2)
+
+
+def test_untracked_work_that_remains_is_named(serve):
+    server = serve()
+    server.stream("/predict", script=["a", {"gate": "never"}])
+    result = run_in_process("drain", "--wait", "--timeout", "0", "--url", server.url)
+    assert (result.code, result.out.endswith("in flight, and POST /predict.\n")) == (1, True)

@@ -13,7 +13,17 @@ from inferpulse_app.exits import CommandError, Exit, print_error
 DEFAULT_URL = "http://127.0.0.1:8000"
 URL_HELP = f"The node, as a URL or host:port. Add the path of a moved pulse_path.  [{DEFAULT_URL}]"
 
-url_option = click.option("--url", metavar="URL", help=URL_HELP)
+
+def _only_url(ctx: click.Context, option: click.Parameter, urls: tuple[str, ...]) -> str | None:
+    if len(set(urls)) > 1:  # click would silently keep the last
+        raise click.UsageError("This command takes one --url.")
+    return urls[0] if urls else None
+
+
+url_option = click.option("--url", multiple=True, callback=_only_url, metavar="URL", help=URL_HELP)
+urls_option = click.option(
+    "--url", "urls", multiple=True, metavar="URL", help=f"{URL_HELP} Repeatable."
+)
 token_file_option = click.option(
     "--token-file",
     type=click.Path(path_type=Path, readable=False),

@@ -9,24 +9,23 @@ from inferpulse_app.exits import Exit
 
 
 @click.command(cls=common.OperatorCommand)
-@common.url_option
+@common.urls_option
 @common.token_file_option
 @common.json_option
-def resume(url: str | None, token_file: Path | None, as_json: bool) -> Exit:
-    """End a drain, so that the node takes requests again.
+def resume(urls: tuple[str, ...], token_file: Path | None, as_json: bool) -> Exit:
+    """End a drain, so that the nodes take requests again.
 
-    It exits with 1 if the node was told to stop, or is not ready for another reason.
+    It exits with 1 if a node was told to stop, or is not ready for another reason.
     """
-    from inferpulse_app.client.node import with_node
+    from inferpulse_app.commands.each_node import Report, ask_each, print_each
     from inferpulse_app.records.schema import READY
-    from inferpulse_app.views.lines import Screen, line, print_json
+    from inferpulse_app.views.lines import Part
     from inferpulse_app.views.node import status_with_reasons
 
-    answer = with_node(url, token_file, lambda node: node.resume())
-    report = answer.value
-    if as_json:
-        print_json(answer.raw)
-    else:
+    def describe(answer: Report) -> tuple[list[Part], bool]:
+        report = answer.value
         status = status_with_reasons(report.status, report.reasons)
-        Screen().print([line("Resumed. The node is ", *status, ".")])
-    return Exit.OK if report.status in READY else Exit.UNWELL
+        return ["Resumed. The node is ", *status, "."], report.status in READY
+
+    outcomes = ask_each(urls, token_file, lambda node: node.resume())
+    return print_each(outcomes, describe, as_json=as_json)

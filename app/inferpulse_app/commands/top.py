@@ -9,7 +9,7 @@ from inferpulse_app.exits import Exit
 
 
 @click.command(cls=common.OperatorCommand)
-@click.option("--url", "urls", multiple=True, metavar="URL", help=f"{common.URL_HELP} Repeatable.")
+@common.urls_option
 @common.token_file_option
 @click.option(
     "--interval", default="2s", metavar="TIME", show_default=True, help="Between updates."

@@ -1,0 +1,57 @@
+"""Drains or resumes several nodes side by side. One that fails does not stop the others."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from inferpulse_app.client.node import NodeClient
+from inferpulse_app.client.token import TokenFinder
+from inferpulse_app.exits import CommandError, Exit, print_error
+from inferpulse_app.records.schema import DrainReport, Parsed
+from inferpulse_app.views.lines import Part, Screen, line, print_json
+
+Report = Parsed[DrainReport]
+Outcomes = list[tuple[NodeClient, Report | CommandError]]
+
+
+def ask_each(
+    urls: tuple[str, ...], token_file: Path | None, ask: Callable[[NodeClient], Awaitable[Report]]
+) -> Outcomes:
+    tokens = TokenFinder(token_file)
+    clients = [NodeClient(url, tokens) for url in urls or [None]]
+    nodes = {client.address.url: client for client in clients}.values()
+
+    async def ask_one(node: NodeClient) -> tuple[NodeClient, Report | CommandError]:
+        try:
+            async with node:
+                return node, await ask(node)
+        except CommandError as error:
+            return node, error
+
+    async def ask_all() -> Outcomes:
+        return await asyncio.gather(*map(ask_one, nodes))
+
+    return asyncio.run(ask_all())
+
+
+def print_each(
+    outcomes: Outcomes, describe: Callable[[Report], tuple[list[Part], bool]], *, as_json: bool
+) -> Exit:
+    """`describe` gives a sentence, and whether all is well. Returns the highest exit code."""
+    codes, documents, several = [], [], len(outcomes) > 1
+    for node, outcome in outcomes:
+        if isinstance(outcome, CommandError):
+            print_error(outcome.message)
+            codes.append(outcome.code)
+            documents.append({"url": node.address.url, "error": outcome.message})
+            continue
+        sentence, is_well = describe(outcome)
+        codes.append(Exit.OK if is_well else Exit.UNWELL)
+        documents.append({"url": node.address.url, **outcome.raw})
+        if not as_json:
+            Screen().print([line(f"{node.address.label}: " if several else "", *sentence)])
+        elif not several:
+            print_json(outcome.raw)
+    if as_json and several:
+        print_json({"nodes": documents})
+    return max(codes)
