@@ -1,9 +1,11 @@
+import math
 import subprocess
 import sys
 
 import pytest
 
 from inferpulse import Config, ConfigError
+from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 
 
@@ -16,6 +18,16 @@ from tests.support.waiting import wait_until
         ("inferpulse_stall_timeout", "1.5s", 1.5),
         ("INFERPULSE_STALL_TIMEOUT", "", 60),
         ("INFERPULSE_STALL_TIMEOUT", "''", 60),
+        ("INFERPULSE_STALL_TIMEOUT", "1m30s", 90),
+        ("INFERPULSE_STALL_TIMEOUT", "1d 1h 1 min", 90060),
+        ("INFERPULSE_STALL_TIMEOUT", "none", math.inf),
+        ("INFERPULSE_DRAIN_TIMEOUT", "Off", math.inf),
+        ("INFERPULSE_DRAIN_NOTICE", "none", 0),
+        ("INFERPULSE_UNREADY_ON", "none", ()),
+        ("INFERPULSE_INFERENCE_PATHS", "NULL", ()),
+        ("INFERPULSE_XID_ACTIONS", "none", {}),
+        ("INFERPULSE_ADMIN_TOKEN", "none", None),
+        ("INFERPULSE_ADMIN_TOKEN", "Off", None),
         ("INFERPULSE_QUEUE_TIMEOUT", "None", None),
         ("INFERPULSE_MAX_CONCURRENT", " '8' ", 8),
         ("INFERPULSE_MAX_KV_USAGE", "95%", 0.95),
@@ -46,6 +58,10 @@ def test_an_argument_wins_even_when_it_is_none(monkeypatch):
         ({"drain_timeout": float("nan")}, "drain_timeout"),
         ({"max_concurrent": 0}, "max_concurrent: expected a whole number of 1 or more, or none"),
         ({"max_concurrent": True}, "max_concurrent"),
+        ({"stall_timeout": "30s1m"}, "such as 500ms, 30s or 1m30s"),
+        ({"stall_timeout": "1m30"}, "stall_timeout"),
+        ({"stall_timeout": "1.2.3s"}, "stall_timeout"),
+        ({"max_queue": "none"}, "none is ambiguous: 0 lets no request wait"),
         ({"max_queue": "1,000"}, "max_queue"),
         ({"max_kv_usage": 90}, "percentage such as 90%"),
         ({"restart_on": "draining"}, "restart_on: expected one of engine_dead"),
@@ -63,6 +79,22 @@ def test_a_bad_variable_is_named_as_a_variable(monkeypatch):
     monkeypatch.setenv("INFERPULSE_DRAIN_NOTICE", "5 weeks")
     with pytest.raises(ConfigError, match="'5 weeks' for INFERPULSE_DRAIN_NOTICE"):
         Config()
+
+
+def test_a_node_whose_timeouts_are_none_serves_drains_and_stops(tmp_path):
+    names = ("stall_timeout", "drain_timeout", "export_timeout", "app_health_timeout")
+    with ProcessServer(UVICORN, tmp_path, **dict.fromkeys(names, "none")) as server:
+        assert server.wait_until_ready().post().status_code == 200
+        server.terminate()
+        server.process.wait(30)
+    assert "Application shutdown complete" in server.log
+    assert "Traceback" not in server.log
+
+
+def test_a_password_in_the_endpoint_is_never_shown():
+    config = Config(export={"endpoint": "https://user:hun@ter2@collector:4318"})
+    assert "ter2" not in f"{config!r} {config} {config.export}"
+    assert "collector:4318" in repr(config)
 
 
 def test_the_token_is_never_shown():

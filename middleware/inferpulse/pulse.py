@@ -94,6 +94,8 @@ class Pulse:
         runtime = self._runtime
         if runtime is None or runtime.pid != os.getpid():
             return
+        if runtime.node_parts is not None:
+            runtime.node_parts.node.note_probe()
         health = runtime.availability.health
         if not health.live:
             raise RuntimeError(f"This node needs a restart: {', '.join(health.reasons)}.")

@@ -28,7 +28,7 @@ class Bench:
     def __init__(self, **limits):
         self.clock, self.status = ManualClock(), OPEN
         self.max_requests = self.usage = None
-        self.woken = []
+        self.woken, self.load_reports = [], 0
         self.gate = Gate(
             Limits(**limits),
             lambda: self.status,
@@ -40,6 +40,11 @@ class Bench:
 
     def kv_usage(self):
         return self.usage
+
+    def read(self, usage):
+        self.usage, self.load_reports = usage, self.load_reports + 1
+        self.gate.admit_waiting()
+        return self.gate.demand().active
 
     def enter(self, name=None):
         request = RequestDescription(self.clock.monotonic(), "chat")
@@ -103,6 +108,23 @@ def test_requests_that_wait_for_kv_room_start_when_it_comes_free():
     bench.usage = 0.5
     bench.gate.admit_waiting()
     assert (waiting.state, bench.woken) == ("admitted", ["waiting"])
+
+
+def test_a_backlog_that_waited_for_kv_room_starts_a_few_at_a_time():
+    bench = Bench(max_queue=200, max_kv_usage=0.9)
+    running = [bench.enter() for _ in range(40)]
+    bench.read(0.95)
+    for _ in range(200):
+        bench.enter()
+    assert [bench.read(0.89) for _ in range(3)] == [44] * 3
+    bench.clock.advance(60)
+    bench.gate.admit_waiting()
+    assert bench.gate.demand().active == 44  # no reading has shown those four yet
+    bench.gate.leave(running.pop(), served=True)
+    assert bench.gate.demand() == Demand(44, 195)
+    assert bench.read(0.45) == 66
+    bench.clock.advance(1)
+    assert bench.read(0.92) == 66
 
 
 def test_the_engines_own_limit_applies_only_where_it_is_lower():

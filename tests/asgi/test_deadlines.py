@@ -1,13 +1,18 @@
 import asyncio
+import contextlib
 import json
 
 import httpx
 import openai
 import pytest
 from fastapi import BackgroundTasks, FastAPI
+from starlette.middleware.base import BaseHTTPMiddleware
 
+import inferpulse
 from tests.support.client import CHAT, data_of, ending, kinds
 from tests.support.frames import ANSWER, COMPLETION, ROLE, TOKEN
+from tests.support.scripted_app import create_app
+from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
 
 HOLD = {"gate": "never"}
@@ -144,3 +149,21 @@ def test_background_work_after_the_answer_is_not_cut(serve, clock):
         node.health()
     node.open_gate("go")
     assert wait_until(lambda: done)
+
+
+@pytest.mark.parametrize("outer_middleware", [False, True])
+def test_a_cut_stream_that_can_take_no_error_frame_never_ends_cleanly(
+    serve, clock, outer_middleware
+):
+    wrapped = inferpulse.Middleware(
+        create_app(), inferpulse.Config(request_timeout=5, strict=True), clock=clock
+    )
+    outer = BaseHTTPMiddleware(wrapped, lambda request, call_next: call_next(request))
+    with contextlib.closing(ThreadServer(outer if outer_middleware else wrapped)) as node:
+        response = node.stream(script=["word ", {"gate": "never"}], media_type="text/plain")
+        words = response.iter_bytes()
+        assert next(words) == b"word "
+        clock.advance(6)
+        wait_until(lambda: clock.advance(1) or wrapped.app.state.stopped)
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(words)

@@ -1,5 +1,7 @@
+import asyncio
+
 import pytest
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CollectorRegistry, Gauge, make_asgi_app
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
@@ -104,3 +106,60 @@ def test_engine_reports_feed_the_phase_histograms(serve, clock):
     assert [node.metric(f"inferpulse_{name}_seconds_sum") for name in names] == [2, 0.5, 0.25]
     first_token = "gen_ai_server_time_to_first_token_seconds_bucket"
     assert [node.metric(first_token, le=bound) for bound in ("1.0", "2.5", "+Inf")] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("status", [204, 400, 410, 422, 429, 500])
+def test_ours_are_served_whatever_error_the_app_answers_with(serve, status):
+    app = create_app()
+    app.get("/{job_id}")(lambda job_id: Response(status_code=status))
+    assert serve(app, app_health_path=None).metric("inferpulse_requests_in_flight") == 0
+
+
+async def cancelled():
+    raise asyncio.CancelledError
+
+
+def not_gzip():
+    return PlainTextResponse("app_up 1\n", headers={"content-encoding": "gzip"})
+
+
+@pytest.mark.parametrize("route", [cancelled, not_gzip])
+def test_ours_are_served_when_the_apps_route_misbehaves(serve, route):
+    app = create_app()
+    app.get("/metrics")(route)
+    node = serve(app)
+    assert node.metric("inferpulse_requests_in_flight") == 0
+    assert node.events.of("warning_raised", key="app_metrics")
+
+
+def test_a_redirect_is_still_relayed(serve):
+    app = create_app()
+    app.get("/metrics")(lambda: Response(status_code=302, headers={"location": "/login"}))
+    assert serve(app).http.get("/metrics").headers["location"] == "/login"
+
+
+def test_outcome_series_exist_at_zero_before_their_first_request(serve):
+    node = serve()
+    for outcome, reason in (("rejected", "overloaded"), ("failed", "out_of_memory")):
+        assert node.metric("inferpulse_requests_total", outcome=outcome, reason=reason) == 0
+    assert node.metric("inferpulse_events_dropped_total") == 0
+
+
+def test_buckets_tell_apart_long_waits_and_fast_tokens(serve, clock):
+    node = serve(clock=clock)
+    steps = [
+        {"hook": "queued"},
+        {"gate": "a"},
+        {"hook": "tokens"},
+        {"gate": "b"},
+        {"hook": "tokens"},
+    ]
+    response = node.stream(script=steps + ANSWER)
+    for gate, seconds in (("a", 14), ("b", 0.005)):
+        wait_until(lambda gate=gate: gate in node.app.state.waiting)
+        clock.advance(seconds)
+        node.open_gate(gate)
+    node.ended(response)
+    for name, bounds in (("to_first", ("10.0", "15.0")), ("per_output", ("0.004", "0.006"))):
+        bucket = f"gen_ai_server_time_{name}_token_seconds_bucket"
+        assert [node.metric(bucket, le=bound) for bound in bounds] == [0, 1]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from inferpulse import Config
+from inferpulse.admission.policy import RequestDescription
 from inferpulse.node.drain import ABANDON_AFTER_S
 from inferpulse.node.traffic import StreamActivity
 from inferpulse.runtime import Runtime
@@ -35,7 +36,10 @@ def node(clock):
 
 
 def refusal(node, clock):
-    return node.gate.refusal_for(clock.monotonic())
+    ticket = node.gate.enter(RequestDescription(clock.monotonic(), "chat"), lambda: None)
+    state = ticket.state
+    node.gate.leave(ticket, served=False)
+    return None if state == "admitted" else state
 
 
 async def is_over(waiting):

@@ -94,12 +94,27 @@ def test_progress_comes_at_once_then_newest_only_even_if_nothing_follows(tracked
     assert tracked.runtime.snapshot()["events"]["coalesced"] == 8
 
 
-def test_a_token_in_flight_at_a_preemption_does_not_end_the_pause(tracked):
+def test_a_token_in_flight_at_a_preemption_does_not_end_the_pause_under_hooks(tracked):
+    tracked.runtime.engine.set_hooks("scheduler", every_step=False, has_work=None, is_busy=None)
     tracked.request.tokens()
     tracked.request.preempted()
     tracked.request.tokens()
     tracked.clock.advance(3)
     assert tracked.timeline()["explanation"].endswith("preempted once, which cost 3.0 s.")
+
+
+@pytest.mark.parametrize("tokens_before", [0, 1])
+def test_a_token_means_that_a_preempted_sequence_resumed(tracked, tokens_before):
+    tracked.request.prefill_started()
+    tracked.request.tokens(tokens_before)
+    tracked.request.preempted()
+    tracked.clock.advance(3)
+    for _ in range(100):
+        tracked.request.tokens()
+        tracked.clock.advance(0.02)
+    timeline = tracked.end()
+    assert "tokens in 2.0 s; preempted once, which cost 3.0 s." in timeline["explanation"]
+    assert kinds(timeline).count("request_resumed") == 1
 
 
 def test_the_context_window_is_warned_of_once_and_then_exhausted():

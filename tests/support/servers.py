@@ -39,9 +39,10 @@ class ThreadServer(NodeClient):
 
 
 class ProcessServer(NodeClient):
-    """`{port}` in the command is filled in. Keyword arguments are INFERPULSE_* settings."""
+    """`{port}` in the command is filled in. `streams` replaces the log as `stdout` or `stderr`.
+    Other keyword arguments are INFERPULSE_* settings."""
 
-    def __init__(self, command, folder, *, env=None, port=None, **settings):
+    def __init__(self, command, folder, *, env=None, port=None, streams=None, **settings):
         super().__init__(port or free_port())
         self.folder = folder
         self.state_dir = folder / "state"
@@ -59,8 +60,7 @@ class ProcessServer(NodeClient):
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                **{"stdout": log, "stderr": log, **(streams or {})},
                 start_new_session=True,
             )
 

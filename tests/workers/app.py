@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pynvml
-from fastapi import Request
+from fastapi import Request, Response
 
 import inferpulse
 from tests.support.fake_nvml import FakeDriver
@@ -18,6 +18,10 @@ def steerable_app():
     if library := os.environ.get("FAKE_NVML"):
         driver = FakeDriver(library)
         pynvml.nvmlLib = driver.library
+
+    @app.get("/own-health")
+    def health():
+        return Response(status_code=503 if Path(f"unhealthy-{os.getpid()}").exists() else 200)
 
     @app.get("/pid")
     async def pid():

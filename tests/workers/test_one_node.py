@@ -1,6 +1,7 @@
 """Whichever worker answers, it answers for all."""
 
 import concurrent.futures
+import json
 import socket
 
 import pytest
@@ -164,3 +165,28 @@ def test_a_back_end_that_adds_up_the_workers_gets_the_nodes_figures(collector, t
         wait_until(lambda: summed("inferpulse.requests_in_flight") == 1)
         assert sorted(collector.newest_by_instance("inferpulse.requests").values()) == [1, 2]
         assert summed("inferpulse.node_status") == 1
+
+
+def test_a_drain_waits_for_and_names_another_workers_untracked_request(tmp_path):
+    with multi_worker_server(UVICORN, tmp_path) as (_, busy, other):
+        connection = busy.connection()
+        body = json.dumps({"script": ["a", {"gate": "go"}]})
+        connection.request("POST", "/predict", body, {"content-type": "application/json"})
+        connection.getresponse()
+        report = other.admin.post("/pulse/drain?wait=true&timeout=0").json()
+        assert report["remaining"] == ["POST /predict"]
+        other.admin.delete("/pulse/drain")
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            waiting = pool.submit(other.admin.post, "/pulse/drain?wait=true")
+            wait_until(lambda: busy.health()[1] == "draining")
+            assert not waiting.done()
+            busy.open_gate("go")
+            assert waiting.result(30).json()["remaining"] == []
+
+
+def test_a_failed_app_check_clears_though_every_probe_reaches_another_worker(tmp_path):
+    with multi_worker_server(UVICORN, tmp_path, app_health_path="/own-health") as (_, sick, probed):
+        (marker := tmp_path / f"unhealthy-{sick.pid}").touch()
+        wait_until(lambda: sick.health()[0] == probed.health()[0] == 503)
+        marker.unlink()
+        wait_until(lambda: probed.health()[0] == 200)

@@ -16,6 +16,8 @@ import click
 import uvicorn
 
 from inferpulse import Config, ConfigError
+from inferpulse.config.parsers import MAX_DURATION_S
+from inferpulse.events.streams import write_or_drop
 from inferpulse_app.proxy.address import Address, parse_address
 from inferpulse_app.proxy.app import Proxy
 from inferpulse_app.proxy.upstream import MAX_HEADER_BYTES
@@ -59,8 +61,8 @@ def launch(upstream: str, host: str, port: int) -> None:
         options = uvicorn.Config(
             Proxy(address, config, on_ready=print_banner),
             log_level="warning",
-            # For untracked requests, such as a model's download: the drain does not count them.
-            timeout_graceful_shutdown=math.ceil(config.drain_timeout),
+            # For Ctrl-C, which does not drain.
+            timeout_graceful_shutdown=math.ceil(min(config.drain_timeout, MAX_DURATION_S)),
             **SERVER_OPTIONS,
         )
         logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
@@ -103,12 +105,12 @@ def _url_of(listener: socket.socket) -> str:
 def _print_banner(
     url: str, address: Address, config: Config, open_files: int, token_file: Path | None
 ) -> None:
-    click.echo(
+    write_or_drop(
+        sys.stderr,
         f"inferpulse is listening on {url}, in front of {address.origin}.\n"
         f"  Dashboard:    {url}{config.pulse_path}/\n"
         f"  Admin token:  {token_file or 'INFERPULSE_ADMIN_TOKEN'}\n"
-        f"  Open files:   up to {open_files:,}; a request takes two",
-        err=True,
+        f"  Open files:   up to {open_files:,}; a request takes two\n",
     )
 
 

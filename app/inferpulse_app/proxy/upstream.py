@@ -4,8 +4,11 @@ import asyncio
 import errno
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 import aiohttp
+from aiohttp.connector import Connection
 from starlette.types import Scope
 
 from inferpulse.wire.dialect import Problem
@@ -40,6 +43,20 @@ class OutOfFileDescriptors(UpstreamError):
     problem = Problem(503, "too_many_connections", "The proxy is at its limit on open files.")
 
 
+class _AbortingConnector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        connection = await super().connect(*args, **kwargs)
+        if connection.transport is not None:
+            connection.add_callback(partial(_abort_if_unsent, connection.transport))
+        return connection
+
+
+def _abort_if_unsent(transport: asyncio.Transport) -> None:
+    """A plain close first sends what is buffered, so an upstream that does not read holds it up."""
+    if transport.get_write_buffer_size():
+        transport.abort()
+
+
 class Upstream:
     _session: aiohttp.ClientSession
 
@@ -51,7 +68,7 @@ class Upstream:
         async with aiohttp.ClientSession(
             # One connection a request: a kept one can be closed just as it is reused, and a POST
             # cannot be sent again. In llama.cpp, each idle one would also hold a thread.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=_AbortingConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),

@@ -3,11 +3,13 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from threading import RLock
 from typing import Literal, Protocol
 
+import msgspec
+
 from inferpulse.admission import policy
+from inferpulse.admission.pacing import KvPacer
 from inferpulse.admission.policy import (
     Demand,
     Limits,
@@ -34,11 +36,14 @@ class EngineLimits(Protocol):
     @property
     def max_requests(self) -> int | None: ...
 
+    @property
+    def load_reports(self) -> int:
+        """Rises with each new reading."""
+
     def kv_usage(self) -> float | None: ...
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(msgspec.Struct, eq=False):
     """One request's place at the gate. Only the gate changes it."""
 
     request: RequestDescription
@@ -61,6 +66,7 @@ class Gate:
         lock: RLock,
     ) -> None:
         self._configured = limits
+        self._is_configured = limits.max_concurrent is not None or limits.max_kv_usage is not None
         self._status = status
         self._engine = engine
         self._peers = peers
@@ -68,6 +74,8 @@ class Gate:
         self._lock = lock
         self._active = 0
         self._waiting: OrderedDict[Ticket, None] = OrderedDict()
+        # Set from a shortage of KV room until the queue is empty.
+        self._pacer: KvPacer | None = None
         self._mean_service_s: float | None = None
 
     @property
@@ -78,20 +86,22 @@ class Gate:
             return limits
         return limits._replace(max_concurrent=min(most, limits.max_concurrent or most))
 
-    @property
-    def limited(self) -> bool:
-        return _is_limited(self.limits)
-
-    def refusal_for(self, received_at: float) -> Refusal | None:
-        return policy.refusal_for(received_at, self._status())
+    def wants_body(self, received_at: float, *, can_refuse_early: bool) -> bool:
+        """Whether to read a request's body before it enters. A slow upload must not hold a slot,
+        and an unread one can reset the connection that carries our refusal."""
+        if policy.refusal_for(received_at, self._status()) is not None:
+            return not can_refuse_early
+        return self._is_configured or self._engine.max_requests is not None
 
     def enter(self, request: RequestDescription, wake: Callable[[], object]) -> Ticket:
         """Every ticket must be handed to `leave`, whatever became of it."""
         with self._lock:
-            now, limits = self._now(), self.limits
-            if self._waiting:
+            now, limits, occupancy = self._now(), self._configured, _EMPTY
+            # With no limit, occupancy decides nothing, and asking the other workers takes time.
+            if self._is_configured or self._engine.max_requests is not None:
                 self._admit_waiting(now)
-            occupancy = self._occupancy(limits)
+                limits = self.limits
+                occupancy = self._occupancy(limits)
             decision = policy.decide(request, self._status(), limits, occupancy)
             if decision == "admit":
                 ticket = Ticket(request, wake, "admitted", now)
@@ -101,9 +111,10 @@ class Gate:
                 ahead = own.active + own.queued + peers.active + peers.queued
                 ticket = Ticket(request, wake, "waiting", now, ahead)
                 self._waiting[ticket] = None
+                self._admit_waiting(now)
             else:
                 ticket = Ticket(request, wake, decision, now)
-            self._post()
+            self._publish()
             return ticket
 
     def leave(self, ticket: Ticket, *, served: bool) -> None:
@@ -112,20 +123,25 @@ class Gate:
             now = self._now()
             if ticket.state == "admitted":
                 self._active -= 1
+                if self._pacer is not None:
+                    self._pacer.allow_one_more()
                 if served:
-                    self._note_service_time(now - ticket.since)
+                    held, mean = now - ticket.since, self._mean_service_s
+                    self._mean_service_s = (
+                        held if mean is None else mean + _SMOOTHING * (held - mean)
+                    )
             ticket.state = "left"
             if self._waiting:
                 self._waiting.pop(ticket, None)
                 self._admit_waiting(now)
-            self._post()
+            self._publish()
 
     def admit_waiting(self) -> None:
         """Call when room may have come free with no request leaving here."""
         with self._lock:
             if self._waiting:
                 self._admit_waiting(self._now())
-                self._post()
+                self._publish()
 
     def refuse_waiting(self, refusal: Refusal) -> None:
         with self._lock:
@@ -133,7 +149,7 @@ class Gate:
                 ticket, _ = self._waiting.popitem(last=False)
                 ticket.state = refusal
                 ticket.wake()
-            self._post()
+            self._publish()
 
     def demand(self) -> Demand:
         """This worker's and the others' together."""
@@ -144,7 +160,7 @@ class Gate:
         """How many further requests would be admitted at once; `None` with no limit."""
         with self._lock:
             limits = self.limits
-            if self.refusal_for(self._now()) or policy.find_shortage(
+            if policy.refusal_for(self._now(), self._status()) or policy.find_shortage(
                 limits, self._occupancy(limits)
             ):
                 return 0
@@ -161,31 +177,33 @@ class Gate:
 
     def _admit_waiting(self, now: float) -> None:
         limits = self.limits
-        while self._waiting and policy.find_shortage(limits, self._occupancy(limits)) is None:
+        while self._waiting:
+            occupancy = self._occupancy(limits)
+            shortage = policy.find_shortage(limits, occupancy)
+            if shortage == "kv_pressure":
+                self._pacer = KvPacer()
+            if shortage is not None:
+                return
+            size, reading = policy.kv_release_size(limits, occupancy), self._engine.load_reports
+            if (
+                self._pacer is not None
+                and self._active
+                and not self._pacer.take(now, reading, size)
+            ):
+                return
             ticket, _ = self._waiting.popitem(last=False)
             ticket.state, ticket.since = "admitted", now
             self._active += 1
             ticket.wake()
+        self._pacer = None
 
     def _occupancy(self, limits: Limits) -> Occupancy:
-        if not _is_limited(limits):
-            return _EMPTY  # with no limit it is unused, and reading the peers takes time
         return Occupancy(
             Demand(self._active, len(self._waiting)),
-            self._peers.demand(self._waiting_since()),
+            self._peers.demand(next(iter(self._waiting)).since if self._waiting else None),
             None if limits.max_kv_usage is None else self._engine.kv_usage(),
         )
 
-    def _waiting_since(self) -> float | None:
-        return next(iter(self._waiting)).since if self._waiting else None
-
-    def _note_service_time(self, seconds: float) -> None:
-        mean = self._mean_service_s
-        self._mean_service_s = seconds if mean is None else mean + _SMOOTHING * (seconds - mean)
-
-    def _post(self) -> None:
-        self._peers.publish_demand(self._active, len(self._waiting), self._waiting_since())
-
-
-def _is_limited(limits: Limits) -> bool:
-    return limits.max_concurrent is not None or limits.max_kv_usage is not None
+    def _publish(self) -> None:
+        waiting_since = next(iter(self._waiting)).since if self._waiting else None
+        self._peers.publish_demand(self._active, len(self._waiting), waiting_since)

@@ -2,13 +2,17 @@
 
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from inferpulse.events.codes import Operation
 
 Refusal = Literal["draining", "unavailable", "overloaded", "kv_pressure"]
 Decision = Literal["admit", "wait"] | Refusal
 
+MIN_KV_RELEASE = 4
 
-class RequestDescription(NamedTuple):
+
+class RequestDescription(msgspec.Struct, gc=False):
     """What is known of a request when it asks to be admitted."""
 
     received_at: float
@@ -18,7 +22,7 @@ class RequestDescription(NamedTuple):
     stream: bool | None = None
 
 
-class NodeStatus(NamedTuple):
+class NodeStatus(msgspec.Struct, gc=False):
     # It has a certain fault, or has stopped.
     unavailable: bool
     # A drain refuses the requests that are received from this time on.
@@ -75,3 +79,14 @@ def find_shortage(limits: Limits, occupancy: Occupancy) -> Refusal | None:
     if limits.max_kv_usage is not None and kv_usage is not None and own.active:
         return "kv_pressure" if kv_usage >= limits.max_kv_usage else None
     return None
+
+
+def kv_release_size(limits: Limits, occupancy: Occupancy) -> int:
+    """How many requests that waited for KV room may start on one reading, which shows none of them.
+
+    It is half of what would fit if each took as much as those that are running."""
+    active, usage = occupancy.own.active, occupancy.kv_usage
+    if limits.max_kv_usage is None or usage is None:
+        return MIN_KV_RELEASE
+    fitting = active * (limits.max_kv_usage - usage) / max(usage, limits.max_kv_usage / 3)
+    return max(int(fitting / 2), MIN_KV_RELEASE)

@@ -19,6 +19,7 @@ from inferpulse.events.codes import OUTCOMES
 from inferpulse.events.notices import Notices
 from inferpulse.export.node_api import NodeApi
 from inferpulse.node.controller import Node
+from inferpulse.node.work import summarize
 from inferpulse.requests.search import Search
 from inferpulse.storage.admin_token import TOKEN_FILE, load_or_create_token
 
@@ -153,15 +154,16 @@ class Admin:
             finally:
                 for task in waits:
                     task.cancel()
-        return self._drain_report()
+        return await self._drain_report()
 
     async def _resume(self, request: Request, _: str) -> Response:
         Query(request.query_params, ())
         if not await self._api.resume():
             raise HttpError(409, "stopping", "The server was told to stop, and cannot resume.")
-        return self._drain_report()
+        return await self._drain_report()
 
-    def _drain_report(self) -> Response:
+    async def _drain_report(self) -> Response:
+        remaining = summarize(await self._api.remaining_work())
         node = self._node
         finished, cut = node.drain.counts
         return json_response(
@@ -171,5 +173,6 @@ class Admin:
                 "in_flight": node.totals().in_flight,
                 "finished": finished,
                 "cut": cut,
+                "remaining": remaining,
             }
         )

@@ -1,14 +1,14 @@
 """One tracked request, from receipt until the app returns: admission, deadlines and cut-offs."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferpulse.admission.gate import Ticket
 from inferpulse.admission.policy import RequestDescription
+from inferpulse.asgi.own_response import break_response, send_last
 from inferpulse.asgi.receive_wrapper import ReceiveWrapper
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
 from inferpulse.asgi.request_services import RequestServices
@@ -23,7 +23,7 @@ from inferpulse.requests.handle import CURRENT, Request
 from inferpulse.requests.transitions import http
 from inferpulse.requests.verdict import CLIENT_LEFT, Verdict, verdict_for_failure
 from inferpulse.wire.dialect import Problem, Route
-from inferpulse.wire.request_body import read_request
+from inferpulse.wire.request_body import RequestBodyReader
 
 UPLOAD_TIMEOUT_S = 30.0
 # A disconnect stops vLLM and a cancel does not, so the app first gets time to act on that.
@@ -33,6 +33,7 @@ _WANTED_HEADERS = {b"x-request-id", b"origin", b"expect", b"endpoint-load-metric
 
 class Exchange:
     __slots__ = (
+        "_body",
         "_cancelled_app",
         "_client_left",
         "_headers",
@@ -75,6 +76,7 @@ class Exchange:
         self._own_response: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
         self._outputs = 0
+        self._body: RequestBodyReader | None = RequestBodyReader()
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
         named, trace_parent = self._headers.get(b"x-request-id"), None
@@ -152,16 +154,24 @@ class Exchange:
     def in_flight(self) -> bool:
         return self._record.outcome is None
 
-    def body_arrived(self, body: bytes | None) -> None:
+    def body_part_arrived(self, part: bytes, *, last: bool) -> None:
+        if (body := self._body) is None:
+            return
         try:
-            asked = None if body is None else read_request(body)
+            body.feed(part, last=last)
         except Exception as error:
+            self._body = None
             self._services.errors.note("wire_reader", error)
             return
-        if asked is not None:
-            model, stream = asked
-            streams = self._route.streams(stream)
-            self._services.requests.apply(self._record, http.body_read, model, streams)
+        if body.done:
+            self._body = None
+            if body.is_json_object:
+                streams = self._route.streams(body.stream)
+                self._services.requests.apply(self._record, http.body_read, body.model, streams)
+
+    def upload_over_budget(self) -> None:
+        if self._ticket is not None and self._ticket.state == "waiting":
+            self._send_own_response("rejected", "overloaded")
 
     def client_left(self) -> None:
         self._client_left = True
@@ -174,9 +184,8 @@ class Exchange:
         gate = services.node.gate
         # The first read sends `100 Continue`. Refusing before it saves the client the upload.
         expects_continue = b"expect" in self._headers
-        if not expects_continue if gate.refusal_for(record.received_at) else gate.limited:
-            # A slow upload must not hold a slot, and an unread one can reset our refusal.
-            receiver.read_ahead()
+        if gate.wants_body(record.received_at, can_refuse_early=expects_continue):
+            receiver.read_ahead(services.upload_budget)
             await self._wait(lambda: receiver.arrived, UPLOAD_TIMEOUT_S, "upload_timeout")
             if record.outcome is not None:
                 return False
@@ -190,8 +199,8 @@ class Exchange:
             services.requests.apply(record, http.queued, ticket.ahead)
             timeout = services.config.queue_timeout
             await self._wait(lambda: ticket.state != "waiting", timeout, "queue_timeout")
-        receiver.stop_reading_ahead()
         if ticket.state == "admitted":
+            receiver.stop_reading_ahead()
             services.requests.apply(record, http.admitted)
         elif ticket.state != "waiting" and ticket.state != "left":
             self._send_own_response("rejected", ticket.state)
@@ -245,25 +254,26 @@ class Exchange:
             return
         status = problem.status if whole_response else None
         self._services.requests.end(self._record, Verdict(outcome, reason, "node", status))
-        if whole_response or frame is not None:
-            self._own_response = asyncio.create_task(self._send_problem(problem, frame))
+        self._receiver.close()
+        sending: Awaitable[None]
+        if whole_response:
+            sending = self._send_problem(problem)
+        elif frame is not None:
+            sending = self._send({"type": "http.response.body", "body": frame})
+        else:
+            sending = break_response(self._send)
+        self._own_response = asyncio.create_task(send_last(sending, self._receiver.discard_rest))
 
-    async def _send_problem(self, problem: Problem, frame: bytes | None) -> None:
-        # The client may have gone, or may not be reading; either way there is nobody to tell.
-        with suppress(OSError, TimeoutError):
-            async with asyncio.timeout(CANCEL_AFTER_S):
-                if frame is not None:
-                    await self._send({"type": "http.response.body", "body": frame})
-                    return
-                await send_problem(
-                    self._send,
-                    self._route.dialect,
-                    problem,
-                    self._sender.our_headers(),
-                    retry_after_s=self._services.node.gate.retry_after_s(),
-                    origin=self._headers.get(b"origin"),
-                    can_close=self._scope.get("http_version", "1.1").startswith("1"),
-                )
+    async def _send_problem(self, problem: Problem) -> None:
+        await send_problem(
+            self._send,
+            self._route.dialect,
+            problem,
+            self._sender.our_headers(),
+            retry_after_s=self._services.node.gate.retry_after_s(),
+            origin=self._headers.get(b"origin"),
+            can_close=self._scope.get("http_version", "1.1").startswith("1"),
+        )
 
     def _cancel_app(self) -> None:
         if self._task is not None:

@@ -6,7 +6,7 @@ import re
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from inferpulse.asgi.subrequest import Reply, fetch
 from inferpulse.events.notices import Notices
@@ -16,6 +16,7 @@ from inferpulse.export.prometheus import exposition
 
 APP_TIMEOUT_S = 5.0
 _WARNING = "app_metrics"
+_AUTH_REFUSALS = (401, 403, 407)
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 
 
@@ -24,13 +25,13 @@ async def serve_metrics(notices: Notices, api: NodeApi, app: ASGIApp, request: R
     as_openmetrics = "application/openmetrics-text" in accept
     reply = await _fetch_app_metrics(notices, app, request, as_openmetrics)
     app_metrics = b""
-    if reply is not None and reply.status not in (404, 405):
+    if reply is not None:
         content_type = reply.headers.get("content-type", "text/plain").lower()
         if reply.status != 200:
             return _relay(reply)
         if content_type.startswith(("text/plain", "application/openmetrics-text")):
-            if exposition.is_exposition(body := _decoded(reply)):
-                app_metrics, as_openmetrics = body, "openmetrics" in content_type
+            if exposition.is_exposition(reply.body):
+                app_metrics, as_openmetrics = bytes(reply.body), "openmetrics" in content_type
         elif "json" in content_type and not as_openmetrics and "text/plain" not in accept:
             return _relay(reply)  # not a scraper: it came for the app's own format
     compress = _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")) is not None
@@ -47,30 +48,43 @@ async def serve_metrics(notices: Notices, api: NodeApi, app: ASGIApp, request: R
 async def _fetch_app_metrics(
     notices: Notices, app: ASGIApp, request: Request, as_openmetrics: bool
 ) -> Reply | None:
-    """`None` if the app failed. Ours are then served alone: that is when they are needed most."""
+    """`None` if the app failed, or has no such route. Ours are then served alone."""
     replaced = (b"accept", b"accept-encoding", b"if-none-match", b"if-modified-since", b"range")
     wanted = exposition.OPENMETRICS_TYPE if as_openmetrics else exposition.TEXT_TYPE
     headers = [header for header in request.scope["headers"] if header[0] not in replaced]
     headers += [(b"accept", wanted.encode() + b", */*;q=0.1"), (b"accept-encoding", b"identity")]
+    # In a task of its own, so that a `CancelledError` from the app is not taken for our own.
+    asking = asyncio.create_task(
+        _fetch(app, {**request.scope, "method": "GET", "headers": headers})
+    )
     try:
-        async with asyncio.timeout(APP_TIMEOUT_S):
-            reply = await fetch(app, {**request.scope, "method": "GET", "headers": headers})
-    except Exception as error:
+        await asyncio.wait([asking], timeout=APP_TIMEOUT_S)
+    finally:
+        timed_out = asking.cancel()
+    if timed_out:
+        problem = f"gave no answer in {APP_TIMEOUT_S:g} s"
+    elif error := asyncio.CancelledError() if asking.cancelled() else asking.exception():
         problem = f"raised {type(error).__name__}"
+    elif not (reply := asking.result()).complete:
+        problem = "broke off"
+    # 501 is how llama.cpp says that its metrics are turned off.
+    elif reply.status >= 500 and reply.status != 501:
+        problem = f"answered {reply.status}"
     else:
-        # 501 is how llama.cpp says that its metrics are turned off.
-        if reply.status == 501 or (reply.status < 500 and reply.complete):
-            notices.clear(_WARNING, "wire")
-            return None if reply.status == 501 else reply
-        problem = f"answered {reply.status}" if reply.complete else "broke off"
+        notices.clear(_WARNING, "wire")
+        is_relayed = reply.status in (200, *_AUTH_REFUSALS) or 300 <= reply.status < 400
+        return reply if is_relayed else None
     message = f"the app's own metrics route {problem}, so its series are missing from ours"
     notices.warn(_WARNING, message, "wire")
     return None
 
 
-def _decoded(reply: Reply) -> bytes:
-    zipped = reply.headers.get("content-encoding") == "gzip"
-    return gzip.decompress(reply.body) if zipped else bytes(reply.body)
+async def _fetch(app: ASGIApp, scope: Scope) -> Reply:
+    reply = await fetch(app, scope)
+    is_text = "json" not in reply.headers.get("content-type", "")
+    if reply.status == 200 and is_text and reply.headers.get("content-encoding") == "gzip":
+        reply.body[:] = await asyncio.to_thread(gzip.decompress, reply.body)
+    return reply
 
 
 def _encode(

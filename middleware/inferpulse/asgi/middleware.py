@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from inferpulse.asgi.exchange import Exchange
 from inferpulse.asgi.metrics_route import serve_metrics
 from inferpulse.asgi.server_spans import SERVER_SEND
 from inferpulse.asgi.serving import Lifecycle, StartedNode
+from inferpulse.asgi.untracked import pass_through
 from inferpulse.config import Config
 from inferpulse.devices.diagnosis import diagnose
 from inferpulse.events.bus import Bus
@@ -21,6 +23,7 @@ from inferpulse.pulse import Pulse
 from inferpulse.wire.routes import RouteTable
 
 _TRACKED = "inferpulse.tracked"
+_PING_PATH = "/ping"
 # Each worker builds its apps in the same order, which is how one finds the same app in the others.
 _ordinals = itertools.count()
 
@@ -50,7 +53,7 @@ class Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         send_chunk = scope.pop(SERVER_SEND, send) if self._makes_server_span else send
-        if scope["type"] not in ("http", "lifespan") or not on_event_loop():
+        if scope["type"] not in ("http", "websocket", "lifespan") or not on_event_loop():
             return await self.app(scope, receive, send)
         if scope["type"] == "lifespan":
             return await self._lifespan(scope, receive, send)
@@ -61,7 +64,7 @@ class Middleware:
             serving.bind_to_loop(node)
             path = _route_path(scope)
             # An outer inferpulse may already track it, when a wrapped app is mounted in another.
-            tracks = scope["method"] == "POST" and _TRACKED not in scope
+            tracks = scope.get("method") == "POST" and _TRACKED not in scope
             if tracks and (route := self._routes.match(path)):
                 scope[_TRACKED] = True
                 exchange = Exchange(node.services, route, path, scope, receive, send, send_chunk)
@@ -88,17 +91,22 @@ class Middleware:
     async def _choose_handler(
         self, serving: Lifecycle, node: StartedNode, scope: Scope, receive: Receive, path: str
     ) -> ASGIApp:
-        method, config = scope["method"], self.pulse.config
+        method, config, route = scope.get("method"), self.pulse.config, path.rstrip("/")
         if method in ("GET", "HEAD"):
-            if (liveness := self._probes.get(path.rstrip("/"))) is not None:
+            if (liveness := self._probes.get(route)) is not None:
                 return await node.readiness.respond(scope, liveness=liveness)
-            if path.rstrip("/") == config.metrics_path:
+            if route == config.metrics_path:
                 notices = serving.runtime.notices
                 return await serve_metrics(notices, node.parts.api, self.app, Request(scope))
-        if path.startswith(config.pulse_path):
+            if route == config.app_health_path:
+                return self.app
+        if method in ("GET", "HEAD", "POST") and route == _PING_PATH:
+            return await node.readiness.respond_to_ping(scope) or self.app
+        if method is not None and path.startswith(config.pulse_path):
             rest = path.removeprefix(config.pulse_path)
-            return await node.admin.respond_to(Request(scope, receive), rest) or self.app
-        return self.app
+            if (ours := await node.admin.respond_to(Request(scope, receive), rest)) is not None:
+                return ours
+        return partial(pass_through, self.app, node.parts.node, path)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         serving = self._get_serving()
@@ -108,7 +116,7 @@ class Middleware:
             message = await receive()
             if message["type"] == "lifespan.startup":
                 with errors.guard("start_up"):
-                    serving.runtime.start()
+                    serving.start()
             return message
 
         async def watch_send(message: Message) -> None:
@@ -116,7 +124,7 @@ class Middleware:
                 with errors.guard("start_up"):
                     node = await serving.open(scope, receive)
                     await node.admin.load_token()
-                    await node.readiness.wait_for_first_results()
+                    await node.readiness.wait_for_results()
                     self._on_ready(Ready(serving.runtime.bus, node.admin.token_file, scope))
             else:
                 with errors.guard("shutdown"):

@@ -5,11 +5,15 @@ a turn of the loop finds nobody waiting there, a task of ours takes over for goo
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Any, Protocol
 
 from starlette.types import Message, Receive
 
-from inferpulse.wire.request_body import MAX_REQUEST_BYTES
+from inferpulse.asgi.upload_budget import UploadBudget
+
+# A request may ask for a slot once this much of its body is in.
+ADMIT_AFTER_BYTES = 1024 * 1024
 
 
 class ReceiveListener(Protocol):
@@ -17,15 +21,19 @@ class ReceiveListener(Protocol):
     def in_flight(self) -> bool:
         """Whether a disconnect would still matter."""
 
-    def body_arrived(self, body: bytes | None) -> None:
-        """Once, with the whole body, or with `None` as it passes the limit."""
+    def body_part_arrived(self, part: bytes, *, last: bool) -> None: ...
+
+    def upload_over_budget(self) -> None:
+        """The bodies that wait for a slot fill their budget, and this one is not at its end."""
 
     def client_left(self) -> None: ...
 
 
 class ReceiveWrapper:
     __slots__ = (
-        "_body_parts",
+        "_body_ended",
+        "_budget",
+        "_budgeted",
         "_buffered",
         "_changed",
         "_closed",
@@ -35,7 +43,6 @@ class ReceiveWrapper:
         "_loop",
         "_reader",
         "_reader_check",
-        "_reads_ahead",
         "_receive",
         "_size",
         "_waiting_app",
@@ -45,14 +52,14 @@ class ReceiveWrapper:
     def __init__(
         self, receive: Receive, listener: ReceiveListener, loop: asyncio.AbstractEventLoop
     ) -> None:
-        # While the request waits for a slot, up to a MiB is held; otherwise, one message.
-        self._reads_ahead = False
-        self.arrived = False
+        # Set while the request waits for a slot. Otherwise at most one message is buffered.
+        self._budget: UploadBudget | None = None
+        self._budgeted = 0
+        self.arrived = self._body_ended = False
         self._receive = receive
         self._listener: ReceiveListener | None = listener
         self._loop = loop
         self._buffered: list[Message] = []
-        self._body_parts: list[bytes] = []
         self._size = 0
         self._closed: Message | None = None
         self._error: Exception | None = None
@@ -72,24 +79,36 @@ class ReceiveWrapper:
         if self._reader is None and self._closed is None and self._error is None:
             self._reader = self._loop.create_task(self._read())
 
-    def read_ahead(self) -> None:
-        """Take in the body now, though the app is not reading it."""
-        self._reads_ahead = True
+    def read_ahead(self, budget: UploadBudget) -> None:
+        """Take in the body now, though the app is not reading it. Unread, it would hide a
+        client's leaving, and on HTTP/2 hold up the other requests of its connection."""
+        self._budget = budget
         self._start_reader()
 
     def stop_reading_ahead(self) -> None:
-        self._reads_ahead = False
+        if self._budget is not None:
+            self._budget.give_back(self._budgeted)
+            self._budget, self._budgeted = None, 0
 
     def close(self) -> None:
         """From now on the app hears that the client has gone."""
         self._closed = self._closed or {"type": "http.disconnect"}
         self._listener = None
+        if self._budget is not None:
+            self.stop_reading_ahead()
+            self._buffered.clear()
         if self._reader is not None:
             self._reader.cancel()
         elif self._waiting_app is not None and not self._interrupted:
             self._interrupted = self._waiting_app.cancel()
         if self._changed:
             self.notify()
+
+    async def discard_rest(self) -> None:
+        """After `close`: read an upload that has begun to its end."""
+        with suppress(Exception):  # the server's own, about a request that is over
+            while self._size and not self._body_ended:
+                self._body_ended = not (await self._receive()).get("more_body")
 
     async def receive(self) -> Message:
         while True:
@@ -153,9 +172,7 @@ class ReceiveWrapper:
         # After the last part of the body only a disconnect can come, so that read need not wait.
         just_ended = False
         while True:
-            while (
-                self._buffered and not just_ended and not (self._reads_ahead and not self.arrived)
-            ):
+            while self._buffered and not just_ended and (self._budget is None or self._body_ended):
                 await self.changed()
             try:
                 message = await self._receive()
@@ -175,13 +192,14 @@ class ReceiveWrapper:
         if (listener := self._listener) is None:
             return
         if message["type"] == "http.disconnect":
-            self._closed = message
+            self._closed, self._body_ended = message, True
             listener.client_left()
-        elif not self.arrived:
-            part, parts = message.get("body", b""), self._body_parts
+        elif not self._body_ended:
+            part, self._body_ended = message.get("body", b""), not message.get("more_body")
             self._size += len(part)
-            parts.append(part)
-            if self._size > MAX_REQUEST_BYTES or not message.get("more_body", False):
-                self.arrived = True
-                listener.body_arrived(b"".join(parts) if self._size <= MAX_REQUEST_BYTES else None)
-                parts.clear()
+            self.arrived = self._body_ended or self._size > ADMIT_AFTER_BYTES
+            listener.body_part_arrived(part, last=self._body_ended)
+            if self._budget is not None:
+                self._budgeted += len(part)
+                if not self._budget.take(len(part)) and self.arrived and not self._body_ended:
+                    listener.upload_over_budget()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from inferpulse.asgi.upload_budget import UploadBudget
 from inferpulse.config import Config
 from inferpulse.events.clock import Clock
 from inferpulse.events.internal_errors import InternalErrors
@@ -19,3 +20,4 @@ class RequestServices(NamedTuple):
     failures: FailureReporter
     node: Node
     tracing: Tracing | None
+    upload_budget: UploadBudget

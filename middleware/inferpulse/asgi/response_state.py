@@ -16,6 +16,9 @@ class ResponseState(Enum):
     # We answer in the app's place, and discard what it sends.
     TAKEN_OVER = auto()
 
+    # Enum's own is written in Python, and every response would pay for it.
+    __hash__ = object.__hash__
+
 
 _S = ResponseState
 # The states from which each can be entered. A response never goes back.

@@ -52,6 +52,11 @@ def is_exiting(server: Server) -> bool:
     return bool(uvicorn.should_exit or (listeners and not listeners[0].is_serving()))
 
 
+def limit_wait_for_requests(server: Server) -> None:
+    """They have had the drain's time. Cancelling them leaves the app time for its own shutdown."""
+    server.uvicorn.config.timeout_graceful_shutdown = 1
+
+
 def drop_closing_connections(server: Server) -> None:
     """An idle TLS client does not answer the close, and the server would wait 30 s for it."""
     for connection in list(server.uvicorn.server_state.connections):

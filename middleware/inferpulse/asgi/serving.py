@@ -12,11 +12,11 @@ from inferpulse.asgi.readiness import Readiness
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.server_spans import share_provider
 from inferpulse.asgi.servers import find_supervisor, find_uvicorn, is_exiting
-from inferpulse.asgi.shutdown import Shutdown
+from inferpulse.asgi.shutdown import Shutdown, StartupDeadline
+from inferpulse.asgi.upload_budget import UploadBudget
 from inferpulse.engines import Engine, Server
 from inferpulse.engines.discovery import attach_adapter
 from inferpulse.node.agent import serve_agent
-from inferpulse.node.load_reports import haproxy_reply
 from inferpulse.pulse import Pulse
 from inferpulse.runtime import NodeParts
 
@@ -48,6 +48,14 @@ class Lifecycle:
         self._shutdown: Shutdown | None = None
         self._finishing: asyncio.Task[None] | None = None
 
+    def start(self) -> None:
+        """The app's lifespan begins."""
+        runtime = self.runtime
+        runtime.start()
+        if runtime.config.handle_signals == "auto" and (server := find_uvicorn()) is not None:
+            deadline = StartupDeadline(runtime.config, server)
+            runtime.ticker.each_tick(lambda now: None if self._opening else deadline.check())
+
     async def open(self, scope: Scope, lifespan_receive: Receive | None = None) -> StartedNode:
         """The app is ready: its lifespan has started, or it has been sent a request."""
         # A task, so that requests which arrive together all wait for the one start.
@@ -65,12 +73,11 @@ class Lifecycle:
         node.readiness.start_checks()
         background = [node.admin.load_token()]
         if config.agent_port is not None:
-            controller = node.parts.node
             background.append(
                 serve_agent(
                     config.agent_host,
                     config.agent_port,
-                    lambda: haproxy_reply(controller.health, controller.capacity()),
+                    node.readiness.reply_to_agent,
                     runtime.notices,
                     lambda: runtime.hardware.reporting,
                 )
@@ -96,12 +103,6 @@ class Lifecycle:
     async def _open(self, scope: Scope, lifespan_receive: Receive | None) -> StartedNode:
         runtime, config, guard = self.runtime, self.runtime.config, self.runtime.errors.guard
         runtime.start()
-        path = config.app_health_path
-        app_health = None if path is None else AppHealth(self._app, scope, path)
-        readiness = Readiness(
-            runtime.availability, runtime.notices, app_health, self._pulse._checks
-        )
-        readiness.mark_starting_until_checked()
         supervisor_pid = None
         with guard("start_up"):
             self._server = await self._attach_engine(scope.get("app", self._app))
@@ -131,6 +132,12 @@ class Lifecycle:
             runtime.failures,
             parts.node,
             runtime.exporters.tracing,
+            UploadBudget(config.max_queued_bytes),
+        )
+        path = config.app_health_path
+        app_health = None if path is None else AppHealth(self._app, scope, path)
+        readiness = Readiness(
+            parts.node, runtime.notices, app_health, config.app_health_timeout, self._pulse._checks
         )
         admin = Admin(config, parts.api, parts.node, runtime.notices)
         self.node = node = StartedNode(parts, services, readiness, admin)

@@ -2,17 +2,21 @@
 
 import asyncio
 import contextvars
+import math
 import os
 import queue
-import select
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NoReturn
 
-from inferpulse.asgi.servers import drop_closing_connections
+from inferpulse.asgi.servers import drop_closing_connections, is_exiting, limit_wait_for_requests
 from inferpulse.config import Config
+from inferpulse.config.parsers import MAX_DURATION_S
 from inferpulse.engines import Server
+from inferpulse.events.streams import write_or_drop
 from inferpulse.node.drain import Drain
 from inferpulse.workers.shutdown import WorkerShutdown
 
@@ -31,6 +35,7 @@ class Shutdown:
     ) -> None:
         """`finish` flushes and closes our own streams, within the seconds that it is given."""
         self._config = config
+        self._budget = min(config.exit_budget, MAX_DURATION_S)
         self._drain = drain
         self._server = server
         self._worker = worker
@@ -48,7 +53,7 @@ class Shutdown:
         self._signals.put(False)
 
     def _on_signal(self) -> None:
-        self._exit_by = self._exit_by or time.monotonic() + self._config.exit_budget
+        self._exit_by = self._exit_by or time.monotonic() + self._budget
         self._signals.put(True)
         if self._worker is not None:
             self._worker.note_signal()
@@ -70,6 +75,8 @@ class Shutdown:
                 await self._drain.wait()
             elif not await self._worker.drain_or_retire(self._config.drain_timeout):
                 return
+            if self._drain.remaining_work():
+                limit_wait_for_requests(self._server)
             await self._finish(self._exit_by - time.monotonic() - SERVER_EXIT_S)
         finally:
             self._server.stop()
@@ -81,10 +88,26 @@ class Shutdown:
         if not self._signals.get():
             return
         time.sleep(max(self._exit_by - time.monotonic(), 0))
-        budget = self._config.exit_budget
-        message = f"inferpulse: still running {budget:g} s after SIGTERM; exiting now\n"
-        # Not through logging, whose lock the stuck thread may hold, and never waiting for a pipe.
-        with suppress(OSError):
-            if select.select([], [2], [], 0)[1]:
-                os.write(2, message.encode())
-        os._exit(1)
+        force_exit(f"still running {self._budget:g} s after SIGTERM")
+
+
+class StartupDeadline:
+    """Uvicorn notes a signal while the app starts, but acts on it only once the app has started."""
+
+    def __init__(self, config: Config, server: Server) -> None:
+        self._budget = config.exit_budget
+        self._server = server
+        self._exit_by = math.inf
+
+    def check(self) -> None:
+        """Call it often, until the app has started."""
+        if is_exiting(self._server):
+            self._exit_by = min(self._exit_by, time.monotonic() + self._budget)
+        if time.monotonic() >= self._exit_by:
+            force_exit(f"the app was still starting {self._budget:g} s after it was told to stop")
+
+
+def force_exit(why: str) -> NoReturn:
+    # Not through logging, whose lock a stuck thread may hold.
+    write_or_drop(sys.__stderr__, f"inferpulse: {why}; exiting now\n")
+    os._exit(1)

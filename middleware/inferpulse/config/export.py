@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -13,6 +13,10 @@ from inferpulse.config.base import Settings
 
 Protocol = Literal["grpc", "http"]
 AttributeValue = str | bool | int | float
+# Sockets and threads take no infinite timeout, so `none` is the longest duration.
+_ExportTimeout = Annotated[
+    float, parsers.with_none_as(float(parsers.MAX_DURATION_S), parsers.parse_positive_duration)
+]
 
 
 def _parse_endpoint(value: object) -> str:
@@ -71,7 +75,7 @@ class ExportConfig(Settings):
     export_interval: parsers.PositiveDuration = Field(
         default=10.0, description="Time between flushes."
     )
-    export_timeout: parsers.PositiveDuration = Field(
+    export_timeout: _ExportTimeout = Field(
         default=5.0, description="Longest time for one export, and for the flush at exit."
     )
     max_batch_size: parsers.Count = Field(
@@ -83,7 +87,7 @@ class ExportConfig(Settings):
         default=True,
         description="Off, a flush runs on the caller's thread, but never on a running event loop.",
     )
-    service_name: str | None = Field(
+    service_name: Annotated[str | None, parsers.optional(lambda name: name)] = Field(
         default=None, description="`service.name`. Unset, `OTEL_SERVICE_NAME`, else `inferpulse`."
     )
     resource_attributes: Annotated[
@@ -115,6 +119,11 @@ class ExportConfig(Settings):
         ):
             values["export_interval"] = int(milliseconds) / 1000
         return self
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        """An endpoint's address can hold a password."""
+        for name, value in super().__repr_args__():
+            yield name, re.sub(r"//.*@", "//***@", value) if name == "endpoint" and value else value
 
     def with_endpoint(self, endpoint: str | None) -> Self:
         return self._with(endpoint=endpoint)

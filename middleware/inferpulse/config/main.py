@@ -16,15 +16,27 @@ _SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_\w+)"
 
 
 def _parse_token(value: object) -> SecretStr | None:
-    if value is None or isinstance(value, SecretStr):
+    if parsers.is_none(value.get_secret_value() if isinstance(value, SecretStr) else value):
+        return None
+    if isinstance(value, SecretStr):
         return value
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise ValueError("printable ASCII with no spaces, since it travels in a header")
     return SecretStr(value)
 
 
+def _parse_max_queue(value: object) -> int:
+    if parsers.is_none(value):
+        raise ValueError(
+            "a number, since none is ambiguous: 0 lets no request wait, and a large one lets many"
+        )
+    return parsers.whole_number(0)(value)
+
+
 def _parse_signal_mode(value: object) -> str:
     try:
+        if parsers.is_none(value):
+            return "off"
         return "auto" if str(value).lower() == "auto" or parsers.parse_switch(value) else "off"
     except ValueError:
         raise ValueError("auto or off") from None
@@ -34,7 +46,9 @@ def _parse_devices(value: object) -> tuple[str, ...] | None:
     if value is None or str(value).lower() == "auto":
         return None
     entries = (
-        () if str(value).lower() in ("off", "none") else tuple(map(str, parsers.split_list(value)))
+        ()
+        if str(value).lower() in ("off", "none", "null")
+        else tuple(map(str, parsers.split_list(value)))
     )
     if not all(re.fullmatch(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]+", entry, re.I) for entry in entries):
         raise ValueError("indices or GPU- or MIG- UUIDs, separated by commas, or off")
@@ -87,9 +101,16 @@ class Config(Settings):
     )
 
     max_concurrent: parsers.Limit = Field(default=None, description="Requests served at once.")
-    max_queue: parsers.Count = Field(default=0, description="Requests that may wait for a slot.")
+    max_queue: Annotated[int, BeforeValidator(_parse_max_queue)] = Field(
+        default=0, description="Requests that may wait for a slot."
+    )
     max_kv_usage: Annotated[float | None, parsers.optional(parsers.parse_ratio)] = Field(
         default=None, description="KV-cache use at which new requests wait or are refused."
+    )
+    max_queued_bytes: Annotated[int, BeforeValidator(parsers.parse_size)] = Field(
+        default=2**30,
+        description="Size of the bodies that wait for a slot in one worker, together. Past it, "
+        "a waiting request that is still uploading is refused.",
     )
     queue_timeout: parsers.Deadline = Field(default=30.0, description="Longest wait for a slot.")
     first_token_timeout: parsers.Deadline = Field(
@@ -99,11 +120,14 @@ class Config(Settings):
         default=None, description="Longest time from receipt to the end of the answer."
     )
 
-    stall_timeout: parsers.PositiveDuration = Field(
+    stall_timeout: parsers.Timeout = Field(
         default=60.0, description="Time with work and no progress that counts as a stall."
     )
     app_health_path: Annotated[str | None, parsers.optional(parsers.parse_route)] = Field(
-        default="/health", description="The wrapped app's own health route, polled for readiness."
+        default="/health", description="The wrapped app's own health route, asked when ours is."
+    )
+    app_health_timeout: parsers.Timeout = Field(
+        default=5.0, description="Longest wait for that route, unless requests make progress."
     )
     unready_on: parsers.Conditions = Field(
         default=(), description="Further conditions that fail readiness."
@@ -111,10 +135,10 @@ class Config(Settings):
     restart_on: parsers.Conditions = Field(
         default=(), description="Further conditions that fail liveness."
     )
-    drain_notice: parsers.Duration = Field(
+    drain_notice: Annotated[float, parsers.with_none_as(0.0, parsers.parse_duration)] = Field(
         default=0.0, description="How long a draining node still takes new requests."
     )
-    drain_timeout: parsers.Duration = Field(
+    drain_timeout: Annotated[float, parsers.timeout(parsers.parse_duration)] = Field(
         default=25.0, description="After SIGTERM and the notice, the time left to running requests."
     )
     handle_signals: Annotated[Literal["auto", "off"], BeforeValidator(_parse_signal_mode)] = Field(

@@ -1,5 +1,6 @@
 """Setting values as people type them. Each parser's error says what is allowed."""
 
+import itertools
 import json
 import math
 import re
@@ -17,7 +18,8 @@ _SECONDS_PER_UNIT = {
     "ms": 0.001,
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hour", "hours"), 3600),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 24 * 3600),
 }
 _BYTES_PER_UNIT = {
     **dict.fromkeys(("", "b"), 1),
@@ -47,11 +49,26 @@ def parse_duration(value: object) -> float:
         seconds = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
         seconds = value
-    elif isinstance(value, str) and (match := _NUMBER_AND_UNIT.fullmatch(value.strip().lower())):
-        seconds = float(match[1]) * _SECONDS_PER_UNIT.get(match[2], math.nan)
+    elif isinstance(value, str):
+        seconds = _sum_of_parts(value.strip().lower())
     if not 0 <= seconds <= MAX_DURATION_S:
-        raise ValueError("seconds, or a number with a unit such as 500ms, 30s or 2m, up to a year")
+        raise ValueError("seconds, or a time with units such as 500ms, 30s or 1m30s, up to a year")
     return float(seconds)
+
+
+def _sum_of_parts(text: str) -> float:
+    """NaN unless it is one number, or numbers with ever smaller units, as in `1h 30m`."""
+    parts = _NUMBER_AND_UNIT.findall(text)
+    if not parts or _NUMBER_AND_UNIT.sub("", text).strip() or (len(parts) > 1 and not parts[-1][1]):
+        return math.nan
+    units = [_SECONDS_PER_UNIT.get(unit, math.nan) for _, unit in parts]
+    if not all(larger > smaller for larger, smaller in itertools.pairwise(units)):
+        return math.nan
+    return sum(float(number) * unit for (number, _), unit in zip(parts, units, strict=True))
+
+
+def is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NONE_WORDS)
 
 
 def parse_positive_duration(value: object) -> float:
@@ -135,6 +152,8 @@ def parse_pairs(value: object) -> dict[Any, Any]:
     """From a mapping, or from text: `a=1,b=2` or a JSON object."""
     if isinstance(value, Mapping):
         return dict(value)
+    if is_none(value):
+        return {}
     text = str(value).strip()
     if text.startswith("{"):
         return dict(json.loads(text))
@@ -145,23 +164,33 @@ def parse_pairs(value: object) -> dict[Any, Any]:
 
 
 def list_of(parse: Callable[[object], object]) -> Callable[[object], tuple[object, ...]]:
-    return lambda value: tuple(parse(item) for item in split_list(value))
+    return lambda value: () if is_none(value) else tuple(map(parse, split_list(value)))
 
 
-def optional(parse: Callable[[object], object]) -> BeforeValidator:
-    def parse_optional(value: object) -> object:
-        if value is None or (isinstance(value, str) and value.lower() in _NONE_WORDS):
-            return None
+def with_none_as(result: object, parse: Callable[[object], object]) -> BeforeValidator:
+    def parse_or_none(value: object) -> object:
+        if is_none(value):
+            return result
         try:
             return parse(value)
         except ValueError as error:
             raise ValueError(f"{error}, or none") from None
 
-    return BeforeValidator(parse_optional)
+    return BeforeValidator(parse_or_none)
+
+
+def optional(parse: Callable[[object], object]) -> BeforeValidator:
+    return with_none_as(None, parse)
+
+
+def timeout(parse: Callable[[object], float]) -> BeforeValidator:
+    """For a setting that is always a number. `none` is infinity, which never fires."""
+    return with_none_as(math.inf, lambda value: value if value == math.inf else parse(value))
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[float, BeforeValidator(parse_positive_duration)]
+Timeout = Annotated[float, timeout(parse_positive_duration)]
 Deadline = Annotated[float | None, optional(parse_positive_duration)]
 Switch = Annotated[bool, BeforeValidator(parse_switch)]
 Count = Annotated[int, BeforeValidator(whole_number(0))]

@@ -56,7 +56,7 @@ class Bus:
         self._dropped: defaultdict[str, Counter[Delivery]] = defaultdict(Counter)
         self._reducer_errors = 0
         self._last_reducer_error: tuple[str, str] | None = None
-        self._unix_offset = clock.unix() - clock.monotonic()
+        self.unix_offset = clock.unix() - clock.monotonic()
         self._consumers: dict[str, tuple[Consumer, ...]] = {}
         self._consumers_of_all: tuple[Consumer, ...] = ()
         # Progress has a ring of its own, so that it cannot push other events out of replay.
@@ -86,37 +86,44 @@ class Bus:
         at: float | None = None,
     ) -> Event | None:
         with self._lock:
-            return self.publish_locked(kind, data, source, request_id, at)
+            time = self.unix_time(self.clock.monotonic() if at is None else at)
+            return self.publish_locked(kind, data, source, request_id, time)
 
     def publish_locked(
-        self,
-        kind: Kind,
-        data: dict[str, Any],
-        source: Source,
-        request_id: str | None,
-        at: float | None,
+        self, kind: Kind, data: dict[str, Any], source: Source, request_id: str | None, time: float
     ) -> Event | None:
-        """For a caller that holds the lock."""
+        """For a caller that holds the lock. `time` is Unix time."""
         name, delivery = kind.name, kind.delivery
-        if delivery == "diagnostic" and not kind.clears and self._over_rate(kind):
-            return None
-        self.seq = seq = self.seq + 1
-        time = self._unix_offset + (self.clock.monotonic() if at is None else at)
+        limited = delivery == "diagnostic" and not kind.clears and self._over_rate(kind)
+        if not limited:
+            self.seq += 1
         event = Event(
-            SCHEMA_VERSION, self.instance, seq, time, name, kind.family, source, request_id, data
+            SCHEMA_VERSION,
+            self.instance,
+            self.seq,
+            time,
+            name,
+            kind.family,
+            source,
+            request_id,
+            data,
         )
-        (self._recent_progress if delivery == "progress" else self._recent).append(event)
-        # Readers first: a consumer may publish in turn, and readers must see `seq` rise.
-        for subscription in self.subscriptions:
-            subscription.offer(event, kind)
-        for consume in self._consumers_of_all + self._consumers.get(name, ()):
+        # The rate limit spares readers. State must still be right, so consumers get every event.
+        consumers = self._consumers.get(name, ())
+        if not limited:
+            (self._recent_progress if delivery == "progress" else self._recent).append(event)
+            # Readers first: a consumer may publish in turn, and readers must see `seq` rise.
+            for subscription in self.subscriptions:
+                subscription.offer(event, kind)
+            consumers = self._consumers_of_all + consumers
+        for consume in consumers:
             try:
                 consume(event)
             except Exception as error:
                 self._reducer_errors += 1
                 self._last_reducer_error = (name, type(error).__name__)
                 self.errors.record("reducer", error)
-        return event
+        return None if limited else event
 
     def consume(self, kinds: Iterable[str], consumer: Consumer) -> None:
         """Apply these kinds on the emitter's stack, where no queue can lose them."""
@@ -124,7 +131,7 @@ class Bus:
             self._consumers[name] = (*self._consumers.get(name, ()), consumer)
 
     def consume_all(self, consumer: Consumer) -> Callable[[], None]:
-        """As `consume`, for every kind. Returns the function that ends it."""
+        """As `consume`, for every event that readers get. Returns the function that ends it."""
 
         def stop() -> None:
             with self._lock:
@@ -172,13 +179,13 @@ class Bus:
             return losses
 
     def unix_time(self, monotonic: float) -> float:
-        return self._unix_offset + monotonic
+        return self.unix_offset + monotonic
 
     def follow_wall_clock(self) -> None:
         """Pick up a step of the system clock, but not the jitter between two reads."""
         offset = self.clock.unix() - self.clock.monotonic()
-        if abs(offset - self._unix_offset) > 0.1:
-            self._unix_offset = offset
+        if abs(offset - self.unix_offset) > 0.1:
+            self.unix_offset = offset
 
     def _over_rate(self, kind: Kind) -> bool:
         now = self.clock.monotonic()

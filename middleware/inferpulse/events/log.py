@@ -7,13 +7,17 @@ in an engine's step or under the runtime's lock.
 import atexit
 import logging
 import threading
+import time
 from collections import deque
 from contextlib import suppress
+
+from inferpulse.events.streams import is_full
 
 logger = logging.getLogger("inferpulse")
 
 MAX_WAITING_RECORDS = 1000
 EXIT_WAIT_S = 1.0
+FULL_STREAM_POLL_S = 0.1
 
 
 class Log:
@@ -46,9 +50,10 @@ class Log:
 
     def _run(self) -> None:
         while (record := self._take()) is not None:
-            with suppress(
-                Exception
-            ):  # from the app's handler or filter; there is nowhere to log it
+            # A handler that blocks holds its lock, and Python waits for that lock when it exits.
+            while any(is_full(getattr(handler, "stream", None)) for handler in _handlers()):
+                time.sleep(FULL_STREAM_POLL_S)
+            with suppress(Exception):  # from the app's handler, and there is nowhere to log it
                 logger.handle(record)
 
     def _take(self) -> logging.LogRecord | None:
@@ -62,6 +67,16 @@ class Log:
             self._thread = None
             atexit.unregister(threading.current_thread().join)
             return None
+
+
+def _handlers() -> list[logging.Handler | None]:
+    """Those that our records reach."""
+    found: list[logging.Handler | None] = []
+    current: logging.Logger | None = logger
+    while current is not None:
+        found += current.handlers
+        current = current.parent if current.propagate else None
+    return found or [logging.lastResort]
 
 
 def _make_record(level: int, message: str) -> logging.LogRecord:

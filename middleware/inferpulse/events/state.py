@@ -2,14 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from inferpulse.events import codes
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.codes import OUTCOMES, Outcome
 from inferpulse.events.event import Event
 
-MAX_NOTICES = 64
+MAX_NOTICES = 128
+_REASONS: dict[Outcome, tuple[str, ...]] = {
+    "completed": get_args(codes.FinishReason),
+    "failed": get_args(codes.FailReason),
+    "cancelled": get_args(codes.CancelReason),
+    "timed_out": get_args(codes.TimeoutReason),
+    "rejected": get_args(codes.RejectReason),
+}
+# Every outcome and reason that a request can end with.
+OUTCOME_REASONS = [
+    (outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")
+]
 _CACHE_COUNTERS = {
     "prompt_cache_restore_hit": "hits",
     "prompt_cache_restore_partial": "partial_hits",

@@ -9,6 +9,7 @@ from typing import Any
 
 from inferpulse.events.clock import PeriodicThread
 from inferpulse.events.codes import OUTCOMES
+from inferpulse.events.streams import write_or_drop
 from inferpulse.export.exporter import Exporter, ExportSources, Fields, Summary
 from inferpulse.export.otlp.destinations import find_destinations
 
@@ -26,7 +27,7 @@ class ConsoleExporter(Exporter):
         self._last: Fields | None = None
         self._lock = threading.Lock()
         self._timer = PeriodicThread(sources.config.export.export_interval, self._flush)
-        # On a thread, since stdout may be a pipe that nobody reads.
+        # On a thread, since stdout may fill up during the write.
         self._last_line: threading.Thread | None = None
 
     def close(self) -> None:
@@ -48,19 +49,14 @@ class ConsoleExporter(Exporter):
 
     def _print_if_changed(self) -> None:
         counts, readings = self._summarize()
-        with self._lock:
-            if not counts or counts == self._last:
-                return
-            self._last = counts
         fields = {k: v for k, v in (*counts.items(), *readings.items()) if v is not None}
         pairs = " ".join(
             f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in fields.items()
         )
-        with suppress(OSError, ValueError, AttributeError):  # stdout is closed, or there is none
-            sys.stdout.write(
-                f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} inferpulse {pairs}\n"
-            )
-            sys.stdout.flush()
+        line = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} inferpulse {pairs}\n"
+        with self._lock:
+            if counts and counts != self._last and write_or_drop(sys.stdout, line):
+                self._last = counts
 
 
 def summarize_node(state: Mapping[str, Any], output_tokens: int) -> Summary:

@@ -33,6 +33,9 @@ class NodeApi(Protocol):
 
     async def drain(self, timeout: float | None) -> None: ...
 
+    async def remaining_work(self) -> list[str]:
+        """What a drain waits for, less the tracked requests."""
+
     async def resume(self) -> bool:
         """False if the server has been told to stop."""
 
@@ -81,6 +84,9 @@ class ProcessApi(NodeApi):
 
     async def drain(self, timeout: float | None) -> None:
         self._drain.begin(timeout)
+
+    async def remaining_work(self) -> list[str]:
+        return self._drain.remaining_work()
 
     async def resume(self) -> bool:
         return self._drain.resume()

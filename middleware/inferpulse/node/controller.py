@@ -1,6 +1,7 @@
 """The node as one of its workers sees it: open requests, the gate, the drain and capacity."""
 
 import os
+from collections.abc import Callable
 from threading import RLock
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from inferpulse.node.peers import PeerEngine, Peers, Worker
 from inferpulse.node.progress import ProgressWatch
 from inferpulse.node.rates import RequestRates
 from inferpulse.node.traffic import OpenRequest
+from inferpulse.node.work import UntrackedRequest, Work
 from inferpulse.requests.engine_info import EngineFacts
 
 
@@ -41,15 +43,16 @@ class Node:
         self._lock = lock
         self._state = state
         self._peers = peers
-        self._open: set[OpenRequest] = set()
+        self._on_probe: list[Callable[[], None]] = []
+        self._work = Work(lambda: engine.is_busy())
         self.drain = Drain(
-            bus, lock, availability, self._open, self.totals, peers.busy, config.drain_notice
+            bus, lock, availability, self._work, self.totals, peers.busy, config.drain_notice
         )
         limits = Limits(config.max_concurrent, config.max_queue, config.max_kv_usage)
         self.gate = Gate(limits, self._status, engine, peers, bus.clock.monotonic, lock)
         self._rates = RequestRates(self.totals().by_outcome)
         self._capacity_events = CapacityEvents(bus)
-        self.progress = ProgressWatch(availability, engine, config.stall_timeout)
+        self._progress = ProgressWatch(availability, engine, config.stall_timeout)
         self._ticked_at = bus.clock.monotonic()
 
     @property
@@ -90,15 +93,45 @@ class Node:
     def add_request(self, request: OpenRequest) -> None:
         """From now until `remove_request`, a drain waits for it."""
         with self._lock:
-            self._open.add(request)
-            self._peers.publish_open_requests(len(self._open), draining=self.drain.active)
+            self._work.tracked.add(request)
+            self._peers.publish_busy(True, draining=False)
 
     def remove_request(self, request: OpenRequest) -> None:
         with self._lock:
-            self._open.discard(request)
-            self._peers.publish_open_requests(len(self._open), draining=self.drain.active)
-            if self.drain.active and not self._open:
-                self.drain.tick()
+            self._work.tracked.discard(request)
+            if not self._work.tracked:
+                self._work_changed()
+
+    def add_untracked(self, name: str) -> UntrackedRequest:
+        request = UntrackedRequest(name, self._bus.clock.monotonic())
+        with self._lock:
+            self._work.untracked.add(request)
+            if request.received_at < self.drain.refuse_at:
+                self._peers.publish_busy(True, draining=False)
+        return request
+
+    def remove_untracked(self, request: UntrackedRequest) -> None:
+        with self._lock:
+            self._work.untracked.discard(request)
+            self._work_changed()
+
+    def made_progress(self, seconds: float) -> bool:
+        """Whether there was any in the last `seconds`."""
+        return self._bus.clock.monotonic() - self._progress.last_progress_at <= seconds
+
+    def on_probe(self, callback: Callable[[], None]) -> None:
+        """It may be called from any thread."""
+        self._on_probe.append(callback)
+
+    def note_probe(self) -> None:
+        """Somebody has asked for the node's health."""
+        self._peers.count_probe()
+        for notify in self._on_probe:
+            notify()
+
+    def peer_probes(self) -> int:
+        """Rises when another worker is asked for the node's health."""
+        return self._peers.probes()
 
     def stop(self) -> None:
         with self._lock:
@@ -111,16 +144,17 @@ class Node:
     def tick(self, now: float) -> None:
         elapsed, self._ticked_at = now - self._ticked_at, now
         # Thousands of streams may be open, so they are asked without the lock.
-        activities = {request.poll_activity(elapsed) for request in list(self._open)}
+        activities = {request.poll_activity(elapsed) for request in list(self._work.tracked)}
         with self._lock:
-            self.progress.tick(now, activities, self._state.totals().by_outcome["completed"])
+            self._progress.tick(now, activities, self._state.totals().by_outcome["completed"])
             self._rates.update(self.totals().by_outcome, elapsed)
         self.recheck()
 
     def recheck(self) -> None:
         """Time has passed, or another worker has changed: a slot may be free, or a drain over."""
         self.gate.admit_waiting()
-        self.drain.tick()
+        with self._lock:
+            self._work_changed()
 
     def report_capacity(self) -> None:
         self._capacity_events.report(self.capacity(), self.facts())
@@ -128,6 +162,15 @@ class Node:
     def health_changed(self, health: Health) -> None:
         if health.refuses_work:
             self.gate.refuse_waiting("unavailable")
+
+    def _work_changed(self) -> None:
+        """Outside a drain nothing waits, so the engine is not asked."""
+        work, drain = self._work, self.drain
+        if drain.active or drain.retiring:
+            self._peers.publish_busy(work.remains(drain.refuse_at), draining=drain.active)
+            drain.tick()
+        else:
+            self._peers.publish_busy(bool(work.tracked or work.untracked), draining=False)
 
     def _status(self) -> NodeStatus:
         return NodeStatus(self.availability.health.refuses_work, self.drain.refuse_at)

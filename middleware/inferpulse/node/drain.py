@@ -11,6 +11,7 @@ from inferpulse.events.kinds.node import NodeDraining
 from inferpulse.events.state import RequestTotals
 from inferpulse.node.availability import Availability
 from inferpulse.node.traffic import OpenRequest
+from inferpulse.node.work import Work
 
 # A request that was cut is cancelled a second later. If it ignores that, the drain ends anyway.
 ABANDON_AFTER_S = 1.25
@@ -22,7 +23,7 @@ class Drain:
         bus: Bus,
         lock: RLock,
         availability: Availability,
-        open_requests: set[OpenRequest],
+        work: Work,
         totals: Callable[[], RequestTotals],
         peers_busy: Callable[[], bool],
         notice: float,
@@ -37,7 +38,7 @@ class Drain:
         self._bus = bus
         self._lock = lock
         self._availability = availability
-        self._open = open_requests
+        self._work = work
         self._totals = totals
         self._peers_busy = peers_busy
         self._counts_before = self._counts_after = (0, 0)
@@ -61,6 +62,11 @@ class Drain:
         """The node's requests that finished, and that were cut, during the last drain."""
         finished, cut = self._count_finished_and_cut() if self.active else self._counts_after
         return finished - self._counts_before[0], cut - self._counts_before[1]
+
+    def remaining_work(self) -> list[str]:
+        """The names of what this worker's drain waits for, less the tracked requests."""
+        with self._lock:
+            return self._work.names(self.refuse_at) if self.active else []
 
     def begin(self, timeout: float | None = None, *, final: bool = False) -> None:
         """Running requests get `timeout` after the notice. A second call can only shorten it."""
@@ -121,10 +127,12 @@ class Drain:
         with self._lock:
             now = self._bus.clock.monotonic()
             if now >= min(self._cut_at, self._retired_at):
-                for request in self._open - self._was_cut:
+                for request in self._work.tracked - self._was_cut:
                     request.cut_off("drain_timeout")
-                self._was_cut = set(self._open)
-            idle = now >= self.refuse_at and not self._open and not self._peers_busy()
+                self._was_cut = set(self._work.tracked)
+            idle = now >= self.refuse_at and not (
+                self._work.remains(self.refuse_at) or self._peers_busy()
+            )
             if not self.active or idle or now >= self._cut_at + ABANDON_AFTER_S:
                 waiters, self._waiters = self._waiters, set()
                 for notify in waiters:

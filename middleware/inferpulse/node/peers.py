@@ -32,7 +32,7 @@ class Peers:
         return _NO_DEMAND
 
     def busy(self) -> bool:
-        """Whether any has a request open."""
+        """Whether any has work that a drain must wait for."""
         return False
 
     def engines(self) -> list[PeerEngine]:
@@ -50,5 +50,12 @@ class Peers:
     def publish_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
         """This worker's slots and queue."""
 
-    def publish_open_requests(self, count: int, *, draining: bool) -> None:
-        """The requests that this worker's app has not returned from."""
+    def publish_busy(self, busy: bool, *, draining: bool) -> None:
+        """Whether this worker has work that a drain must wait for."""
+
+    def count_probe(self) -> None:
+        """This worker was asked for the node's health."""
+
+    def probes(self) -> int:
+        """How often the others have been asked."""
+        return 0

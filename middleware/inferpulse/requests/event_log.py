@@ -1,5 +1,7 @@
 """The events that a request's timeline keeps: a fixed number, however long the request runs."""
 
+import msgspec
+
 from inferpulse.events.event import Event
 from inferpulse.events.payload import Kind
 
@@ -9,14 +11,11 @@ MAX_EVENTS_WITH_ENDINGS = 512
 MAX_PROGRESS_EVENTS = 8
 
 
-class EventLog:
-    __slots__ = ("_progress_kept", "kept", "latest_at", "omitted")
-
-    def __init__(self) -> None:
-        self.kept: list[Event] = []
-        self.omitted = 0
-        self.latest_at = 0.0
-        self._progress_kept = 0
+class EventLog(msgspec.Struct, gc=False):
+    kept: list[Event] = []
+    omitted: int = 0
+    latest_at: float = 0.0
+    _progress_kept: int = 0
 
     def add(self, event: Event, kind: Kind) -> None:
         if kind.delivery == "progress":

@@ -82,11 +82,13 @@ class Phases:
                 self.listed = [p for p in self.listed if (p.index, p.name) != (None, name)]
 
     def _begin(self, name: str, index: Index, at: float) -> None:
-        if not self._is_in(name, index):
+        if (current := self._open.get(index)) is not None:
+            if current.name == name:
+                return
             self.end(index, at)
-            phase = self._open[index] = Phase(name, index, at)
-            if len(self.listed) < MAX_PHASES:
-                self.listed.append(phase)
+        phase = self._open[index] = Phase(name, index, at)
+        if len(self.listed) < MAX_PHASES:
+            self.listed.append(phase)
 
     def _is_in(self, name: str, index: Index) -> bool:
         return (phase := self._open.get(index)) is not None and phase.name == name
@@ -124,19 +126,19 @@ class Phases:
         self._begin("prefill", index, at)
 
     def _on_prefill_completed(self, source: str, data: EventData, at: float) -> None:
-        if self._is_in("prefill", index := data.get("index")):
+        if source != "wire" and self._is_in("prefill", index := data.get("index")):
             self.end(index, at)
 
     def _on_generation_started(self, source: str, data: EventData, at: float) -> None:
         index = data.get("index")
         if source != "wire":
             self.drop_wire_phases()
-        if self._is_in("preempted", index):  # by a token that was already on its way
-            self._resumes_in[index] = "decode"
-        else:
+            if self._is_in("preempted", index):  # by a token that was already on its way
+                self._resumes_in[index] = "decode"
+                return
             # Nothing said when prefill began, so the time before was not all queueing.
             self._rename(index, "queue", "wait")
-            self._begin("decode", index, at)
+        self._begin("decode", index, at)
 
     def _on_preempted(self, source: str, data: EventData, at: float) -> None:
         index = data.get("index")

@@ -1,9 +1,11 @@
 """Everything known about one request. Only `transitions/` changes it; all else reads it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
+
+from msgspec import Struct, field
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import FailReason, Operation, Outcome, Reason, RejectReason
@@ -36,8 +38,10 @@ class Context:
     coalesced: int = 0
 
 
-@dataclass(slots=True)
-class HttpState:
+# The parts of a record are structs, which are made several times as fast as dataclasses.
+
+
+class HttpState(Struct, gc=False):
     """What the middleware has seen."""
 
     requested_model: str | None = None
@@ -52,8 +56,7 @@ class HttpState:
     client_blocked_s: float = 0.0
 
 
-@dataclass(slots=True)
-class EngineReports:
+class EngineReports(Struct, gc=False):
     """What the engine has said."""
 
     sequences: dict[int, Sequence] = field(default_factory=dict)
@@ -71,8 +74,7 @@ class EngineReports:
         return any(sequence.active for sequence in self.sequences.values())
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(Struct, gc=False):
     """Holds progress events to one for each `progress_interval`."""
 
     due: float = 0.0
@@ -82,14 +84,15 @@ class Progress:
     sequence: Sequence | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Record:
+class Record(Struct, eq=False):
     context: Context
     id: str
     path: str
     operation: Operation
     client_id: str | None
     received_at: float
+    # Turns its times into Unix times. It is fixed at receipt, so a step of the clock moves none.
+    unix_offset: float
     # OpenTelemetry's span context, which only the exporter reads.
     trace_parent: object
     phases: Phases

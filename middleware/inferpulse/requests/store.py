@@ -80,7 +80,17 @@ class RequestStore:
         request_id = f"{next(self._numbers) * 0x9E3779B97F4B & 0xFFFFFFFFFFFF:012x}{bus.instance}"
         now = bus.clock.monotonic()
         phases = Phases(sees_scheduling=context.engine.facts.hooks != "api")
-        record = Record(context, request_id, path, operation, client_id, now, trace_parent, phases)
+        record = Record(
+            context,
+            request_id,
+            path,
+            operation,
+            client_id,
+            now,
+            bus.unix_offset,
+            trace_parent,
+            phases,
+        )
         with self._lock:
             self._in_flight[request_id] = record
             http.received(record, now)

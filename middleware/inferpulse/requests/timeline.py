@@ -13,7 +13,7 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
         "id": record.id,
         "client_id": record.client_id,
         "response_id": record.response.response_id,
-        "received_at": record.context.bus.unix_time(record.received_at),
+        "received_at": record.unix_offset + record.received_at,
         "path": record.path,
         "operation": record.operation,
         "model": record.model,

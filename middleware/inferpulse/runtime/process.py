@@ -20,6 +20,7 @@ from inferpulse.events.kinds.node import NodeStarting
 from inferpulse.export.console import summarize_node
 from inferpulse.export.exporter import ExportSources, Summary
 from inferpulse.export.metrics.series import Series
+from inferpulse.node import work
 from inferpulse.runtime.common import CommonParts
 from inferpulse.runtime.several_workers import build_several_workers
 from inferpulse.runtime.single_worker import NodeParts, build_single_worker
@@ -102,7 +103,11 @@ class Runtime(CommonParts):
         return self._node_parts_or_idle().view.snapshot()
 
     def stop_serving(self) -> None:
-        self._node_parts_or_idle().node.stop()
+        node = self._node_parts_or_idle().node
+        if remaining := work.summarize(node.drain.remaining_work()):
+            message = f"stopping with work undone: {', '.join(remaining)}"
+            self.notices.warn("work_undone", message, "node")
+        node.stop()
         self.stop_background()
 
     def stop_background(self) -> None:

@@ -29,6 +29,8 @@ VALUES = Metric(
 @dataclass(eq=False)
 class OpenSpan:
     name: str
+    # As it was at the start, so that a step of the clock cannot put the end before that.
+    unix_offset: float
     # OpenTelemetry's, when there is somewhere to send it.
     exported: Any = None
 
@@ -47,14 +49,14 @@ class Telemetry:
         self.runtime.start_job(self._collect, self._summarize)
 
     def begin(self, name: str, at: float | None = None, **attributes: Any) -> OpenSpan:
-        span, tracing = OpenSpan(name), self.runtime.exporters.tracing
+        span, tracing = OpenSpan(name, self.runtime.bus.unix_offset), self.runtime.exporters.tracing
         if self._reports and tracing is not None:
             from opentelemetry import trace
 
             from inferpulse.export.otlp.attributes import flatten
 
             parent = trace.set_span_in_context(self._open[-1].exported) if self._open else None
-            tracer, start = tracing.tracer, self._nanoseconds(at)
+            tracer, start = tracing.tracer, self._nanoseconds(span, at)
             span.exported = tracer.start_span(
                 name, parent, attributes=flatten(attributes), start_time=start
             )
@@ -66,13 +68,14 @@ class Telemetry:
         if isinstance(error, Exception):
             self.runtime.failures.job_raised(error)
         while span in self._open:
-            if (exported := self._open.pop().exported) is not None:
+            inner = self._open.pop()
+            if (exported := inner.exported) is not None:
                 if isinstance(error, Exception):
                     from opentelemetry.trace import StatusCode
 
                     exported.set_attribute("error.type", type(error).__name__)
                     exported.set_status(StatusCode.ERROR)
-                exported.end(self._nanoseconds(None))
+                exported.end(self._nanoseconds(inner, None))
 
     def emit(self, payload: Payload, *span_names: str) -> None:
         """On the innermost open span with one of these names. From any thread."""
@@ -109,9 +112,9 @@ class Telemetry:
         readings = {**values, **gpu_fields(self.runtime.snapshot())}
         return Summary({"iterations": self.iterations}, readings)
 
-    def _nanoseconds(self, at: float | None) -> int:
+    def _nanoseconds(self, span: OpenSpan, at: float | None) -> int:
         return int(
-            self.runtime.bus.unix_time(self.runtime.clock.monotonic() if at is None else at) * 1e9
+            (span.unix_offset + (self.runtime.clock.monotonic() if at is None else at)) * 1e9
         )
 
 

@@ -22,3 +22,17 @@ def read_request(body: bytes) -> tuple[str | None, bool | None] | None:
     except (ValueError, RecursionError):
         return None
     return clean_text(wanted.model), wanted.stream if isinstance(wanted.stream, bool) else None
+
+
+class RequestBodyReader:
+    def __init__(self) -> None:
+        self.model: str | None = None
+        self.stream: bool | None = None
+        self.is_json_object = self.done = False
+        self._body = b""
+
+    def feed(self, part: bytes, *, last: bool) -> None:
+        self._body += part
+        self.done = last or len(self._body) > MAX_REQUEST_BYTES
+        if last and (asked := read_request(self._body)) is not None:
+            (self.model, self.stream), self.is_json_object = asked, True

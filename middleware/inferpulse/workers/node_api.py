@@ -105,6 +105,10 @@ class MultiWorkerApi(NodeApi):
         await self._own.drain(timeout)
         await self._share_drain()
 
+    async def remaining_work(self) -> list[str]:
+        theirs, _ = await self._membership.query_peers(rpc.RemainingWork(), list[str])
+        return [*await self._own.remaining_work(), *(name for names in theirs for name in names)]
+
     async def resume(self) -> bool:
         if resumed := await self._own.resume():
             await self._share_drain()

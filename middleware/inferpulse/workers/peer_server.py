@@ -120,6 +120,8 @@ class PeerServer:
                     await connection.send((await self._own_api.find(any_id))[0])
                 case rpc.List(search):
                     await connection.send(await self._own_api.search(search))
+                case rpc.RemainingWork():
+                    await connection.send(await self._own_api.remaining_work())
                 case rpc.Follow() as follow:
                     await self._events.serve(connection, follow)
         except EOFError:  # `rpc.wake`

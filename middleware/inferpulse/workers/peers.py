@@ -40,7 +40,7 @@ class TablePeers(Peers):
         return Demand(active, queued, earlier)
 
     def busy(self) -> bool:
-        return any(row.open for row in self._table.others())
+        return any(row.busy for row in self._table.others())
 
     def engines(self) -> list[PeerEngine]:
         return [
@@ -72,10 +72,17 @@ class TablePeers(Peers):
         if active + queued < held_before or 0 < first_before != own.waiting_since:
             self._wake([row for row in self._table.used() if row.queued and row is not own])
 
-    def publish_open_requests(self, count: int, *, draining: bool) -> None:
-        self._table.own.open = count
-        if draining and not count:
+    def publish_busy(self, busy: bool, *, draining: bool) -> None:
+        own = self._table.own
+        was_busy, own.busy = own.busy, busy
+        if draining and was_busy and not busy:
             self._wake(self._table.others())
+
+    def count_probe(self) -> None:
+        self._table.own.probes += 1
+
+    def probes(self) -> int:
+        return sum(row.probes for row in self._table.used() if row is not self._table.own)
 
     def publish_conditions(self, conditions: Collection[Condition]) -> None:
         own, before = self._table.own, self._table.own.conditions

@@ -5,23 +5,12 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from inferpulse.events import codes
 from inferpulse.events.codes import FAULT_CONDITIONS, Condition, Outcome
-from inferpulse.events.state import RequestTotals
+from inferpulse.events.state import OUTCOME_REASONS, RequestTotals
 
-_REASONS: dict[Outcome, tuple[str, ...]] = {
-    "completed": get_args(codes.FinishReason),
-    "failed": get_args(codes.FailReason),
-    "cancelled": get_args(codes.CancelReason),
-    "timed_out": get_args(codes.TimeoutReason),
-    "rejected": get_args(codes.RejectReason),
-}
-_OUTCOME_REASONS = [
-    (outcome, reason) for outcome, some in _REASONS.items() for reason in (*some, "none")
-]
-_OUTCOME_INDEXES = {ending: cell for cell, ending in enumerate(_OUTCOME_REASONS)}
+_OUTCOME_INDEXES = {ending: cell for cell, ending in enumerate(OUTCOME_REASONS)}
 UNKNOWN = -1
 
 
@@ -54,7 +43,7 @@ class WorkerRow(ctypes.Structure):
         ("seq", ctypes.c_int64),
         ("conditions", ctypes.c_int64),
         # Its requests.
-        ("open", ctypes.c_int64),
+        ("busy", ctypes.c_int64),
         ("active", ctypes.c_int64),
         ("queued", ctypes.c_int64),
         ("waiting_since", ctypes.c_double),
@@ -71,8 +60,9 @@ class WorkerRow(ctypes.Structure):
         ("drain_changed_at", ctypes.c_double),
         ("refuse_at", ctypes.c_double),
         ("cut_at", ctypes.c_double),
+        ("probes", ctypes.c_int64),
         ("received", ctypes.c_int64),
-        ("ended", ctypes.c_int64 * len(_OUTCOME_REASONS)),
+        ("ended", ctypes.c_int64 * len(OUTCOME_REASONS)),
     )
 
     @property
@@ -107,7 +97,7 @@ class WorkerRow(ctypes.Structure):
         )
         self.count_outcome("failed", "worker_died", death.lost_requests)
         self.pid = self.shutdown_state = self.seq = self.conditions = 0
-        self.open = self.active = self.queued = 0
+        self.busy = self.active = self.queued = 0
         self.reporting_since = self.waiting_since = 0.0
         self.running = self.waiting = self.kv_usage = UNKNOWN
         self.batch_slots = self.kv_capacity_tokens = UNKNOWN
@@ -116,7 +106,7 @@ class WorkerRow(ctypes.Structure):
 
 # Workers from before and after an upgrade must not read each other's rows.
 LAYOUT = zlib.crc32(
-    repr(([field[0] for field in WorkerRow._fields_], _OUTCOME_REASONS, FAULT_CONDITIONS)).encode()
+    repr(([field[0] for field in WorkerRow._fields_], OUTCOME_REASONS, FAULT_CONDITIONS)).encode()
 )
 
 
@@ -124,6 +114,6 @@ def sum_totals(rows: list[WorkerRow]) -> RequestTotals:
     """Endings are read first, so that never more have ended than were received."""
     columns = zip(*(row.ended[:] for row in rows), strict=True)
     ended = Counter(
-        {key: n for key, n in zip(_OUTCOME_REASONS, map(sum, columns), strict=True) if n}
+        {key: n for key, n in zip(OUTCOME_REASONS, map(sum, columns), strict=True) if n}
     )
     return RequestTotals(sum(row.received for row in rows), ended)

@@ -30,6 +30,10 @@ class List(msgspec.Struct, tag=True):
     search: Search
 
 
+class RemainingWork(msgspec.Struct, tag=True):
+    """What your drain waits for."""
+
+
 class Follow(msgspec.Struct, tag=True):
     """Answered until either side closes. `instance` guards against a row's next holder."""
 
@@ -40,7 +44,7 @@ class Follow(msgspec.Struct, tag=True):
     is_host: bool
 
 
-RpcRequest = Sync | Find | List | Follow
+RpcRequest = Sync | Find | List | RemainingWork | Follow
 
 
 class PeerConnection:

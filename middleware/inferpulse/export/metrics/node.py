@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from inferpulse.events.bus_monitor import BusMonitor
-from inferpulse.events.codes import Condition, Status
-from inferpulse.events.state import RequestTotals
+from inferpulse.events.codes import Condition, Delivery, Status
+from inferpulse.events.state import OUTCOME_REASONS, RequestTotals
 from inferpulse.export.metrics.series import Labels, Metric, Series, known
 from inferpulse.node.controller import Node
 from inferpulse.storage.incident_summary import CAUSES
@@ -62,7 +62,9 @@ def exporters_up(working: dict[str, bool]) -> Series:
 
 
 def count_requests(totals: RequestTotals) -> list[Series]:
-    return [known(REQUESTS, dict(totals.ended.items())), known(RECEIVED, {(): totals.received})]
+    """Each series exists from the start: `increase()` cannot see what a new one is born with."""
+    ended: dict[Labels, float] = {ending: totals.ended[ending] for ending in OUTCOME_REASONS}
+    return [Series(REQUESTS, ended), known(RECEIVED, {(): totals.received})]
 
 
 def collect_node(
@@ -94,6 +96,6 @@ def collect_node(
         ),
         known(EVENTS, {(): events["published"]}),
         known(COALESCED, {(): events["coalesced"]}),
-        known(DROPPED, {(name,): count for name, count in events["dropped"].items()}),
+        known(DROPPED, {(name,): events["dropped"].get(name, 0) for name in get_args(Delivery)}),
         known(ERRORS, {(site,): count for site, count in events["internal_errors"].items()}),
     ]

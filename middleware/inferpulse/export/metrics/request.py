@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import get_args
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
+from inferpulse.events.codes import Unparsed
 from inferpulse.events.event import Event
 from inferpulse.export.metrics.series import Histogram, Labels, Metric, Series
 from inferpulse.requests.engine_info import EngineInfo
@@ -13,7 +15,25 @@ MAX_MODEL_LABELS = 32
 
 _GEN_AI = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
 _TOKEN_FIELDS = [(kind, f"{kind}_tokens") for kind in ("input", "output", "cached")]
-_WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_WAIT_BOUNDS = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    120,
+    300,
+    600,
+)
 
 TOKENS = Metric(
     "inferpulse.tokens",
@@ -29,14 +49,15 @@ UNPARSED = Metric(
     "Requests whose response could not be read in full.",
     ("reason",),
 )
-# The three gen_ai histograms take their buckets from OpenTelemetry's GenAI conventions.
+# The gen_ai histograms have the buckets of OpenTelemetry's GenAI conventions, and further ones
+# at the ends, where those stop short of a fast card or a long wait.
 DURATION = Metric(
     "gen_ai.server.request.duration",
     "histogram",
     "s",
     "Time from receipt to the outcome. Rejected requests are left out.",
     (*_GEN_AI, "error.type"),
-    tuple(round(0.01 * 2**power, 2) for power in range(14)),
+    tuple(round(0.01 * 2**power, 2) for power in range(18)),
 )
 FIRST_TOKEN = Metric(
     "gen_ai.server.time_to_first_token",
@@ -44,7 +65,10 @@ FIRST_TOKEN = Metric(
     "s",
     "Time from receipt to the first token, for completed requests.",
     _GEN_AI,
-    (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
+    (
+        *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
+        *(15, 20, 30, 45, 60, 120, 300, 600),
+    ),
 )
 PER_TOKEN = Metric(
     "gen_ai.server.time_per_output_token",
@@ -52,7 +76,10 @@ PER_TOKEN = Metric(
     "s",
     "Mean time for each token after the first, for completed requests.",
     _GEN_AI,
-    (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
+    (
+        *(0.001, 0.002, 0.004, 0.006, 0.008),
+        *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 10),
+    ),
 )
 QUEUE = Metric(
     "inferpulse.queue_time",
@@ -86,7 +113,10 @@ class RequestMetrics:
         # Ended requests that generated something, in a number of tokens that is not known.
         self.uncounted_requests = 0
         self._models: set[str] = set()
-        self._counters: dict[Metric, Counter[Labels]] = {TOKENS: Counter(), UNPARSED: Counter()}
+        self._counters: dict[Metric, Counter[Labels]] = {
+            TOKENS: Counter(),
+            UNPARSED: Counter({(why,): 0 for why in get_args(Unparsed)}),
+        }
         self._histograms: dict[str, dict[Labels, Histogram]] = {
             metric.name: {} for metric in (DURATION, FIRST_TOKEN, PER_TOKEN, QUEUE, PREFILL)
         }

@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from inferpulse.events.bus import Bus
 from inferpulse.export.otlp.attributes import flatten, nanoseconds
 from inferpulse.requests.explanation import explain
 from inferpulse.requests.record import Record
@@ -27,11 +26,11 @@ class PlannedSpan(msgspec.Struct, gc=False):
     error: str | None = None
 
 
-def plan_spans(record: Record, bus: Bus, provider: str) -> list[PlannedSpan]:
+def plan_spans(record: Record, provider: str) -> list[PlannedSpan]:
     """The request's own comes first."""
 
     def at(monotonic: float) -> int:
-        return nanoseconds(bus.unix_time(monotonic))
+        return nanoseconds(record.unix_offset + monotonic)
 
     ended_at = record.received_at if record.ended_at is None else record.ended_at
     # With several sequences, a span runs from the first one's start to the last one's end.

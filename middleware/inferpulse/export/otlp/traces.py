@@ -50,7 +50,6 @@ class Traces:
         self.sampled_out = 0
         self.provider = destination.app_provider
         self._config = sources.config.export
-        self._bus = sources.bus
         self._sources = sources
         self._on_loss = on_loss
         self._ended: deque[Record] = deque()
@@ -95,7 +94,7 @@ class Traces:
         encoded: list[bytes] = []
         for _ in range(len(self._ended)):
             record = self._ended.popleft()
-            planned = plan_spans(record, self._bus, self._sources.request_metrics.provider)
+            planned = plan_spans(record, self._sources.request_metrics.provider)
             parent = record.trace_parent if isinstance(record.trace_parent, SpanContext) else None
             if may_encode and self._may_skip_sdk:
                 encoded += span_writers.encode(planned, parent)

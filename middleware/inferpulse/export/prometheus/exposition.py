@@ -23,6 +23,8 @@ _UNIT_SUFFIXES = {
     "Cel": "_celsius",
 }
 _DECLARED = re.compile(rb"^# TYPE (\S+?)(?:_total)? ", re.MULTILINE)
+_IS_INFERPULSE = b"# TYPE inferpulse_node_status "
+_FAMILY_OF_LINE = re.compile(rb"(?:# [A-Z]+ )?(\w+?)(?:_total|_bucket|_count|_sum|_created)?[ {]")
 _FIRST_LINE = re.compile(rb'\s*(#|\Z|[a-zA-Z_:{][\w:]*(\{.*\}|".*\})? +[-+\dNI])')
 
 
@@ -32,12 +34,17 @@ def family_name(metric: Metric) -> str:
     return metric.name.replace(".", "_") + ("" if plain else _UNIT_SUFFIXES.get(metric.unit, ""))
 
 
-def is_exposition(body: bytes) -> bool:
+def is_exposition(body: bytes | bytearray) -> bool:
     return _FIRST_LINE.match(body) is not None
 
 
 def render(series: Iterable[Series], *, as_openmetrics: bool, app_metrics: bytes = b"") -> bytes:
-    """A family that the app already declares stays the app's: a repeat would fail the scrape."""
+    """A repeated family would fail the scrape. One that the app declares stays the app's, unless
+    it comes from another inferpulse behind our proxy, whose counts are not this node's."""
+    series = list(series)
+    if _IS_INFERPULSE in app_metrics:
+        counted = (one for one in series if one.points or one.metric.kind != "gauge")
+        app_metrics = _without(app_metrics, {family_name(one.metric).encode() for one in counted})
     taken = {name.decode(errors="replace") for name in _DECLARED.findall(app_metrics)}
     ours = [_family(one) for one in series if family_name(one.metric) not in taken]
     registry = CollectorRegistry(auto_describe=False)
@@ -45,6 +52,11 @@ def render(series: Iterable[Series], *, as_openmetrics: bool, app_metrics: bytes
     app_metrics = app_metrics.rstrip().removesuffix(b"# EOF").rstrip()
     encode = openmetrics.generate_latest if as_openmetrics else exposition.generate_latest
     return (app_metrics + b"\n" if app_metrics else b"") + bytes(encode(registry))
+
+
+def _without(text: bytes, families: set[bytes]) -> bytes:
+    lines = ((line, _FAMILY_OF_LINE.match(line)) for line in text.splitlines(keepends=True))
+    return b"".join(line for line, family in lines if family is None or family[1] not in families)
 
 
 class _StaticCollector:

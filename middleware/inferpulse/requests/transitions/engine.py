@@ -133,8 +133,7 @@ def tokens(record: Record, at: float, index: int, count: int) -> None:
         if gap > sequence.longest_gap_s:
             sequence.longest_gap_s = gap
         record.context.observe_token_gap(gap, count)
-        # A token that was already in flight can arrive after the preemption, so wait for both.
-        if sequence.preempted and sequence.resumed:
+        if sequence.preempted and _token_shows_resuming(record, sequence):
             _end_preemption(record, at, sequence)
     elif sequence := _sequence_for(record, at, index, "tokens"):
         _start_decoding(record, at, sequence)
@@ -261,6 +260,12 @@ def _start_executing(record: Record, at: float, engine_wait: float | None) -> No
         emit(record, RequestExecutionStarted(sum(waits) if waits else None), "engine", at)
 
 
+def _token_shows_resuming(record: Record, sequence: Sequence) -> bool:
+    """Under an adapter's hooks a token that was already in flight can follow the preemption, but
+    there `resumed` is always reported."""
+    return sequence.resumed or record.context.engine.facts.hooks is None
+
+
 def _end_preemption(record: Record, at: float, sequence: Sequence) -> None:
     sequence.preempted = False
     emit(record, RequestResumed(sequence.index), "engine", at)
@@ -268,6 +273,8 @@ def _end_preemption(record: Record, at: float, sequence: Sequence) -> None:
 
 def _start_decoding(record: Record, at: float, sequence: Sequence) -> None:
     advance_sequence(sequence, "tokens")
+    if sequence.preempted and _token_shows_resuming(record, sequence):
+        _end_preemption(record, at, sequence)
     sequence.first_token_at = at
     _start_executing(record, at, None)
     _complete_prefill(record, at, sequence, "engine")

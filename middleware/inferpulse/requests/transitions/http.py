@@ -51,7 +51,8 @@ def output_sent(record: Record, at: float) -> None:
     if record.reporter == "engine" or first_at is None:
         return
     if record.reporter is None:
-        start_executing(record)
+        if record.stage is not RequestStage.EXECUTING:
+            start_executing(record)
         record.reporter, record.first_token_at = "wire", first_at
         emit(record, prefill.PrefillCompleted(None, record.response.input_tokens), "wire", first_at)
         emit(record, generation.GenerationStarted(), "wire", first_at)

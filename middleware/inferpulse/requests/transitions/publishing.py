@@ -7,28 +7,37 @@ from inferpulse.events.codes import Source
 from inferpulse.events.kinds.generation import GenerationProgress
 from inferpulse.events.kinds.prefill import PrefillProgress
 from inferpulse.events.payload import Kind, Payload
+from inferpulse.requests.event_log import MAX_EVENTS
 from inferpulse.requests.phases import RULES, EventData
 from inferpulse.requests.record import Record
 from inferpulse.requests.sequence import Stage
 
 
 def emit(record: Record, payload: Payload, source: Source, at: float) -> None:
-    kind, data = payload.kind, asdict(payload)
-    if record.context.bus.errors.strict:
+    """It repeats `emit_data` and does not call it: each request comes here about ten times."""
+    kind, data, bus, log = payload.kind, asdict(payload), record.context.bus, record.events
+    if bus.errors.strict:
         check_declared(kind, source, data)
-    if (rule := RULES.get(kind.name)) is not None:
-        rule(record.phases, source, data, at)
-    emit_data(record, at, kind, data, source)
+    if kind.name in RULES:
+        RULES[kind.name](record.phases, source, data, at)
+    if at > log.latest_at:
+        log.latest_at = at
+    event = bus.publish_locked(kind, data, source, record.id, record.unix_offset + log.latest_at)
+    if event is not None and kind.delivery != "progress" and len(log.kept) < MAX_EVENTS:
+        log.kept.append(event)
+    elif event is not None:
+        log.add(event, kind)
 
 
 def emit_data(record: Record, at: float, kind: Kind, data: EventData, source: Source) -> None:
     """An event that changes no state."""
     log = record.events
     # A report may be dated back, but a request's events stay in the order of their times.
-    if at > log.latest_at:
-        log.latest_at = at
-    event = record.context.bus.publish_locked(kind, data, source, record.id, log.latest_at)
-    if event is not None:
+    log.latest_at = max(at, log.latest_at)
+    time = record.unix_offset + log.latest_at
+    if (
+        event := record.context.bus.publish_locked(kind, data, source, record.id, time)
+    ) is not None:
         log.add(event, kind)
 
 
