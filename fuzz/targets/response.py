@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import random
 import re
 import sys
@@ -16,19 +17,20 @@ from inferpulse.wire.dialect import Dialect, Problem
 from inferpulse.wire.dialects import DIALECTS
 from inferpulse.wire.response import open_reader
 from inferpulse.wire.routes import RouteTable
-from tests.support.frames import TOKEN
+from tests.support.frames import TOKEN, sse
 from tests.wire.streams import CASES, JSON, NDJSON, SSE
 
 MAX_INPUT_BYTES = 8192
-CONTENT_TYPES = (SSE, NDJSON, JSON, b"text/plain")
+CONTENT_TYPES = (SSE, NDJSON, JSON, b"text/plain", b"")
 # The real limits are a MiB, which no input would reach.
 LIMIT_BYTES = 1536
-# An unfinished line, an unfinished frame, and what is kept of an ordinary one.
-MAX_HELD_BYTES = 3 * LIMIT_BYTES
+# An unfinished line or its outline, a string in it, an unfinished frame, and what is kept of an
+# ordinary one.
+MAX_HELD_BYTES = 4 * LIMIT_BYTES
 _PROBLEM = Problem(504, "request_timeout", "Too slow.")
 
 for _name, _module in list(sys.modules.items()):
-    for _limit in ("MAX_FRAME_BYTES", "MAX_BODY_BYTES"):
+    for _limit in ("MAX_FRAME_BYTES", "MAX_BODY_BYTES", "MAX_OUTLINE_BYTES"):
         if _name.startswith("inferpulse.wire.") and hasattr(_module, _limit):
             setattr(_module, _limit, LIMIT_BYTES)
 
@@ -41,6 +43,9 @@ def seeds() -> Iterator[bytes]:
         # Twice each, since a frame that is like the one before has a path of its own.
         for times in (1, 2):
             yield with_header("".join(piece * times for piece in pieces).encode(), *choices)
+    bulk = {"choices": [{"delta": {"content": "x" * 2000}, "logprobs": [[0.5, "]"]] * 50}]}
+    for kind, framed in enumerate((sse(bulk), json.dumps(bulk) + "\n", json.dumps(bulk))):
+        yield with_header(framed.encode(), 0, kind)
     for kind, piece in itertools.product(range(3), (b"x", b"data: " + b"x" * 200 + b"\n")):
         yield with_header(TOKEN.encode() + piece * (7000 // len(piece)), 0, kind)
 

@@ -181,3 +181,14 @@ def test_a_request_that_comes_back_to_the_proxy_is_not_sent_round_again(proxy, u
     response = read_head(send(proxy, "GET /x", f"Via: {upstream.take().header('via')}, 1.1 edge"))
     assert (response.status, json.load(response)["error"]["code"]) == (508, "loop_detected")
     assert upstream.waiting.empty()
+
+
+@pytest.mark.parametrize("sent", ['{"choices": [{"mess', ""])
+def test_where_closing_ends_a_body_half_of_one_is_not_ended_cleanly(proxy, upstream, sent):
+    connection = proxy.send_raw("half")
+    call = upstream.take_whole()
+    call.start(200, "Content-Type: application/json")
+    call.send(sent)
+    call.close()
+    assert rest_of_broken(read_head(connection)) == sent.encode()
+    assert ending(proxy.ended("half")) == ("failed", "stream_incomplete")

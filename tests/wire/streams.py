@@ -306,13 +306,14 @@ BODIES = {
     ),
     "body that is a list": (CHAT, [1], {"unparsed": "unknown_format"}),
 }
+_CUT = {"error": "stream_incomplete", "unparsed": "malformed"}
 CASES = {
     **STREAMS,
     **{
         name: (path, JSON, [json.dumps(body)], facts)
         for name, (path, body, facts) in BODIES.items()
     },
-    "body that is cut": (CHAT, JSON, ['{"choices": ['], {"unparsed": "malformed"}),
-    "body nested without end": (CHAT, JSON, ['{"a":' + "[" * 20000], {"unparsed": "malformed"}),
+    "body that is cut": (CHAT, JSON, ['{"choices": ['], _CUT),
+    "body nested without end": (CHAT, JSON, ['{"a":' + "[" * 20000], _CUT),
     "plain text": (CHAT, b"text/plain", ["hello"], {"unparsed": "unknown_format"}),
 }

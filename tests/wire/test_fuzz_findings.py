@@ -21,7 +21,7 @@ def test_an_event_line_cannot_hide_the_last_frame_of_llama_cpp():
 
 @pytest.mark.parametrize("text", ["error", "ping", "message_\t"])
 def test_text_that_looks_like_a_key_does_not_change_how_its_frame_is_read(text):
-    other = typed("content_block_delta", delta={"content": "a"})
+    other = typed("content_block_delta", delta={"text": "a"})
     frames = [*CLAUDE_OPENING, typed("ping"), other, other.replace('"a"', f'"{text}"')]
     answer = read_both_ways("/v1/messages", frames)
     assert (answer.chunks, answer.unparsed) == (4, None)

@@ -11,7 +11,7 @@ from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.framing import MAX_FRAME_BYTES
 from inferpulse.wire.response import StreamReader, open_reader
 from inferpulse.wire.routes import RouteTable
-from tests.support.frames import DONE, STOP, TOKEN, chunk, sse
+from tests.support.frames import DONE, STOP, TOKEN, sse
 from tests.wire.streams import CASES, CHAT, JSON, NDJSON, SSE, STREAMS
 
 
@@ -125,8 +125,8 @@ def test_a_chunk_that_hides_a_second_frame_behind_other_line_endings_is_two_fram
     assert read(CHAT, SSE, [TOKEN, TOKEN.replace("\n", "\r") + TOKEN]).chunks == 3
 
 
-def test_an_oversize_frame_is_skipped_and_reading_goes_on():
-    data = (TOKEN + chunk(content="x" * MAX_FRAME_BYTES) + TOKEN + STOP + DONE).encode()
+def test_an_oversize_frame_that_is_not_json_is_skipped_and_reading_goes_on():
+    data = (TOKEN + f"data: {'x' * MAX_FRAME_BYTES}\n\n" + TOKEN + STOP + DONE).encode()
     whole = read(CHAT, SSE, [data])
     assert (whole.unparsed, whole.chunks, whole.finish_reason) == ("too_large", 2, "stop")
     assert read(CHAT, SSE, split(data, range(0, len(data), 65536))) == whole

@@ -5,7 +5,8 @@ from starlette.types import Send
 
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect
-from inferpulse.wire.response import BodyReader, open_reader
+from inferpulse.wire.reader import ResponseReader
+from inferpulse.wire.response import open_reader
 from inferpulse_app.proxy.headers import Headers
 from inferpulse_app.proxy.upstream import UpstreamBroke
 
@@ -15,8 +16,8 @@ async def stream_response(
 ) -> None:
     """Returning without a last message is what makes the server break the connection."""
     await send({"type": "http.response.start", "status": response.status, "headers": headers})
-    reader = _stream_reader(headers, dialect)
-    # Where closing the connection is what ends a body, only the frames tell a crash from the end.
+    reader = _open_reader(response.status, headers, dialect)
+    # Where closing the connection is what ends a body, only its content tells a crash from the end.
     break_detector = reader if "transfer-encoding" not in response.headers else None
     content, last_sent = response.content, b""
     while True:
@@ -40,24 +41,25 @@ async def stream_response(
         await send({"type": "http.response.body", "body": frame, "more_body": True})
 
 
-def _stream_reader(headers: Headers, dialect: Dialect | None) -> BodyReader | None:
-    """A reader, if this is a stream to which a frame could be added."""
+def _open_reader(status: int, headers: Headers, dialect: Dialect | None) -> ResponseReader | None:
+    """A reader, if the route is tracked and the body's length is not given."""
     found = dict(headers)
     if dialect is None or b"content-length" in found:
         return None
     described = found.get(b"content-type", b""), found.get(b"content-encoding", b"")
-    reader = open_reader(dialect, ParsedResponse(), *described)
-    return reader if reader.streams else None
+    return open_reader(dialect, ParsedResponse(), *described, status)
 
 
-def _is_truncated(reader: BodyReader, chunk: bytes, *, ended: bool) -> bool:
+def _is_truncated(reader: ResponseReader, chunk: bytes, *, ended: bool) -> bool:
     reader.feed(chunk, 0.0)
     if ended:
         reader.close(0.0)
-    return reader.response.error == "stream_incomplete"
+    parsed = reader.response
+    # An answer that the server closed in good order is passed on as it is, whole or not.
+    return parsed.error in ("stream_incomplete", "no_response") and parsed.fault == "node"
 
 
-def _error_frame(reader: BodyReader, last_sent: bytes) -> bytes | None:
+def _error_frame(reader: ResponseReader, last_sent: bytes) -> bytes | None:
     """`None` unless what was last sent certainly ended a frame."""
     frame = reader.error_frame(UpstreamBroke.problem)
     if frame is None or not last_sent:

@@ -1,5 +1,6 @@
 """Watches a response on its way out. The app's messages pass unchanged, but for added headers."""
 
+import asyncio
 import sys
 
 from starlette.types import Message, Send
@@ -11,7 +12,8 @@ from inferpulse.requests.record import Record
 from inferpulse.requests.transitions import http
 from inferpulse.requests.verdict import CLIENT_LEFT
 from inferpulse.wire.dialect import Dialect, Problem
-from inferpulse.wire.response import BodyReader, open_reader
+from inferpulse.wire.reader import ResponseReader
+from inferpulse.wire.response import open_reader
 
 REQUEST_ID_HEADER = b"x-pulse-request-id"
 
@@ -26,6 +28,7 @@ class SendWrapper:
         "_send",
         "_send_chunk",
         "_services",
+        "_stream_unknown",
         "pending_sends",
         "reader",
         "state",
@@ -41,7 +44,7 @@ class SendWrapper:
         load_format: bytes | None,
     ) -> None:
         self.state = ResponseState.NOT_STARTED
-        self.reader: BodyReader | None = None
+        self.reader: ResponseReader | None = None
         # Calls of the server's `send` that have not returned, as when the client does not read.
         self.pending_sends = 0
         self._send = send
@@ -51,6 +54,8 @@ class SendWrapper:
         self._progress = record.progress
         self._dialect = dialect
         self._load_format = load_format
+        # The headers left it open whether the response streams.
+        self._stream_unknown = False
         self._now = services.clock.monotonic
 
     @property
@@ -83,7 +88,12 @@ class SendWrapper:
             ):
                 last = not message.get("more_body")
                 send = self._send if last else send
-                ends = self._watch_parsed(reader, now, last)
+                if reader.backlog is None or await self._read_backlog(reader, now):
+                    ends = self._watch_parsed(reader, now, last)
+                elif self.state is ResponseState.TAKEN_OVER:
+                    return
+                else:
+                    self._complete_if_last(message)
         except Exception as error:
             send = self._send
             ends = self._stop_reading(message, error)
@@ -115,12 +125,27 @@ class SendWrapper:
             headers.append((b"endpoint-load-metrics", load))
         return headers
 
-    def _watch_parsed(self, reader: BodyReader, now: float, last: bool) -> bool:
+    async def _read_backlog(self, reader: ResponseReader, now: float) -> bool:
+        """Reads a large chunk, and lets the loop run between its slices. Returns whether the
+        request is still in flight."""
+        while reader.backlog is not None:
+            await asyncio.sleep(0)
+            if self._record.outcome is not None:
+                self.reader = None
+                return False
+            reader.read_slice(now)
+        return True
+
+    def _watch_parsed(self, reader: ResponseReader, now: float, last: bool) -> bool:
         """Returns whether the message ends the answer."""
         record, response = self._record, self._record.response
         if last:
             self.state = advance(self.state, ResponseState.COMPLETE)
             reader.close(now)
+        if self._stream_unknown and (streams := reader.streams) is not None:
+            self._stream_unknown = False
+            if streams != record.http.stream and (status := record.http.status_code):
+                self._services.requests.apply(record, http.response_started, status, streams)
         if response.chunks and (
             record.reporter is None or (record.reporter == "wire" and now >= self._progress.due)
         ):
@@ -138,6 +163,7 @@ class SendWrapper:
         if kind in ("http.response.pathsend", "http.response.zerocopysend"):
             if self.reader is not None and self._record.outcome is None:
                 self.reader.mark_unparsed("unknown_format")
+                self._record.response.other_frames += 1
         elif kind != "http.response.body":
             return message, False
         return message, self._complete_if_last(message)
@@ -160,9 +186,13 @@ class SendWrapper:
             if status >= 500 and (error := sys.exception()) is not None:
                 services.failures.app_raised(record, error)
             encoding = bytes(found.get(b"content-encoding", b""))
-            self.reader = open_reader(self._dialect, record.response, content_type, encoding)
-            whole = b"content-length" in found or b"json" in content_type or not content_type
-            streams = self.reader.streams or not whole
+            reader = open_reader(self._dialect, record.response, content_type, encoding, status)
+            self.reader, streams, sized = reader, reader.streams, b"content-length" in found
+            if streams is None:
+                self._stream_unknown = True
+                streams = not sized and record.http.stream is True
+            elif not streams:
+                streams = not (sized or b"json" in content_type or not content_type)
             services.requests.apply(record, http.response_started, status, streams)
         if REQUEST_ID_HEADER in found:  # from an inferpulse further upstream
             headers = [header for header in headers if header[0].lower() != REQUEST_ID_HEADER]

@@ -17,8 +17,6 @@ _DEVICE_CONDITIONS: dict[str, Condition | None] = {
     "device_lost": "device_lost",
     "device_recovered": None,
 }
-# An app that sheds load is saturated, not faulty.
-_OVERLOAD_STATUSES = (503, 529)
 
 
 class FaultConditions:
@@ -51,9 +49,7 @@ class FaultConditions:
             self._clear(list(self._expiries))
 
     def _on_failure(self, event: Event) -> None:
-        # A 4xx inside a 200 is still the client's mistake.
-        code = event.data["error_code"] or event.data["status_code"] or 500
-        if code in _OVERLOAD_STATUSES or 400 <= code < 500:
+        if event.data["fault"] != "node":
             return
         self._failures += 1
         if self._failures >= FAILURE_STREAK:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from inferpulse.events.codes import FinishReason, Operation, StopCondition
-from inferpulse.events.text import clean_text
+from inferpulse.events.codes import FailReason, FinishReason, Operation, StopCondition
+from inferpulse.requests.fault import classify_error
 from inferpulse.requests.parsed_response import ParsedResponse
 
 Json = dict[str, Any]
@@ -15,6 +15,26 @@ Ending = tuple[FinishReason, StopCondition | None]
 
 _CONTEXT_ERRORS = ("context_length_exceeded", "exceed_context_size_error")
 _LENGTH_PARAMETERS = ("input_tokens", "input_text")
+# Servers borrow one another's words, so every dialect takes them all, in either case.
+_WORDS_BY_ENDING: dict[Ending, str] = {
+    ("stop", None): "stop complete",
+    ("stop", "end_of_sequence"): "eos eos_token end_turn",
+    ("stop", "stop_string"): "stop_sequence word",
+    ("length", None): (
+        "length limit max_tokens max_output_tokens model_length model_context_window_exceeded"
+    ),
+    ("tool_calls", "tool_call"): "tool_calls tool_call tool_use function_call",
+    ("content_filter", None): "content_filter content_filtered refusal safety sensitive",
+}
+_ENDINGS = {word: ending for ending, words in _WORDS_BY_ENDING.items() for word in words.split()}
+_FAILURES: dict[str, FailReason] = {
+    "abort": "engine_abort",
+    "aborted": "engine_abort",
+    "cancelled": "engine_abort",
+    "error": "engine_error",
+    "insufficient_system_resource": "engine_abort",
+    "network_error": "engine_error",
+}
 
 
 class Problem(NamedTuple):
@@ -44,13 +64,33 @@ class Dialect(ABC):
     root_paths: ClassVar[dict[str, Operation]] = {}
     # Those of either kind that stream whatever the request says.
     streaming_paths: ClassVar[tuple[str, ...]] = ()
-    # When a response is not in its route's dialect, the others are tried, lowest first.
-    recognition_order: ClassVar[int] = 100
-    # After the first token, only a frame that matches this is parsed. It must match every frame
-    # that holds an ending, usage, an error or a keep-alive; matching more only costs time.
+    # When a response is not in its route's dialect, the others are tried, lowest first. With
+    # `None` it is tried only on its own routes.
+    recognition_order: ClassVar[int | None] = 100
+    # Whether a 200 with nothing in it is a failure on its routes.
+    needs_answer: ClassVar[bool] = True
+    # Whether `data: [DONE]` is its sign of an ending.
+    ends_with_done: ClassVar[bool] = False
+    # After the first token, a frame is taken for output without being parsed if it has a string
+    # under one of `text_keys`, has `output_mark`, and has no quotation mark that is followed by
+    # `notable`. That must match every frame with text that also holds an ending, usage or an
+    # error; matching more only costs time.
     # Quotes inside JSON strings are escaped, so generated text cannot pose as a key.
-    notable: ClassVar[re.Pattern[bytes]]
+    text_keys: ClassVar[tuple[str, ...]]
+    output_mark: ClassVar[bytes]
+    notable: ClassVar[bytes] = b'error"'
     streams_by_default: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        text = rb'(?:%b)": ?"([^"]++)"' % "|".join(self.text_keys).encode()
+        self.find_text = re.compile(b'"' + text).search
+        # These give each text, and an empty string for each thing that is notable. The second is
+        # for a stream that has had only its first choice, in which another's index is notable.
+        self.scan = re.compile(b'"(?:%b|%b)' % (text, self.notable)).findall
+        later_index = rb'index"\s*:\s*[1-9]'
+        self.scan_one_choice = re.compile(
+            b'"(?:%b|%b|%b)' % (text, self.notable, later_index)
+        ).findall
 
     def routes(self, paths: dict[str, Operation]) -> dict[str, Route]:
         return {
@@ -64,7 +104,15 @@ class Dialect(ABC):
 
     @abstractmethod
     def read(self, message: Json, response: ParsedResponse) -> bool:
-        """Copy a frame's or a body's facts into `answer`. Returns whether it held output."""
+        """Copy a frame's or a body's facts into `response`. Returns whether it held output."""
+
+    @abstractmethod
+    def is_frame(self, message: Json) -> bool:
+        """Whether a message in this dialect can only be part of a stream."""
+
+    def identity(self, message: Json) -> Json:
+        """The part of the message that has the response's `id` and `model`."""
+        return message
 
     @abstractmethod
     def error_body(self, problem: Problem) -> Json: ...
@@ -75,45 +123,28 @@ class Dialect(ABC):
 
 
 def read_error(error: object, response: ParsedResponse) -> None:
-    """Note an error object or string. Its text is not kept: it may quote the request."""
+    """Note an error, or the message that holds one. Its text is not kept: it may quote the
+    request."""
     response.error = response.error or "error_frame"
-    details = as_object(error)
-    code = as_count(details.get("code"))
-    response.error_code = code if code is not None and 400 <= code < 600 else None
-    response.context_exhausted = (
+    fault, status = classify_error(error)
+    if response.fault in (None, "unknown"):
+        response.fault = fault
+    response.error_code = response.error_code or status
+    details = as_object(as_object(error).get("error")) or as_object(error)
+    response.context_exhausted |= (
         details.get("code") in _CONTEXT_ERRORS
         or details.get("type") in _CONTEXT_ERRORS
         or details.get("param") in _LENGTH_PARAMETERS
     )
 
 
-def read_identity(message: Json, response: ParsedResponse) -> None:
-    response.response_id = response.response_id or clean_text(message.get("id"))
-    response.model = response.model or clean_text(message.get("model"))
-
-
-def read_counts(
-    response: ParsedResponse,
-    input_tokens: object,
-    output_tokens: object,
-    cached_tokens: object = None,
-) -> None:
-    """A count that is absent or not a count leaves the earlier one in place."""
-    if (count := as_count(input_tokens)) is not None:
-        response.input_tokens = count
-    if (count := as_count(output_tokens)) is not None:
-        response.output_tokens = count
-    if (count := as_count(cached_tokens)) is not None:
-        response.cached_tokens = count
-
-
-def read_ending(word: object, endings: dict[str, Ending], response: ParsedResponse) -> None:
+def read_ending(word: object, response: ParsedResponse) -> None:
     if not isinstance(word, str) or not word:
         return
-    if word in ("abort", "error"):
-        response.error = response.error or ("engine_abort" if word == "abort" else "engine_error")
+    if (word := word.lower()) in _FAILURES:
+        response.error = response.error or _FAILURES[word]
     else:
-        response.finish_reason, response.stop_condition = endings.get(word, ("other", None))
+        response.finish_reason, response.stop_condition = _ENDINGS.get(word, ("other", None))
 
 
 def as_object(value: object) -> Json:

@@ -1,18 +1,129 @@
-"""The two things that we read from a request's body: the model, and whether it asks to stream."""
+"""What we read from a request's body: the model, whether it asks to stream, and its `n`."""
+
+import re
 
 import msgspec
 
 from inferpulse.events.text import clean_text
+from inferpulse.wire.decoding import BOM, decode_object
+from inferpulse.wire.skimmer import Skimmer
 
+# A body up to this size is held and decoded at once. Of a larger one, only an outline is kept.
 MAX_REQUEST_BYTES = 1024 * 1024
+# Of the top-level fields alone, with their values cut short. Those past it are not read.
+MAX_FIELDS_BYTES = 32 * 1024
+
+_STRING = rb'"(?:[^"\\]|\\.)*+"'
+_VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
+_WHOLE_FIELDS = re.compile(rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%b))*+" % (_STRING, _VALUE))
 
 
 class _Wanted(msgspec.Struct, gc=False):
     model: object = None
     stream: object = None
+    n: object = None
 
 
 _decode = msgspec.json.Decoder(_Wanted).decode
+
+
+class RequestBodyReader:
+    """Takes a body of any size, part by part. What it reports is what has arrived so far.
+
+    A call takes time in proportion to its part, so a part of many MiB should be fed in slices.
+    """
+
+    # Nothing more will be learnt: the body has ended, is no JSON object, or has too many fields.
+    done = False
+    _is_object = False
+    _wanted = _Wanted()
+    _held: bytearray | None = None
+    _skimmer: Skimmer | None = None
+    _outline_read = 0
+
+    @property
+    def is_json_object(self) -> bool:
+        if not self.done:
+            self._catch_up()
+        return self._is_object
+
+    @property
+    def model(self) -> str | None:
+        if not self.done:
+            self._catch_up()
+        return clean_text(self._wanted.model)
+
+    @property
+    def stream(self) -> bool | None:
+        if not self.done:
+            self._catch_up()
+        stream = self._wanted.stream
+        return stream if type(stream) is bool else None
+
+    @property
+    def choices(self) -> int | None:
+        if not self.done:
+            self._catch_up()
+        count = self._wanted.n
+        return count if type(count) is int and count > 0 else None
+
+    def feed(self, part: bytes, *, last: bool) -> None:
+        if self.done:
+            return
+        body: bytes | bytearray = part
+        if self._skimmer is None and len(part) + len(self._held or b"") <= MAX_REQUEST_BYTES:
+            if self._held is not None or not last:
+                body = self._held = self._held or bytearray()
+                self._held += part
+            if not last:
+                return
+            self._held = None
+            try:
+                self._wanted = _decode(body)
+            except (ValueError, RecursionError):
+                pass  # the outline is read more leniently, as Python's servers read
+            else:
+                self.done = self._is_object = True
+                return
+        self._skim(body)
+        if last and not self.done:
+            self._finish()
+
+    def _skim(self, part: bytes | bytearray) -> None:
+        if self._held:
+            held, self._held = self._held, None
+            self._skim(held)
+        if self.done:
+            return
+        if self._skimmer is None:
+            if part[:1] != b"{":
+                part = bytes(part).lstrip(BOM + b" \t\r\n")
+            if part[:1] != b"{":
+                self.done = bool(part)
+                return
+            self._skimmer, self._is_object = Skimmer(MAX_FIELDS_BYTES, max_depth=1), True
+        self._skimmer.feed(part)
+        if self._skimmer.too_large:
+            self._catch_up()
+            self.done, self._skimmer = True, None
+
+    def _catch_up(self) -> None:
+        """Read the fields that have arrived whole."""
+        if self._held:
+            self._skim(b"")
+        if self._skimmer is not None and len(outline := self._skimmer.outline) > self._outline_read:
+            self._outline_read = len(outline)
+            if fields := _WHOLE_FIELDS.match(outline, 0, MAX_FIELDS_BYTES):
+                self._read_fields(fields[0] + b"}")
+
+    def _finish(self) -> None:
+        skimmer, self._skimmer, self.done = self._skimmer, None, True
+        self._is_object = skimmer is not None and self._read_fields(skimmer.outline)
+
+    def _read_fields(self, outline: bytes | bytearray) -> bool:
+        fields = decode_object(outline)
+        self._wanted = _Wanted(*map((fields or {}).get, _Wanted.__struct_fields__))
+        return fields is not None
 
 
 def read_request(body: bytes) -> tuple[str | None, bool | None] | None:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 
 from inferpulse.wire.dialect import Route
-from inferpulse.wire.dialects import DIALECTS
+from inferpulse.wire.dialects import DIALECTS, any_format
 
 _ANYWHERE = {path: route for d in DIALECTS for path, route in d.routes(d.paths).items()}
 _AT_ROOT = {path: route for d in DIALECTS for path, route in d.routes(d.root_paths).items()}
 _MOST_SEGMENTS = max(path.count("/") for path in _ANYWHERE)
 # The first guess for a path that the operator named.
-_CUSTOM = Route(DIALECTS[0], "other")
+_CUSTOM = Route(any_format.DIALECT, "other")
 
 
 class RouteTable:

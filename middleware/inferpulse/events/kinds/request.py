@@ -13,6 +13,8 @@ from inferpulse.events.codes import (
 )
 from inferpulse.events.payload import Payload, kind
 
+Fault = Literal["caller", "overload", "node", "unknown"]
+
 
 @kind("state", "wire")
 class RequestReceived(Payload):
@@ -100,9 +102,11 @@ class RequestTimedOut(RequestEnded):
 
 @kind("terminal", "wire", "engine")
 class RequestFailed(RequestEnded):
-    """A 5xx, an exception, an error or engine abort inside a 200, or a stream that broke off.
-    `error_code` is the HTTP status that an error inside a 200 gave for itself."""
+    """A 5xx, an exception, an error or engine abort inside a 200, or an answer that is not whole.
+    `error_code` is the HTTP status that an error inside a 200 gave for itself. `fault` says whose
+    the failure is; only the node's own count towards `failure_streak`."""
 
     reason: FailReason | None = None
     error_type: str | None = None
     error_code: int | None = None
+    fault: Fault | None = None

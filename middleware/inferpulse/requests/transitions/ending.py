@@ -4,7 +4,9 @@ from typing import Any
 
 from inferpulse.events.codes import Outcome
 from inferpulse.events.kinds import generation, kv_cache, prefill, request
+from inferpulse.events.kinds.request import Fault
 from inferpulse.requests import cache_use
+from inferpulse.requests.fault import classify_failure
 from inferpulse.requests.record import Record
 from inferpulse.requests.sequence import Sequence, Stage
 from inferpulse.requests.transitions import engine, http
@@ -29,6 +31,10 @@ _GENERATION_EVENTS: dict[Outcome, type[generation.GenerationInterrupted]] = {
 
 def app_raised(record: Record, at: float, error_type: str | None) -> None:
     record.error_type = record.error_type or error_type
+
+
+def exception_classified(record: Record, at: float, fault: Fault | None) -> None:
+    record.response.fault = fault or record.response.fault
 
 
 def ran_out_of_memory(record: Record, at: float, error_type: str | None) -> None:
@@ -147,6 +153,9 @@ def _outcome_event(record: Record, at: float, outcome: Outcome) -> request.Reque
     )
     if isinstance(event, request.RequestFailed):
         event.error_type, event.error_code = record.error_type, record.response.error_code
+        event.fault = classify_failure(
+            record.reason, record.http.status_code, record.response.fault, record.error_type
+        )
     elif isinstance(event, request.RequestCompleted):
         event.time_per_output_token_s = _time_per_output_token(record, at)
     return event

@@ -1,16 +1,11 @@
 """llama.cpp's own completion API. Its OpenAI routes are read as OpenAI's."""
 
-import re
-
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
-from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object
-
-_ENDINGS: dict[str, Ending] = {
-    "eos": ("stop", "end_of_sequence"),
-    "word": ("stop", "stop_string"),
-    "limit": ("length", None),
-}
+from inferpulse.wire.dialect import Dialect, Json, Problem, as_object
+from inferpulse.wire.keep_alive import is_keep_alive_message
+from inferpulse.wire.usage import read_counts
+from inferpulse.wire.whole import note_choice
 
 
 class LlamaCpp(Dialect):
@@ -22,17 +17,27 @@ class LlamaCpp(Dialect):
         "/embeddings": "embeddings",
     }
     recognition_order = 4
-    # The last frame is known by what it lacks, since `response_fields` can take `stop` out of it.
-    notable = re.compile(rb'"(?:error|prompt_progress)"|\A(?!.*"stop"\s*:\s*f)', re.DOTALL)
+    text_keys = ("content",)
+    output_mark = b'"stop":'
+    notable = rb'error"|prompt_progress"|stop"\s*+:\s*+[^f]'
 
     def recognises(self, message: Json) -> bool:
         return "stop" in message and "content" in message
 
+    def is_frame(self, message: Json) -> bool:
+        return message.get("stop") is False
+
     def read(self, message: Json, response: ParsedResponse) -> bool:
-        dialect.read_identity(message, response)
-        dialect.read_counts(response, message.get("tokens_evaluated"), None)
-        if message.get("stop") is not False and "error" not in message:
+        read_counts(response, message.get("tokens_evaluated"), None)
+        # The last frame is known by what it lacks: `response_fields` can take `stop` out of it.
+        last = (
+            message.get("stop") is not False and "error" not in message and not _is_filler(message)
+        )
+        note_choice(response, message.get("index"), ended=last)
+        if last:
             self._read_last(message, response)
+        if response.choices_seen.bit_count() > 1:  # each is counted apart
+            response.input_tokens = response.output_tokens = response.cached_tokens = None
         return "prompt_progress" not in message and any(map(message.get, ("content", "tokens")))
 
     def error_body(self, problem: Problem) -> Json:
@@ -42,18 +47,23 @@ class LlamaCpp(Dialect):
         # `tokens_cached` is the slot's size after the request, not what was reused.
         timings = as_object(message.get("timings"))
         output = message.get("tokens_predicted", timings.get("predicted_n"))
-        dialect.read_counts(response, None, output, timings.get("cache_n"))
+        read_counts(response, None, output, timings.get("cache_n"))
         ending = message.get("stop_type")
         if ending != "none":
-            dialect.read_ending(ending, _ENDINGS, response)
+            dialect.read_ending(ending, response)
         if message.get("stop") is True:
-            response.ended = True
+            response.ended = response.choices_ended in (0, response.choices_seen)
         else:
             response.finish_reason = response.finish_reason or "other"
         # A context that was shifted is `truncated` too, but then the request's own limit is met.
         asked_for = as_object(message.get("generation_settings")).get("n_predict")
         if ending == "limit" and message.get("truncated") is True:
             response.context_exhausted = asked_for not in (None, output)
+
+
+def _is_filler(message: Json) -> bool:
+    """A keep-alive lacks `stop`, as a last frame with chosen fields does."""
+    return "content" not in message and "stop" not in message and is_keep_alive_message(message)
 
 
 DIALECT = LlamaCpp()

@@ -1,12 +1,11 @@
 """Ollama's generate, chat and embed."""
 
-import re
-
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
-from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_object
+from inferpulse.wire.dialect import Dialect, Json, Problem, as_object
+from inferpulse.wire.usage import read_counts
 
-_ENDINGS: dict[str, Ending] = {"stop": ("stop", None), "length": ("length", None)}
+_COUNTS = ("prompt_eval_count", "eval_count", "prompt_eval_cached_count")
 
 
 class Ollama(Dialect):
@@ -17,19 +16,22 @@ class Ollama(Dialect):
         "/api/embeddings": "embeddings",
     }
     recognition_order = 3
-    notable = re.compile(rb'"(?:error"|done"\s*:\s*t)')
-    streams_by_default = True
+    text_keys = ("response", "content", "thinking")
+    output_mark = b'"done":'
+    notable = rb'error"|done"\s*:\s*t'
 
     def recognises(self, message: Json) -> bool:
-        if "embeddings" in message or "embedding" in message:
+        if _has_embeddings(message):
             return True
-        return "done" in message and ("response" in message or "message" in message)
+        return "done" in message and ("response" in message or type(message.get("message")) is dict)
+
+    def is_frame(self, message: Json) -> bool:
+        return message.get("done") is False
 
     def read(self, message: Json, response: ParsedResponse) -> bool:
-        dialect.read_identity(message, response)
-        dialect.read_counts(response, message.get("prompt_eval_count"), message.get("eval_count"))
-        dialect.read_ending(message.get("done_reason"), _ENDINGS, response)
-        response.ended |= message.get("done") is True
+        read_counts(response, *map(message.get, _COUNTS))
+        dialect.read_ending(message.get("done_reason"), response)
+        response.ended |= message.get("done") is True or _has_embeddings(message)
         chat = as_object(message.get("message"))
         return any(map(message.get, ("response", "thinking"))) or any(
             map(chat.get, ("content", "thinking", "tool_calls"))
@@ -37,6 +39,10 @@ class Ollama(Dialect):
 
     def error_body(self, problem: Problem) -> Json:
         return {"error": problem.message}
+
+
+def _has_embeddings(message: Json) -> bool:
+    return "embeddings" in message or "embedding" in message
 
 
 DIALECT = Ollama()

@@ -1,29 +1,15 @@
 """OpenAI chat, completions and embeddings."""
 
-import re
+from typing import ClassVar
 
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
-from inferpulse.wire.dialect import Dialect, Ending, Json, Problem, as_count, as_object, as_objects
+from inferpulse.wire.dialect import Dialect, Json, Problem, as_count, as_object, as_objects
+from inferpulse.wire.usage import read_counts, read_usage
+from inferpulse.wire.whole import note_choice
 
-_OUTPUT_FIELDS = (
-    "content",
-    "reasoning",
-    "reasoning_content",
-    "tool_calls",
-    "function_call",
-    "refusal",
-    "audio",
-)
-_ENDINGS: dict[str, Ending] = {
-    "stop": ("stop", None),
-    "eos_token": ("stop", "end_of_sequence"),
-    "stop_sequence": ("stop", "stop_string"),
-    "length": ("length", None),
-    "tool_calls": ("tool_calls", "tool_call"),
-    "function_call": ("tool_calls", "tool_call"),
-    "content_filter": ("content_filter", None),
-}
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
+_OUTPUT_FIELDS = frozenset((*_TEXT_FIELDS, "reasoning_details", "thinking", "audio", "images"))
 
 
 class OpenAi(Dialect):
@@ -33,36 +19,41 @@ class OpenAi(Dialect):
         "/v1/completions": "text_completion",
         "/v1/embeddings": "embeddings",
     }
-    recognition_order = 0
-    notable = re.compile(rb'"(?:error"|finish_reason"\s*:\s*"|usage"\s*:\s*\{|choices"\s*:\s*\[\])')
+    recognition_order: ClassVar[int | None] = 0
+    ends_with_done = True
+    text_keys: ClassVar[tuple[str, ...]] = (*_TEXT_FIELDS, "text", "arguments")
+    output_mark = b'"choices":'
+    notable = rb'error"|finish_reason"\s*+:\s*+"[^"]|usage"\s*+:\s*+\{'
 
     def recognises(self, message: Json) -> bool:
         return "choices" in message or message.get("object") == "list"
 
+    def is_frame(self, message: Json) -> bool:
+        return str(message.get("object")).endswith(".chunk") or any(
+            "message" not in choice and ("delta" in choice or not choice.get("finish_reason"))
+            for choice in as_objects(message.get("choices"))
+        )
+
     def read(self, message: Json, response: ParsedResponse) -> bool:
-        if response.response_id is None or response.model is None:
-            dialect.read_identity(message, response)
-        if message.get("object") == "error":  # SGLang, and vLLM before 0.10
-            dialect.read_error(message, response)
         choices, usage = message.get("choices"), message.get("usage")
+        if "x_groq" in message:
+            extra = as_object(message["x_groq"])
+            usage = usage or extra.get("usage")
+            if extra.get("error"):
+                dialect.read_error(extra, response)
+        # Embeddings and scores have no ending to wait for.
+        is_list = choices is None and message.get("object") == "list"
         if "timings" in message and "predicted_n" in (timings := as_object(message["timings"])):
             _read_llama_cpp_counts(as_objects(choices), as_object(usage), timings, response)
         elif type(usage) is dict:
-            _read_usage(usage, response)
+            read_usage(usage, response, generates=not is_list)
+        if type(choices) is not list:
+            response.ended |= is_list or bool(choices)
+            return False
         has_output = False
-        for choice in choices if type(choices) is list else ():
-            if type(choice) is not dict:
-                continue
-            delta = choice.get("delta")
-            if choice.get("text") or (type(delta) is dict and any(map(delta.get, _OUTPUT_FIELDS))):
-                has_output = True
-            if ending := choice.get("finish_reason"):
-                dialect.read_ending(ending, _ENDINGS, response)
-                # vLLM names the stop string or token that matched.
-                matched = choice.get("stop_reason")
-                if ending == "stop" and matched is not None:
-                    by_string = isinstance(matched, str)
-                    response.stop_condition = "stop_string" if by_string else "stop_token"
+        for position, choice in enumerate(choices):
+            if type(choice) is dict:
+                has_output |= _read_choice(choice, position, response)
         return has_output
 
     def error_body(self, problem: Problem) -> Json:
@@ -71,10 +62,39 @@ class OpenAi(Dialect):
         return {"error": error}
 
 
-def _read_usage(usage: Json, response: ParsedResponse) -> None:
-    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
-    dialect.read_counts(
-        response, usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
+def _read_choice(choice: Json, position: int, response: ParsedResponse) -> bool:
+    """Returns whether it held output."""
+    ending = choice.get("finish_reason")
+    # In a body, some servers give every choice the same index.
+    index = position if "message" in choice and "delta" not in choice else choice.get("index")
+    note_choice(response, position if index is None else index, ended=bool(ending))
+    if ending:
+        if choice.get("error"):
+            dialect.read_error(choice, response)
+        dialect.read_ending(ending, response)
+        # vLLM names the stop string or token that matched.
+        if ending == "stop" and (matched := choice.get("stop_reason")) is not None:
+            response.stop_condition = "stop_string" if isinstance(matched, str) else "stop_token"
+        if "usage" in choice:  # Moonshot
+            read_usage(as_object(choice["usage"]), response)
+    delta = choice.get("delta", choice.get("message"))
+    if type(delta) is dict:
+        for name, value in delta.items():
+            if value and (name in _OUTPUT_FIELDS or (name != "role" and _is_call(name, value))):
+                return True
+        delta = None
+    return bool(delta or choice.get("text") or choice.get("token_ids"))
+
+
+def _is_call(name: str, value: object) -> bool:
+    """Whether a field of a delta starts a tool call or adds to one."""
+    if name == "function_call":
+        return any(as_object(value).values())
+    if name != "tool_calls" or type(value) is not list:
+        return False
+    return any(
+        "function" not in call or call.get("id") or any(as_object(call["function"]).values())
+        for call in map(as_object, value)
     )
 
 
@@ -89,8 +109,8 @@ def _read_llama_cpp_counts(
     earlier_output = response.output_tokens
     cached, computed = as_count(timings.get("cache_n")), as_count(timings.get("prompt_n"))
     prompt = None if cached is None or computed is None else cached + computed
-    dialect.read_counts(response, prompt, timings["predicted_n"], cached)
-    _read_usage(usage, response)
+    read_counts(response, prompt, timings["predicted_n"], cached)
+    read_usage(usage, response)
     if earlier_output is not None:
         # Nothing says whether the choices share a prompt or each has its own.
         response.input_tokens = response.cached_tokens = None

@@ -1,18 +1,18 @@
 """OpenAI's Responses API."""
 
-import re
-
 import msgspec
 
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
-from inferpulse.wire.dialect import Ending, Json, Problem, as_object, as_objects
+from inferpulse.wire.dialect import Json, Problem, as_object, as_objects
 from inferpulse.wire.dialects.openai import OpenAi
+from inferpulse.wire.usage import read_usage
 
-_INCOMPLETE: dict[str, Ending] = {
-    "max_output_tokens": ("length", None),
-    "content_filter": ("content_filter", None),
-}
+# Calls that the client has to run, unless the answer holds their output as well.
+_CLIENT_CALLS = (
+    *("function_call", "custom_tool_call", "computer_call"),
+    *("shell_call", "local_shell_call", "apply_patch_call"),
+)
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -20,30 +20,40 @@ class Responses(OpenAi):
     paths = {"/v1/responses": "chat"}
     root_paths = {"/responses": "chat"}
     recognition_order = 1
-    notable = re.compile(
-        rb'"(?:error"|response"\s*:|keepalive"|response\.[a-z_.]+\.(?:done|added)")'
-    )
+    ends_with_done = False
+    text_keys = ("delta",)
+    output_mark = b'.delta"'
+    notable = rb'error"|response"\s*:'
 
     def recognises(self, message: Json) -> bool:
+        return self.is_frame(message) or message.get("object") == "response"
+
+    def is_frame(self, message: Json) -> bool:
         kind = message.get("type")
-        streamed = isinstance(kind, str) and kind.startswith("response.")
-        return streamed or message.get("object") == "response"
+        return isinstance(kind, str) and kind.startswith("response.")
+
+    def identity(self, message: Json) -> Json:
+        return as_object(message.get("response")) or message
 
     def read(self, message: Json, response: ParsedResponse) -> bool:
         kind = message.get("type")
-        if kind == "error":
-            dialect.read_error(message.get("error") or message, response)
-        elif message.get("object") == "response":
-            self._read_response(message, message.get("status"), response)
-        elif body := as_object(message.get("response")):
-            final = kind in _FINAL_EVENTS
-            response.ended |= final
+        if message.get("object") == "response":
+            status = message.get("status")
+            self._read_response(message, status, response)
+            # The whole answer to a background request is that it was taken.
+            response.ended |= status == "queued" or message.get("background") is True
+            return bool(message.get("output"))
+        if kind in _FINAL_EVENTS:
+            body = as_object(message.get("response"))
+            response.ended = True
             # vLLM closes a response that was cut short with `completed`; its status is the truth.
             status = body.get("status") or str(kind).removeprefix("response.")
-            self._read_response(body, status if final else None, response)
-            if kind == "response.failed":
-                dialect.read_error(body.get("error"), response)
-        return isinstance(kind, str) and kind.endswith(".delta") and bool(message.get("delta"))
+            self._read_response(body, "failed" if kind == "response.failed" else status, response)
+        if not isinstance(kind, str):
+            return False
+        return kind.endswith(".partial_image") or (
+            kind.endswith(".delta") and bool(message.get("delta"))
+        )
 
     def error_event(self, problem: Problem) -> bytes:
         # The API's error event is flat, but the official client raises only on an `error` key.
@@ -52,23 +62,33 @@ class Responses(OpenAi):
         return b"event: error\ndata: " + msgspec.json.encode(event) + b"\n\n"
 
     def _read_response(self, body: Json, status: object, response: ParsedResponse) -> None:
-        dialect.read_identity(body, response)
         if status not in ("completed", "incomplete", "failed", "cancelled"):
             return
-        usage = as_object(body.get("usage"))
-        cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
-        dialect.read_counts(response, usage.get("input_tokens"), usage.get("output_tokens"), cached)
+        read_usage(as_object(body.get("usage")), response)
         if status == "failed":
             dialect.read_error(body.get("error"), response)
         elif status == "cancelled":
             response.error = "engine_abort"
         elif status == "incomplete":
             reason = as_object(body.get("incomplete_details")).get("reason")
-            dialect.read_ending(reason or "other", _INCOMPLETE, response)
-        elif any(item.get("type") == "function_call" for item in as_objects(body.get("output"))):
+            dialect.read_ending(reason if reason and isinstance(reason, str) else "other", response)
+        elif _waits_for_client(as_objects(body.get("output"))):
             response.finish_reason, response.stop_condition = "tool_calls", "tool_call"
         else:
             response.finish_reason = "stop"
+
+
+def _waits_for_client(items: list[Json]) -> bool:
+    answered = {
+        call_id
+        for item in items
+        if str(item.get("type")).endswith("_output") and type(call_id := item.get("call_id")) is str
+    }
+    return any(
+        (item.get("type") in _CLIENT_CALLS or item.get("execution") == "client")
+        and str(item.get("call_id")) not in answered
+        for item in items
+    )
 
 
 DIALECT = Responses()

@@ -1,0 +1,194 @@
+"""Reads a response that is typed as JSON, or not typed: one document, or else a stream."""
+
+import re
+
+from inferpulse.requests.fault import classify_error
+from inferpulse.requests.parsed_response import ParsedResponse
+from inferpulse.wire.decoding import BOM, decode_body, decode_object, is_json, response_skimmer
+from inferpulse.wire.dialect import Dialect, Json, Problem
+from inferpulse.wire.framing import SseFramer
+from inferpulse.wire.keep_alive import is_keep_alive_message, is_keep_alive_text
+from inferpulse.wire.reader import MAX_CHUNK_BYTES, ResponseReader
+from inferpulse.wire.skimmer import Skimmer
+from inferpulse.wire.stream import StreamReader
+from inferpulse.wire.whole import fail_unfinished, is_whole
+
+# A body up to this size is held and decoded at once. Of a larger one, only an outline is kept.
+MAX_BODY_BYTES = 1024 * 1024
+MAX_OUTLINE_BYTES = 4 * 1024 * 1024
+
+_SSE_STARTS = (b"data:", b"event:", b": ", b":\n", b":\r", b":ping", b":keep")
+_LONGEST_START = 6
+_NO_ANSWERS = (b"", b"{}", b"[]", b"null")
+_find_non_blank = re.compile(rb"\S").search
+
+
+class BodyReader(ResponseReader):
+    __slots__ = (
+        "_first_line",
+        "_held",
+        "_is_document",
+        "_searched",
+        "_skimmer",
+        "_status",
+        "_stream",
+        "_typed",
+    )
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        response: ParsedResponse,
+        needs_answer: bool,
+        status: int,
+        typed: bool,
+    ) -> None:
+        ResponseReader.__init__(self, dialect, response, needs_answer)
+        self._status = status
+        self._typed = typed
+        self._held = bytearray()
+        self._is_document = False
+        # How much of what is held has been searched for a second line.
+        self._searched = 0
+        self._first_line: Json | None = None
+        self._skimmer: Skimmer | None = None
+        self._stream: StreamReader | None = None
+
+    @property
+    def streams(self) -> bool | None:
+        if self._stream is not None:
+            return True
+        return False if self._is_document else None
+
+    def error_frame(self, problem: Problem) -> bytes | None:
+        if self._stream is None or self.backlog is not None:
+            return None
+        return self._stream.error_frame(problem)
+
+    def feed(self, chunk: bytes, now: float) -> bool:
+        if len(chunk) > MAX_CHUNK_BYTES or self.backlog is not None:
+            return self._defer(chunk, now)
+        if self._stream is not None:
+            return self._feed_stream(self._stream, chunk, now)
+        if self._skimmer is not None:
+            self._skimmer.feed(chunk)
+        elif self.response.unparsed is None:
+            if not self._held:
+                chunk = bytes(chunk).lstrip()
+            room = MAX_BODY_BYTES - len(self._held)
+            self._held += chunk[:room]
+            if not self._is_document and self._held and self._is_stream():
+                return self._start_stream(chunk[room:], now)
+            if len(chunk) > room:
+                self._start_skimming(chunk[room:])
+        if self._first_line is None and (chunk[:2] == b'{"' or not is_keep_alive_text(chunk)):
+            self.response.other_frames += 1
+        return False
+
+    def close(self, now: float) -> None:
+        self._read_backlog(now)
+        if self._stream is not None:
+            self._stream.close(now)
+            self.recognised = self._stream.recognised
+            return
+        self._is_document = True
+        if self.response.unparsed is not None:
+            return
+        if self._skimmer is None:
+            if self._needs_answer and len(self._held) < 8 and self._held.strip() in _NO_ANSWERS:
+                fail_unfinished(self.response, answered=False, broke_off=not self._held)
+                return
+            if not self._held:
+                return
+            if (message := self._first_line or decode_body(self._held)) is not None:
+                self._read_document(message)
+                return
+            self._start_skimming(b"")
+        if self._skimmer is not None:
+            self._read_outline(self._skimmer)
+
+    def _is_stream(self) -> bool:
+        """A line that is a whole JSON object starts a stream if it is a dialect's frame, or if
+        another line follows."""
+        held = self._held
+        if self._first_line is None:
+            if held[0] != 123:  # an opening brace
+                start = held[: len(BOM) + _LONGEST_START].removeprefix(BOM)
+                if start[:1] != b"{":
+                    self._is_document = len(start) >= _LONGEST_START
+                    return start.startswith(_SSE_STARTS)
+            end, self._searched = held.find(b"\n", self._searched), len(held)
+            if end < 0:
+                return False
+            self._first_line, self._searched = decode_body(held[:end].removeprefix(BOM)), end
+            if self._first_line is None:
+                self._is_document = True
+                return False
+            if self._is_frame(self._first_line):
+                return True
+        start_of_rest, self._searched = self._searched, len(held)
+        return _find_non_blank(held, start_of_rest) is not None
+
+    def _is_frame(self, message: Json) -> bool:
+        if (dialect := self._find_dialect(message)) is not None:
+            return dialect.is_frame(message)
+        if not is_keep_alive_message(message):
+            self.response.other_frames += 1
+        return False
+
+    def _start_stream(self, rest: bytes, now: float) -> bool:
+        held, self._held = bytes(self._held), bytearray()
+        framer = SseFramer(json_lines=self._first_line is not None)
+        self._first_line = None
+        self._stream = stream = StreamReader(
+            self.dialect, self.response, self._needs_answer, framer
+        )
+        for part in (held, rest):
+            self._feed_stream(stream, part, now)
+        return True
+
+    def _feed_stream(self, stream: StreamReader, chunk: bytes, now: float) -> bool:
+        changed = stream.feed(chunk, now)
+        self.recognised = stream.recognised
+        return changed
+
+    def _start_skimming(self, rest: bytes) -> None:
+        held, self._held = self._held.removeprefix(BOM).lstrip(), bytearray()
+        self._is_document, self._first_line = True, None
+        if held[:1] in (b"{", b"["):
+            self._skimmer = response_skimmer(MAX_OUTLINE_BYTES)
+            self._skimmer.feed(held)
+            self._skimmer.feed(rest)
+        else:
+            is_other = not self._typed or held[:1] == b'"' or (not rest and is_json(held))
+            self.mark_unparsed("unknown_format" if is_other else "malformed")
+
+    def _read_outline(self, skimmer: Skimmer) -> None:
+        if skimmer.too_large:
+            self.mark_unparsed("too_large")
+        elif not skimmer.complete:
+            self.mark_unparsed("malformed")
+            # Untyped, on a route that may answer in plain text, it may be text that looks so.
+            if self._typed or (self._needs_answer and self.dialect.paths):
+                fail_unfinished(self.response, answered=True, broke_off=True)
+        elif (message := decode_object(skimmer.outline)) is not None:
+            self._read_document(message)
+        else:
+            self.mark_unparsed("unknown_format" if is_json(skimmer.outline) else "malformed")
+
+    def _read_document(self, message: Json) -> None:
+        response, expected = self.response, self.dialect
+        self._read(message)
+        response.model = self._model
+        if response.error is not None:
+            return
+        if self._status >= 500:
+            response.fault, response.error_code = classify_error(message)
+        if not self.recognised:
+            self.mark_unparsed("unknown_format")
+            return
+        # An app's own format can resemble a dialect by chance, but hardly down to its choices.
+        certain = response.choices_seen or (self._needs_answer and self.dialect is expected)
+        if certain and self._status == 200 and not is_whole(response, may_be_cut=False):
+            answered = bool(response.choices_seen) or "choices" not in message
+            fail_unfinished(response, answered=answered, broke_off=False)

@@ -1,0 +1,38 @@
+"""Scores, rankings, classes and pooled states, as vLLM serves them. They have no ending."""
+
+from inferpulse.requests.parsed_response import ParsedResponse
+from inferpulse.wire.dialect import Json, as_object
+from inferpulse.wire.dialects.openai import OpenAi
+from inferpulse.wire.usage import read_usage
+
+_RESULT_FIELDS = ("data", "results", "answers")
+
+
+class Scores(OpenAi):
+    paths = {
+        "/v1/score": "other",
+        "/v1/rerank": "other",
+        "/v2/rerank": "other",
+        "/generative_scoring": "other",
+        "/v1/decisions": "other",
+        "/v1/systemone": "other",
+    }
+    root_paths = {"/score": "other", "/rerank": "other", "/classify": "other", "/pooling": "other"}
+    # `/invocations` gives these answers too.
+    recognition_order = 7
+    needs_answer = False
+
+    def recognises(self, message: Json) -> bool:
+        has_usage = type(message.get("usage")) is dict
+        return has_usage and any(field in message for field in _RESULT_FIELDS)
+
+    def is_frame(self, message: Json) -> bool:
+        return False
+
+    def read(self, message: Json, response: ParsedResponse) -> bool:
+        read_usage(as_object(message.get("usage")), response, generates=False)
+        response.ended = True
+        return False
+
+
+DIALECT = Scores()
