@@ -129,3 +129,8 @@ def test_an_upload_of_audio_reaches_the_app_and_its_plain_answer_completes(serve
     node = serve(app, max_concurrent=1)
     response = node.http.post(path, data={"model": "m"}, files={"file": audio})
     assert (response.text, node.ended(response)["outcome"]) == ("True", "completed")
+
+
+def test_a_ranking_is_known_to_have_generated_nothing():
+    body = {"results": [{"index": 0}], "usage": {"prompt_tokens": 7}}
+    assert read("/rerank", JSON, [json.dumps(body)]).output_tokens == 0

@@ -58,7 +58,6 @@ CUT, EMPTY = "stream_incomplete", "no_response"
         (CHAT, JSON, [body()], EMPTY),
         (CHAT, JSON, [], EMPTY),
         (CHAT, JSON, [" \n", " "], EMPTY),
-        (CHAT, JSON, ["{}"], EMPTY),
         (CHAT, JSON, ["null"], EMPTY),
         (CHAT, SSE, [], EMPTY),
         (CHAT, SSE, [": ping\n\n", DONE], EMPTY),
@@ -66,6 +65,8 @@ CUT, EMPTY = "stream_incomplete", "no_response"
         # Formats with no sign of an ending.
         (CHAT, SSE, ["bare", " text"], None),
         (CHAT, JSON, ['{"answer": "mine"}'], None),
+        (CHAT, b"text/plain", ["pong"], None),
+        ("/generate", SSE, ["data: pong\n\n"], None),
         ("/generate", b"text/plain", [], None),
         ("/generate", b"", ["[a text that begins so"], None),
         ("/v1/audio/transcriptions", b"text/plain", [], None),
@@ -97,4 +98,14 @@ def test_the_outcome_follows(serve):
     assert ending(node.ended(one_of_two)) == ("failed", CUT)
     assert ending(node.ended(node.post(script=[]))) == ("failed", EMPTY)
     assert node.ended(node.post("/predict", script=[]))["outcome"] == "completed"
-    assert node.ended(node.post(json={}, status=202))["outcome"] == "completed"
+    assert node.ended(node.post(json=None, status=202))["outcome"] == "completed"
+
+
+def test_a_stream_of_embeddings_does_not_end_with_its_first():
+    response = ParsedResponse()
+    reader = open_reader(openai.DIALECT, response, SSE, b"")
+    for _ in range(2):
+        reader.feed(sse({"object": "list", "data": [0.5]}).encode(), 0.0)
+    assert (response.ended, response.other_frames) == (False, 2)
+    reader.close(0.0)
+    assert response.error is None

@@ -72,11 +72,11 @@ class SendWrapper:
         return self.state is not ResponseState.TAKEN_OVER
 
     async def send(self, message: Message) -> None:
-        record, ends = self._record, False
+        ends = False
         # Copied to locals, since Python is slow to call an attribute that is not a method.
         reader, clock, send = self.reader, self._now, self._send_chunk
         try:
-            if reader is None or record.outcome or message["type"] != "http.response.body":
+            if reader is None or self._record.outcome or message["type"] != "http.response.body":
                 if self.state is ResponseState.TAKEN_OVER:
                     return
                 send = self._send
@@ -101,12 +101,12 @@ class SendWrapper:
         try:
             await send(message)
         except OSError:  # how a server that follows ASGI 2.4 says that the client has gone
-            self._services.requests.end(record, CLIENT_LEFT)
+            self._services.requests.end(self._record, CLIENT_LEFT)
             raise
         finally:
             self.pending_sends -= 1
         if ends:
-            self._services.requests.end(record)
+            self._services.requests.end(self._record)
 
     def take_over(self, problem: Problem) -> bytes | None:
         """Discard what the app sends from now on. Returns the frame that tells the client of
@@ -163,7 +163,6 @@ class SendWrapper:
         if kind in ("http.response.pathsend", "http.response.zerocopysend"):
             if self.reader is not None and self._record.outcome is None:
                 self.reader.mark_unparsed("unknown_format")
-                self._record.response.other_frames += 1
         elif kind != "http.response.body":
             return message, False
         return message, self._complete_if_last(message)

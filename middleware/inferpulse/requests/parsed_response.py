@@ -34,6 +34,8 @@ class ParsedResponse:
     other_frames: int = 0
 
     ended: bool = False
+    # Its format has no sign of one, as with embeddings and scores.
+    has_no_ending: bool = False
     error: FailReason | None = None
     error_code: int | None = None
     # What the error itself says of that, if there is one.

@@ -19,7 +19,8 @@ MAX_OUTLINE_BYTES = 4 * 1024 * 1024
 
 _SSE_STARTS = (b"data:", b"event:", b": ", b":\n", b":\r", b":ping", b":keep")
 _LONGEST_START = 6
-_NO_ANSWERS = (b"", b"{}", b"[]", b"null")
+# `null` is what FastAPI sends for a handler that returns nothing.
+_NO_ANSWERS = (b"", b"null")
 _find_non_blank = re.compile(rb"\S").search
 
 
@@ -86,7 +87,8 @@ class BodyReader(ResponseReader):
         return False
 
     def close(self, now: float) -> None:
-        self._read_backlog(now)
+        if self.backlog is not None:
+            self._read_backlog(now)
         if self._stream is not None:
             self._stream.close(now)
             self.recognised = self._stream.recognised
@@ -95,7 +97,11 @@ class BodyReader(ResponseReader):
         if self.response.unparsed is not None:
             return
         if self._skimmer is None:
-            if self._needs_answer and len(self._held) < 8 and self._held.strip() in _NO_ANSWERS:
+            if (
+                self._needs_answer
+                and len(self._held) < 8
+                and bytes(self._held.strip()) in _NO_ANSWERS
+            ):
                 fail_unfinished(self.response, answered=False, broke_off=not self._held)
                 return
             if not self._held:
@@ -155,7 +161,7 @@ class BodyReader(ResponseReader):
     def _start_skimming(self, rest: bytes) -> None:
         held, self._held = self._held.removeprefix(BOM).lstrip(), bytearray()
         self._is_document, self._first_line = True, None
-        if held[:1] in (b"{", b"["):
+        if held.startswith((b"{", b"[")):
             self._skimmer = response_skimmer(MAX_OUTLINE_BYTES)
             self._skimmer.feed(held)
             self._skimmer.feed(rest)

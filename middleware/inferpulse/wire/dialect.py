@@ -74,23 +74,25 @@ class Dialect(ABC):
     # After the first token, a frame is taken for output without being parsed if it has a string
     # under one of `text_keys`, has `output_mark`, and has no quotation mark that is followed by
     # `notable`. That must match every frame with text that also holds an ending, usage or an
-    # error; matching more only costs time.
+    # error; matching more only costs time. Each of its alternatives is a key and its colon.
     # Quotes inside JSON strings are escaped, so generated text cannot pose as a key.
     text_keys: ClassVar[tuple[str, ...]]
     output_mark: ClassVar[bytes]
-    notable: ClassVar[bytes] = b'error"'
+    notable: ClassVar[bytes] = rb'error"\s*:'
     streams_by_default: ClassVar[bool] = False
 
     def __init__(self) -> None:
-        text = rb'(?:%b)": ?"([^"]++)"' % "|".join(self.text_keys).encode()
-        self.find_text = re.compile(b'"' + text).search
-        # These give each text, and an empty string for each thing that is notable. The second is
-        # for a stream that has had only its first choice, in which another's index is notable.
-        self.scan = re.compile(b'"(?:%b|%b)' % (text, self.notable)).findall
-        later_index = rb'index"\s*:\s*[1-9]'
-        self.scan_one_choice = re.compile(
-            b'"(?:%b|%b|%b)' % (text, self.notable, later_index)
-        ).findall
+        keys = [key.encode() for key in self.text_keys]
+        self.find_text = re.compile(rb'"(?:%b)": ?"([^"]++)"[,}]' % b"|".join(keys)).search
+        self.text_starts = frozenset(
+            b'"%b":%b"' % (key, gap) for key in keys for gap in (b"", b" ")
+        )
+        # One flat list of choices, each of which starts with a letter, is the fastest to search.
+        wanted = b"|".join((*(key + b'": ?"(?!")' for key in keys), self.notable))
+        # These find each start of a text, and all that is notable. The second is for a stream that
+        # has had only its first choice, in which another's index is notable.
+        self.scan = re.compile(b'"(?:%b)' % wanted).findall
+        self.scan_one_choice = re.compile(b'"(?:%b|index": ?[1-9])' % wanted).findall
 
     def routes(self, paths: dict[str, Operation]) -> dict[str, Route]:
         return {

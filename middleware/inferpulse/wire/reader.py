@@ -18,6 +18,7 @@ class ResponseReader:
     """By itself, the reader of a format that we cannot read."""
 
     __slots__ = (
+        "_has_content",
         "_identified",
         "_model",
         "_needs_answer",
@@ -31,6 +32,8 @@ class ResponseReader:
         self.dialect = dialect
         self.response = response
         self.recognised = self._identified = False
+        # Whether anything has come that may be an answer in a format that we cannot read.
+        self._has_content = False
         self.backlog: memoryview | None = None
         self._needs_answer = needs_answer
         self._model: str | None = None
@@ -48,6 +51,9 @@ class ResponseReader:
         """Returns whether more has changed than the count of chunks, or there is a backlog."""
         if len(chunk) > _MAX_KEEP_ALIVE_BYTES or not is_keep_alive_text(chunk):
             self.response.other_frames += 1
+            self._has_content = True
+        elif bytes(chunk).strip():  # a model may answer with just `pong`
+            self._has_content = True
         return False
 
     def read_slice(self, now: float) -> None:
@@ -58,7 +64,7 @@ class ResponseReader:
             self.backlog = backlog[SLICE_BYTES:] or None
 
     def close(self, now: float) -> None:
-        if self._needs_answer and not self.response.other_frames:
+        if self._needs_answer and not self._has_content:
             fail_unfinished(self.response, answered=False, broke_off=False)
 
     def mark_unparsed(self, why: Unparsed) -> None:

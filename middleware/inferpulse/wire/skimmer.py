@@ -114,7 +114,7 @@ class Skimmer:
             return len(block)
         if len(text) > room:
             del text[_end_of(_WHOLE_CHARACTERS, text, 0) :]
-        self.outline += b'"%b"' % text
+        self.outline += b'"' + text + b'"'
         text.clear()
         self._in_string = False
         return end + 1

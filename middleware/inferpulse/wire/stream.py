@@ -24,7 +24,15 @@ class StreamReader(ResponseReader):
     """After the first output, a frame is not parsed if its bytes show that it holds text and
     nothing notable. The comparison in `feed` must never pass one that `_is_ordinary` would not."""
 
-    __slots__ = ("_expected", "_framer", "_has_content", "_head", "_surround", "_tail")
+    __slots__ = (
+        "_expected",
+        "_framer",
+        "_head",
+        "_key_at",
+        "_mark_at",
+        "_surround",
+        "_tail",
+    )
     _parse = staticmethod(decode_object)
 
     def __init__(
@@ -33,11 +41,11 @@ class StreamReader(ResponseReader):
         ResponseReader.__init__(self, dialect, response, needs_answer)
         self._expected = dialect
         self._framer = framer
-        # Whether any frame was in no dialect, and was no keep-alive.
-        self._has_content = False
         # What stands before and after the text in an ordinary frame, and their joint length.
         self._head = self._tail = b""
         self._surround = _NO_TEMPLATE
+        # Where its data has the text's key, and the dialect's mark.
+        self._key_at = self._mark_at = 0
 
     @property
     def streams(self) -> bool:
@@ -52,7 +60,7 @@ class StreamReader(ResponseReader):
 
     def feed(self, chunk: bytes, now: float) -> bool:
         size = len(chunk) - self._surround
-        if size <= 0 or size > _MAX_TEXT_BYTES:  # with no text, it is a keep-alive
+        if size > _MAX_TEXT_BYTES or size < 1:  # with no text, it is a keep-alive
             return self._feed_unusual(chunk, now)
         try:
             text = chunk.removeprefix(self._head).removesuffix(self._tail)
@@ -107,15 +115,19 @@ class StreamReader(ResponseReader):
             chunk = bytes(chunk)
         data = self._framer.only_frame(chunk) if size < MAX_FRAME_BYTES else None
         if data is None or response.ended or response.error is not None:
+            self._surround = _NO_TEMPLATE
             self._feed_framer(chunk, now)
-        elif response.chunks and self._is_ordinary(data):
-            if self._surround == _NO_TEMPLATE and size <= _MAX_TEMPLATE_BYTES:
-                self._keep_template(chunk, data)
-            self._count(now)
-            return False
-        else:
-            self._take_notable(data, now)
+            return True
+        if response.chunks and data[0] == 123:
+            # Where frames differ after their text too, the head still need not be searched.
+            start = self._key_at if chunk.startswith(self._head) else 0
+            if self._is_ordinary(data, start):
+                if self._surround == _NO_TEMPLATE:
+                    self._keep_template(chunk, data)
+                self._count(now)
+                return False
         self._surround = _NO_TEMPLATE
+        self._take_notable(data, now)
         return True
 
     def _feed_framer(self, chunk: bytes, now: float) -> None:
@@ -126,17 +138,15 @@ class StreamReader(ResponseReader):
             self.response.other_frames += 1
 
     def _keep_template(self, chunk: bytes, data: bytes) -> None:
-        if (text := self.dialect.find_text(data)) is None:
+        if len(chunk) > _MAX_TEMPLATE_BYTES or (text := self.dialect.find_text(data)) is None:
             return
-        start = chunk.index(data) + text.start(1)
-        end = start + len(text[1])
+        (start, end), mark_at = text.span(1), data.find(self.dialect.output_mark)
         # After a backslash the text goes on, and its rest must not be kept.
-        if (
-            chunk[end - 1] != 92
-            and not text.start() <= data.find(self.dialect.output_mark) < text.end()
-        ):
-            self._head, self._tail = chunk[:start], chunk[end:]
-            self._surround = len(chunk) - len(text[1])
+        if data[end - 1] != 92 and not start - 1 <= mark_at <= end:
+            offset = chunk.index(data)
+            self._head, self._tail = chunk[: offset + start], chunk[offset + end :]
+            self._surround = len(chunk) - (end - start)
+            self._key_at, self._mark_at = text.start(), mark_at
 
     def _take_all(self, frames: Iterable[Frame], now: float) -> None:
         response = self.response
@@ -168,22 +178,27 @@ class StreamReader(ResponseReader):
             self._judge_ending(broke_off=False)
             response.ended = True
         elif (parsed := self._parse(data)) is None:
-            if keep_alive.is_keep_alive_text(data):
-                return
-            self.mark_unparsed("malformed" if self.recognised else "unknown_format")
+            is_keep_alive = keep_alive.is_keep_alive_text(data) is not None
+            if not is_keep_alive:
+                self.mark_unparsed("malformed" if self.recognised else "unknown_format")
             if not self.recognised:
-                self._note_unreadable()
+                self._note_unreadable(is_keep_alive)
         elif self._read(parsed):
             if response.first_chunk_at is None:
                 response.first_chunk_at = response.last_chunk_at = now
             self._count(now)
-        elif not self.recognised and not keep_alive.is_keep_alive_message(parsed):
-            self._note_unreadable()
+        elif response.has_no_ending or not self.recognised:
+            self._note_unreadable(keep_alive.is_keep_alive_message(parsed))
 
-    def _is_ordinary(self, data: bytes) -> bool:
+    def _is_ordinary(self, data: bytes, start: int = 0) -> bool:
+        """What comes before `start` is known to be the beginning of an ordinary frame."""
         dialect, seen = self.dialect, self.response.choices_seen
-        found = dialect.scan_one_choice(data) if seen == 1 else dialect.scan(data)
-        if not found or b"" in found or data[0] != 123 or data.find(dialect.output_mark) < 0:
+        if seen == self.response.choices_ended and seen:
+            return False  # only usage is left to come
+        found = dialect.scan_one_choice(data, start) if seen == 1 else dialect.scan(data, start)
+        if not (found and dialect.text_starts.issuperset(found)):
+            return False
+        if start <= self._mark_at and (data[0] != 123 or data.find(dialect.output_mark) < 0):
             return False
         if seen > 1:
             for index in _find_indexes(data):
@@ -191,9 +206,10 @@ class StreamReader(ResponseReader):
                     return False
         return True
 
-    def _note_unreadable(self) -> None:
-        self._has_content = True
-        self.response.other_frames += 1
+    def _note_unreadable(self, is_keep_alive: bool = False) -> None:
+        self.response.other_frames += not is_keep_alive
+        # On a generic name such as `/generate`, an empty text or `pong` may be the model's answer.
+        self._has_content |= not (is_keep_alive and self._expected.paths)
 
     def _count(self, now: float) -> None:
         response = self.response

@@ -24,7 +24,7 @@ def is_whole(response: ParsedResponse, *, may_be_cut: bool) -> bool:
     Otherwise the server has closed its answer, and is free to have ignored the request's `n`."""
     if response.choices_ended and response.choices_ended != response.choices_seen:
         return False
-    if response.ended:
+    if response.ended or (response.has_no_ending and not response.choices_seen):
         return True
     if may_be_cut and 0 < response.choices_ended.bit_count() < response.choices_requested:
         return False

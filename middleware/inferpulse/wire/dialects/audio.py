@@ -13,7 +13,7 @@ class Audio(OpenAi):
     needs_answer = False
     text_keys = ("delta",)
     output_mark = b'"transcript.text.delta"'
-    notable = b'error"'
+    notable = rb'error"\s*:'
 
     def recognises(self, message: Json) -> bool:
         return self.is_frame(message) or _is_whole_transcript(message)
@@ -23,14 +23,13 @@ class Audio(OpenAi):
 
     def read(self, message: Json, response: ParsedResponse) -> bool:
         read_usage(as_object(message.get("usage")), response)
-        if message.get("type") == "transcript.text.done" or _is_whole_transcript(message):
-            response.ended = True
-            return False
-        return bool(message.get("delta") or message.get("text"))
+        response.ended |= message.get("type") == "transcript.text.done"
+        response.has_no_ending |= _is_whole_transcript(message)
+        return not response.ended and bool(message.get("delta") or message.get("text"))
 
 
 def _is_whole_transcript(message: Json) -> bool:
-    """With `text` alone, it could be one frame of a server's own stream."""
+    """With `text` alone, there is nothing in it that we read."""
     has_totals = "usage" in message or "duration" in message
     return has_totals and "text" in message and "type" not in message
 

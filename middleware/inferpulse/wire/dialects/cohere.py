@@ -33,7 +33,8 @@ class Cohere(Dialect):
         if part.get("error"):  # vLLM ends so for the caller's mistakes too
             dialect.read_error(part, response)
         dialect.read_ending(part.get("finish_reason"), response)
-        response.ended |= kind == "message-end" or "embeddings" in message
+        response.ended |= kind == "message-end"
+        response.has_no_ending |= "embeddings" in message
         said = as_object(part.get("message"))
         if kind is None or kind == "tool-call-start":
             return any(map(said.get, ("content", "tool_calls")))

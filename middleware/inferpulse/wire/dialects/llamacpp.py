@@ -19,7 +19,7 @@ class LlamaCpp(Dialect):
     recognition_order = 4
     text_keys = ("content",)
     output_mark = b'"stop":'
-    notable = rb'error"|prompt_progress"|stop"\s*+:\s*+[^f]'
+    notable = rb'error"\s*:|prompt_progress"\s*:|stop"\s*+:\s*+[^f]'
 
     def recognises(self, message: Json) -> bool:
         return "stop" in message and "content" in message

@@ -18,7 +18,7 @@ class Ollama(Dialect):
     recognition_order = 3
     text_keys = ("response", "content", "thinking")
     output_mark = b'"done":'
-    notable = rb'error"|done"\s*:\s*t'
+    notable = rb'error"\s*:|done"\s*:\s*t'
 
     def recognises(self, message: Json) -> bool:
         if _has_embeddings(message):
@@ -31,7 +31,8 @@ class Ollama(Dialect):
     def read(self, message: Json, response: ParsedResponse) -> bool:
         read_counts(response, *map(message.get, _COUNTS))
         dialect.read_ending(message.get("done_reason"), response)
-        response.ended |= message.get("done") is True or _has_embeddings(message)
+        response.ended |= message.get("done") is True
+        response.has_no_ending |= _has_embeddings(message)
         chat = as_object(message.get("message"))
         return any(map(message.get, ("response", "thinking"))) or any(
             map(chat.get, ("content", "thinking", "tool_calls"))

@@ -23,7 +23,7 @@ class OpenAi(Dialect):
     ends_with_done = True
     text_keys: ClassVar[tuple[str, ...]] = (*_TEXT_FIELDS, "text", "arguments")
     output_mark = b'"choices":'
-    notable = rb'error"|finish_reason"\s*+:\s*+"[^"]|usage"\s*+:\s*+\{'
+    notable = rb'error"\s*:|finish_reason"\s*+:\s*+"[^"]|usage"\s*+:\s*+\{'
 
     def recognises(self, message: Json) -> bool:
         return "choices" in message or message.get("object") == "list"
@@ -41,14 +41,13 @@ class OpenAi(Dialect):
             usage = usage or extra.get("usage")
             if extra.get("error"):
                 dialect.read_error(extra, response)
-        # Embeddings and scores have no ending to wait for.
         is_list = choices is None and message.get("object") == "list"
         if "timings" in message and "predicted_n" in (timings := as_object(message["timings"])):
             _read_llama_cpp_counts(as_objects(choices), as_object(usage), timings, response)
         elif type(usage) is dict:
             read_usage(usage, response, generates=not is_list)
         if type(choices) is not list:
-            response.ended |= is_list or bool(choices)
+            response.has_no_ending |= is_list or bool(choices)
             return False
         has_output = False
         for position, choice in enumerate(choices):
@@ -68,9 +67,9 @@ def _read_choice(choice: Json, position: int, response: ParsedResponse) -> bool:
     # In a body, some servers give every choice the same index.
     index = position if "message" in choice and "delta" not in choice else choice.get("index")
     note_choice(response, position if index is None else index, ended=bool(ending))
+    if choice.get("error"):
+        dialect.read_error(choice, response)
     if ending:
-        if choice.get("error"):
-            dialect.read_error(choice, response)
         dialect.read_ending(ending, response)
         # vLLM names the stop string or token that matched.
         if ending == "stop" and (matched := choice.get("stop_reason")) is not None:

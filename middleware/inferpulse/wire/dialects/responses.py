@@ -23,7 +23,7 @@ class Responses(OpenAi):
     ends_with_done = False
     text_keys = ("delta",)
     output_mark = b'.delta"'
-    notable = rb'error"|response"\s*:'
+    notable = rb'error"\s*:|response"\s*:'
 
     def recognises(self, message: Json) -> bool:
         return self.is_frame(message) or message.get("object") == "response"

@@ -31,7 +31,9 @@ class Scores(OpenAi):
 
     def read(self, message: Json, response: ParsedResponse) -> bool:
         read_usage(as_object(message.get("usage")), response, generates=False)
-        response.ended = True
+        if "results" in message and response.input_tokens and response.output_tokens is None:
+            response.output_tokens = 0  # a ranking generates nothing, and does not say so
+        response.has_no_ending = True
         return False
 
 

@@ -12,7 +12,7 @@ class Tgi(Dialect):
     recognition_order = 5
     text_keys = ("text",)
     output_mark = b'"token":'
-    notable = rb'error"|generated_text"\s*:\s*"|details"\s*:\s*\{'
+    notable = rb'error"\s*:|generated_text"\s*:\s*"|details"\s*:\s*\{'
 
     def recognises(self, message: Json) -> bool:
         return "generated_text" in message or "text" in as_object(message.get("token"))
