@@ -103,7 +103,7 @@ def test_requests_are_listed_newest_or_slowest_first_and_filtered(serve, clock):
     node = serve(clock=clock)
     node.stream(model="open", script=[{"gate": "never"}])
     clock.advance(5)
-    node.ended(node.post(model="good", json={"choices": []}))
+    node.ended(node.post(model="good", json={**COMPLETION, "model": "good"}))
     node.ended(node.post(model="bad", json={}, status=500))
 
     def listed(**query):

@@ -77,6 +77,14 @@ def test_a_first_token_is_only_late_where_it_could_be_seen(serve, clock, body, o
     assert node.ended("it")["outcome"] == outcome
 
 
+def test_a_score_has_no_first_token_to_be_late(serve, clock):
+    node = serve(clock=clock, first_token_timeout=5)
+    node.send_raw("it", path="/v1/score", before=[{"hook": "queued"}, {"gate": "go"}], json={})
+    after(node, clock, 6)
+    node.open_gate("go")
+    assert node.ended("it")["outcome"] == "completed"
+
+
 def test_a_cut_inside_a_frame_breaks_the_connection_and_never_ends_cleanly(serve, clock):
     node = serve(clock=clock, request_timeout=10)
     response = node.stream(script=[TOKEN, TOKEN[:20], HOLD])

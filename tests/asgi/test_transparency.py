@@ -65,7 +65,7 @@ def test_each_chunk_is_passed_on_before_the_next_exists(serve):
     assert b"".join(chunks) == b"\n\ndata: two\n\n"
 
 
-def test_a_compressed_body_passes_through_marked_unparsed(serve):
+def test_a_compressed_body_passes_through_and_is_read(serve):
     app = create_app()
     app.add_middleware(GZipMiddleware, minimum_size=1)
     node = serve(app)
@@ -76,11 +76,12 @@ def test_a_compressed_body_passes_through_marked_unparsed(serve):
     assert node.metric("inferpulse_unparsed_requests_total", reason="compressed") == 1
 
 
-def test_a_huge_response_passes_through_marked_unparsed(serve):
+def test_a_huge_response_passes_through_and_is_read(serve):
     node, body = serve(), {**COMPLETION, "padding": "x" * 2_000_000}
     response = node.post(json=body)
     assert response.json() == body
-    assert node.ended(response)["unparsed"] == "too_large"
+    timeline = node.ended(response)
+    assert (timeline["unparsed"], timeline["output_tokens"]) == (None, 3)
 
 
 @pytest.mark.parametrize("limit", [None, 1], ids=["no limit", "with admission"])

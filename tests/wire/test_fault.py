@@ -1,7 +1,8 @@
 """Whose fault a failure is, and that only the node's own reach its health."""
 
 import pytest
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException
+from fastapi.responses import StreamingResponse
 
 from inferpulse.node.fault_conditions import FAILURE_STREAK
 from inferpulse.requests.fault import classify_error, classify_exception, classify_failure
@@ -119,6 +120,24 @@ def test_a_refusal_raised_after_the_headers_is_not_the_nodes(cause, fault):
     wrapped = RuntimeError("the response has already started")
     wrapped.__cause__ = ExceptionGroup("", [cause])
     assert classify_failure("exception", 200, classify_exception(wrapped), "RuntimeError") == fault
+
+
+def test_a_stream_that_raises_the_callers_error_leaves_the_node_accepting(serve):
+    app = FastAPI()
+
+    @app.post(CHAT)
+    async def chat():
+        async def frames():
+            yield TOKEN
+            raise VLLMValidationError
+
+        return StreamingResponse(frames(), media_type="text/event-stream")
+
+    node = serve(app)
+    for number in range(FAILURE_STREAK):
+        node.send_raw(name := f"refused-{number}")
+        assert data_of(node.ended(name), "request_failed")["fault"] == "caller"
+    assert node.health()[1] == "accepting"
 
 
 def test_a_dead_engine_is_the_nodes_whatever_the_response_says():

@@ -96,6 +96,8 @@ def test_the_outcome_follows(serve):
     node = serve(inference_paths=["/predict"])
     one_of_two = node.post(script=[choice(0), choice(1), choice(0, "stop")])
     assert ending(node.ended(one_of_two)) == ("failed", CUT)
+    never_began = node.post(n=2, script=[choice(0), choice(0, "stop")])
+    assert ending(node.ended(never_began)) == ("failed", CUT)
     assert ending(node.ended(node.post(script=[]))) == ("failed", EMPTY)
     assert node.ended(node.post("/predict", script=[]))["outcome"] == "completed"
     assert node.ended(node.post(json=None, status=202))["outcome"] == "completed"

@@ -167,7 +167,9 @@ class Exchange:
             self._body = None
             if body.is_json_object:
                 streams = self._route.streams(body.stream)
-                self._services.requests.apply(self._record, http.body_read, body.model, streams)
+                self._services.requests.apply(
+                    self._record, http.body_read, body.model, streams, body.choices
+                )
 
     def upload_over_budget(self) -> None:
         if self._ticket is not None and self._ticket.state == "waiting":
@@ -237,7 +239,7 @@ class Exchange:
     def _first_token_is_missing(self) -> bool:
         """Known to be missing: where a first token cannot be seen, it is never late."""
         record, reader = self._record, self._sender.reader
-        if record.ttft_s is not None or record.operation == "embeddings":
+        if record.ttft_s is not None or not self._route.has_first_token:
             return False
         if record.http.admitted_at is None:
             return True

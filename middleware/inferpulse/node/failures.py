@@ -8,6 +8,7 @@ from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Source
 from inferpulse.events.kinds.diagnostic import FatalNativeFailure
 from inferpulse.events.kinds.resource import BackendInitializationFailed, OutOfMemoryCondition
+from inferpulse.requests.fault import classify_exception
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 from inferpulse.requests.transitions import ending
@@ -27,6 +28,7 @@ class FailureReporter:
 
     def app_raised(self, record: Record, error: BaseException) -> None:
         """Also for an error that the app turned into a 5xx, or that comes after the outcome."""
+        self._store.apply(record, ending.exception_classified, classify_exception(error))
         diagnosis = diagnose(error)
         if diagnosis.cause == "out_of_memory":
             self._store.apply(record, ending.ran_out_of_memory, diagnosis.error_type)

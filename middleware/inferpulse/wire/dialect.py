@@ -50,6 +50,10 @@ class Route(NamedTuple):
     operation: Operation
     always_streams: bool = False
 
+    @property
+    def has_first_token(self) -> bool:
+        return self.dialect.generates and self.operation != "embeddings"
+
     def streams(self, asked: bool | None) -> bool | None:
         """Whether the response will stream, given the request's `stream` field."""
         if self.operation == "embeddings":
@@ -67,6 +71,8 @@ class Dialect(ABC):
     # When a response is not in its route's dialect, the others are tried, lowest first. With
     # `None` it is tried only on its own routes.
     recognition_order: ClassVar[int | None] = 100
+    # Whether its answers are made token by token.
+    generates: ClassVar[bool] = True
     # Whether a 200 with nothing in it is a failure on its routes.
     needs_answer: ClassVar[bool] = True
     # Whether `data: [DONE]` is its sign of an ending.

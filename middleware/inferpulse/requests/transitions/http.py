@@ -19,8 +19,11 @@ def received(record: Record, at: float) -> None:
     emit(record, RequestReceived(record.path, record.operation, record.client_id), "wire", at)
 
 
-def body_read(record: Record, at: float, model: str | None, stream: bool | None) -> None:
+def body_read(
+    record: Record, at: float, model: str | None, stream: bool | None, choices: int | None = None
+) -> None:
     record.http.requested_model = model
+    record.response.choices_requested = choices or 1
     if record.http.status_code is None:
         record.http.stream = stream
 

@@ -18,6 +18,7 @@ class Scores(OpenAi):
         "/v1/systemone": "other",
     }
     root_paths = {"/score": "other", "/rerank": "other", "/classify": "other", "/pooling": "other"}
+    generates = False
     # `/invocations` gives these answers too.
     recognition_order = 7
     needs_answer = False
