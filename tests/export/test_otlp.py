@@ -146,7 +146,7 @@ def test_metrics_agree_with_the_metrics_route(fake_driver, collector, serve):
             )
             value = point.sum if "sum" in suffix else getattr(point, point.WhichOneof("value"))
             assert scraped[name.replace(".", "_") + suffix + repr(labels)] == value
-            compared += 1
+            compared += value != 0
     assert compared == 10
     assert sent["gen_ai.server.request.duration"].unit == "s"
 

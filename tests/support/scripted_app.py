@@ -22,6 +22,7 @@ PATHS = (
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
+    "/v1/score",
     "/v1/embeddings",
     "/v1/messages",
     "/api/chat",

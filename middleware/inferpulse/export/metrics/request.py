@@ -16,23 +16,8 @@ MAX_MODEL_LABELS = 32
 _GEN_AI = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
 _TOKEN_FIELDS = [(kind, f"{kind}_tokens") for kind in ("input", "output", "cached")]
 _WAIT_BOUNDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    60,
-    120,
-    300,
-    600,
+    *(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1, 2.5, 5, 10, 30, 60, 120, 300, 600),
 )
 
 TOKENS = Metric(
