@@ -16,6 +16,7 @@ from inferpulse.wire.reader import ResponseReader
 from inferpulse.wire.response import open_reader
 
 REQUEST_ID_HEADER = b"x-pulse-request-id"
+_BODY = "http.response.body"
 
 
 class SendWrapper:
@@ -76,20 +77,20 @@ class SendWrapper:
         # Copied to locals, since Python is slow to call an attribute that is not a method.
         reader, clock, send = self.reader, self._now, self._send_chunk
         try:
-            if reader is None or self._record.outcome or message["type"] != "http.response.body":
+            try:  # cheaper than `get`, and this runs for every token
+                body, more = message["body"], message["more_body"]
+            except KeyError:
+                body = message.get("body", b"") if message["type"] == _BODY else None
+                more = message.get("more_body")
+            if reader is None or body is None or self._record.outcome:
                 if self.state is ResponseState.TAKEN_OVER:
                     return
                 send = self._send
                 message, ends = self._watch_unparsed(message)
-            elif (
-                reader.feed(message.get("body", b""), now := clock())
-                or now >= self._progress.due
-                or not message.get("more_body")
-            ):
-                last = not message.get("more_body")
-                send = self._send if last else send
+            elif reader.feed(body, now := clock()) or now >= self._progress.due or not more:
+                send = send if more else self._send
                 if reader.backlog is None or await self._read_backlog(reader, now):
-                    ends = self._watch_parsed(reader, now, last)
+                    ends = self._watch_parsed(reader, now, last=not more)
                 elif self.state is ResponseState.TAKEN_OVER:
                     return
                 else:
@@ -163,7 +164,7 @@ class SendWrapper:
         if kind in ("http.response.pathsend", "http.response.zerocopysend"):
             if self.reader is not None and self._record.outcome is None:
                 self.reader.mark_unparsed("unknown_format")
-        elif kind != "http.response.body":
+        elif kind != _BODY:
             return message, False
         return message, self._complete_if_last(message)
 
@@ -205,7 +206,7 @@ class SendWrapper:
         self.reader = None
         self._services.requests.apply(self._record, http.reader_failed)
         self._services.errors.record("wire_reader", error)
-        return message.get("type") == "http.response.body" and self._complete_if_last(message)
+        return message.get("type") == _BODY and self._complete_if_last(message)
 
     def _complete_if_last(self, message: Message) -> bool:
         if last := not message.get("more_body"):
