@@ -56,7 +56,8 @@ def test_a_real_prometheus_scrapes_ours_and_the_apps(busy_node, tmp_path):
                 return [float(row["value"][1]) for row in answer["data"]["result"]]
 
         assert wait_until(lambda: query("up"), 60) == [1]
-        assert query('inferpulse_requests_total{outcome="failed"}') == query("python_info") == [1]
+        assert query('inferpulse_requests_total{outcome="failed"} > 0') == [1]
+        assert query("python_info") == [1]
         assert query("sum(hw_power_watts)") == [700]
         assert (
             query("histogram_quantile(0.5, gen_ai_server_time_to_first_token_seconds_bucket)")[0]

@@ -86,3 +86,8 @@ def test_a_keep_alives_placeholders_are_not_the_model_or_the_id(delta):
     answer = read(CHAT, SSE, [filler, *ANSWER[:2], filler, *ANSWER[2:]])
     assert (answer.model, answer.response_id) == ("tiny", "chatcmpl-1")
     assert read(CHAT, SSE, [filler, filler]).model is None
+
+
+def test_a_model_that_only_the_last_frame_names_is_read():
+    frames = [{"content": "a", "stop": False}, {"content": "", "stop": True, "model": "tiny"}]
+    assert read("/completion", SSE, [sse(frame) for frame in frames]).model == "tiny"

@@ -101,6 +101,10 @@ class ResponseReader:
             response.output_tokens = None  # the server does not count them
         if not self._identified:
             self._read_identity(message, has_output)
+        elif response.model is None and (response.ended or response.finish_reason is not None):
+            named = self.dialect.identity(message)  # llama.cpp names it only in its last frame
+            response.model = clean_text(named.get("model"))
+            response.response_id = response.response_id or clean_text(named.get("id"))
         return has_output
 
     def _read_identity(self, message: Json, has_output: bool) -> None:
