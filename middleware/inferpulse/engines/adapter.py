@@ -19,6 +19,8 @@ class Server(msgspec.Struct, frozen=True):
     stop: Callable[[], None]
     # The process that runs this one as one of several workers.
     supervisor_pid: int | None = None
+    # Seconds from SIGTERM that the server's own settings give its engine to finish.
+    shutdown_timeout: float = 0.0
 
 
 class Adapter(ABC):

@@ -4,10 +4,13 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from inferpulse.devices.diagnosis import Diagnosis, diagnose
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import check_emitted
+from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
 from inferpulse.events.notices import Notices
 from inferpulse.events.text import clean_text
 from inferpulse.node.engine import EngineState, Load
@@ -59,7 +62,8 @@ class Engine:
         shared: bool | None = None,
     ) -> None:
         """Give the engine's sizes, from which context limits and capacity are worked out.
-        `max_requests` caps `max_concurrent`. `shared` says that other workers feed it too."""
+        `block_size` is the unit in which it reuses a cached prefix. `max_requests` caps
+        `max_concurrent`. `shared` says that other workers feed it too."""
         sizes = {
             "context_tokens": context_tokens,
             "block_size": block_size,
@@ -118,8 +122,8 @@ class Engine:
         """Call after every step. From the first call on, work with no step is a stall.
         A value that is not a count, or not from 0 to 1, is taken as unknown.
 
-        To report several steps at once, or none, give the seconds of each in `durations`.
-        `rank` tells apart data-parallel engines."""
+        To report several steps at once, or none, give in `durations` the seconds of each that
+        computed something. `rank` tells apart data-parallel engines."""
         parts = self._parts()
         try:
             load = Load(_count(running), _count(waiting), _share(kv_usage))
@@ -156,6 +160,33 @@ class Engine:
 
     def awake(self) -> None:
         self._parts().state.set_asleep(False)
+
+    def faulted(self, error: BaseException | Diagnosis | None = None) -> None:
+        """The engine serves nothing until it has `recovered`: the node is unready, but live.
+        Call it again with the error, if that is learnt later."""
+        parts = self._parts()
+        with parts.bus.errors.guard("engine_hook"):
+            if error is not None:
+                found = _diagnosis(error)
+                error_type = clean_text(found.error_type)
+                if found.cause == "out_of_memory":
+                    parts.failures.report_out_of_memory(found, "engine")
+                parts.bus.publish(RecoverableNativeFailure(found.cause, error_type), "engine")
+                message = f"the engine faulted with {error_type or 'an error'}, and awaits recovery"
+                parts.notices.warn("engine_faulted", message, "engine")
+            parts.state.set_faulted(True)
+
+    def recovered(self) -> None:
+        parts = self._parts()
+        parts.notices.clear("engine_faulted", "engine")
+        parts.state.set_faulted(False)
+
+    def ran_out_of_memory(self, error: BaseException | Diagnosis) -> None:
+        """An allocation failed, and the engine has neither died nor faulted of it."""
+        parts = self._parts()
+        with parts.bus.errors.guard("engine_hook"):
+            found = replace(_diagnosis(error), cause="out_of_memory")
+            parts.failures.report_out_of_memory(found, "engine")
 
     def died(self, error: BaseException | Diagnosis | None = None) -> None:
         """The engine is gone for good: liveness fails and requests are refused."""

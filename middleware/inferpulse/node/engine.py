@@ -150,6 +150,11 @@ class EngineState:
         self._wakes += 1
         self._availability.update({"engine_asleep": asleep, "engine_stalled": False})
 
+    def set_faulted(self, faulted: bool) -> None:
+        if faulted != self._availability.holds("engine_faulted"):
+            self._wakes += 1
+            self._availability.update({"engine_faulted": faulted, "engine_stalled": False})
+
     def set_models(self, models: list[str], adapters: list[str]) -> None:
         names = models[:MAX_NAMES], adapters[:MAX_NAMES]
         if names != (self.models, self.adapters):

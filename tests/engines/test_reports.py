@@ -1,0 +1,27 @@
+"""What an engine of the user's own can say of its faults."""
+
+OOM = RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB. secret")
+
+
+def test_a_fault_is_unready_at_once_and_gains_its_cause_later(serve):
+    node = serve()
+    node.pulse.engine.faulted()
+    assert node.health() == (503, "unavailable", ["engine_faulted"])
+    assert node.health("/health/live")[0] == 200
+    assert not node.events.of("recoverable_native_failure")
+    node.pulse.engine.faulted(ConnectionError("secret"))
+    node.events.wait_for("recoverable_native_failure", error_type="ConnectionError")
+    assert "ConnectionError" in node.state()["node"]["warnings"]["engine_faulted"]
+    node.pulse.engine.recovered()
+    assert node.health() == (200, "accepting", [])
+    assert "engine_faulted" not in node.state()["node"]["warnings"]
+    assert "secret" not in repr(list(node.events))
+
+
+def test_an_oom_that_the_engine_survives_only_degrades_the_node(serve):
+    node = serve()
+    node.pulse.engine.ran_out_of_memory(OOM)
+    event = node.events.wait_for("out_of_memory_condition", requested_bytes=2 * 2**30)
+    assert event.source == "engine"
+    assert node.health() == (200, "degraded", ["out_of_memory"])
+    assert "secret" not in repr(list(node.events))
