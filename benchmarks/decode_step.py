@@ -34,6 +34,7 @@ def run_variant(name: str) -> None:
     os.environ.update(PORTABLE, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     from vllm import EngineArgs, LLMEngine, SamplingParams
 
+    from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
     from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
     from inferpulse.events.internal_errors import InternalErrors
 
@@ -51,7 +52,7 @@ def run_variant(name: str) -> None:
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, -1))
     if name == "hooked":
-        hooks = SchedulerHooks(core, InternalErrors())
+        hooks = SchedulerHooks(core, InternalErrors(), MemoryErrorInbox())
         hooks.add_client(0)
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, 1))

@@ -9,6 +9,7 @@ from typing import Any
 
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.sequences import SequenceTracker
@@ -50,9 +51,10 @@ def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
         return False
     StartupHooks(patcher, core)
     pool = patcher.find("vllm.v1.core.block_pool", "BlockPool")
-    scheduler.connector, scheduler.kv_cache_manager = None, SimpleNamespace(block_pool=pool)
+    scheduler.connector = scheduler.ec_connector = None
+    scheduler.kv_cache_manager = SimpleNamespace(block_pool=pool)
     core.scheduler, core.output_queue = scheduler, Queue()
-    hooks = SchedulerHooks(core, errors)
+    hooks = SchedulerHooks(core, errors, MemoryErrorInbox())
     patcher.note_missing(*hooks.missing)
     return hooks.working
 

@@ -10,13 +10,16 @@ from inferpulse.engines import Adapter, Engine, Server
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields, transport
 from inferpulse.engines.vllm.core_events import CoreEventHandler
-from inferpulse.engines.vllm.description import describe
-from inferpulse.engines.vllm.loads import LoadReporter
+from inferpulse.engines.vllm.description import describe, describe_capacity
+from inferpulse.engines.vllm.fault_tolerance import FaultWatch
+from inferpulse.engines.vllm.loads import CoreLoad, LoadReporter
 from inferpulse.engines.vllm.plugin import show_warnings
 from inferpulse.engines.vllm.prompts import hook_prompts
+from inferpulse.engines.vllm.scaling import ScalingWatch, is_retired
 from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.server import find_server, is_shared
 from inferpulse.engines.vllm.startup_hooks import report_startup
+from inferpulse.engines.vllm.supervisor import refuse_if_supervised
 
 ATTACH_TIMEOUT_S = 30.0
 REPORT_INTERVAL_S = 1.0
@@ -33,6 +36,8 @@ class VllmAdapter(Adapter):
         self._loads = LoadReporter(engine)
         self._sequences: SequenceTracker | None = None
         self._core: CoreEventHandler | None = None
+        self._watches: list[FaultWatch | ScalingWatch] = []
+        self._attached_cores = 0
         self._stats_show_steps = False
         self._reported: set[str] = set()
         self._reported_at = 0.0
@@ -45,6 +50,7 @@ class VllmAdapter(Adapter):
         self._llm = getattr(self._state, "engine_client", None)
         if self._llm is None:
             return False
+        refuse_if_supervised()
         self._version = getattr(sys.modules["vllm"], "__version__", None)
         try:
             await self._hook()
@@ -63,6 +69,8 @@ class VllmAdapter(Adapter):
         if (models := getattr(self._state, "openai_serving_models", None)) is not None:
             served = [base.name for base in getattr(models, "base_model_paths", ())]
             self.engine.set_models(served, sorted(getattr(models, "lora_requests", ())))
+        for watch in self._watches:
+            watch.poll()
         if not getattr(self._llm, "is_running", True):
             self._on_engine_gone(None)
 
@@ -74,6 +82,10 @@ class VllmAdapter(Adapter):
         engine.describe("vllm", version=self._version)
         describe(engine, llm)
         self._hook_lifecycle()
+        faults = FaultWatch(engine, llm.engine_core)
+        self._watches.append(faults)
+        if getattr(llm.vllm_config.parallel_config, "enable_elastic_ep", False):
+            self._watches.append(ScalingWatch(engine, llm, patcher, self._on_scaled))
         shared = is_shared(llm)
         count_ahead = self._loads.count_requests if shared else None
         sequences = self._sequences = SequenceTracker(engine, llm, patcher, count_ahead)
@@ -89,10 +101,10 @@ class VllmAdapter(Adapter):
         )
         # With several API servers, each step's stats go to only one of them.
         self._stats_show_steps = reads_stats and bool(llm.log_stats) and not shared
-        failure_reason = await self._attach_scheduler(sequences)
+        failure_reason = await self._attach_scheduler(sequences, faults)
         self._use_scheduler(failure_reason)
         if sequences.working and (failure_reason is None or self._stats_show_steps) and not shared:
-            self._loads.report(0, 0, 0.0, durations=())  # nothing has been sent to it yet
+            self._loads.report(CoreLoad(0, 0, 0.0), durations=())  # nothing has been sent yet
 
     def _hook_lifecycle(self) -> None:
         engine, llm, wrap = self.engine, self._llm, self._patcher.wrap
@@ -102,7 +114,7 @@ class VllmAdapter(Adapter):
         wrap(llm, "resume_generation", after=lambda *_, **__: engine.awake())
         wrap(llm, "wake_up", after=self._on_wake)
 
-    async def _attach_scheduler(self, sequences: SequenceTracker) -> str | None:
+    async def _attach_scheduler(self, sequences: SequenceTracker, faults: FaultWatch) -> str | None:
         """Returns why it could not be done, if so."""
         client = self._llm.engine_core
         if not self.engine.hooks_enabled:
@@ -110,9 +122,14 @@ class VllmAdapter(Adapter):
         if not transport.is_installed(client):
             return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
         self._core = CoreEventHandler(
-            self.engine, sequences, self._loads, self._on_scheduler_broken
+            self.engine, sequences, self._loads, self._on_scheduler_broken, faults.note_cause
         )
         transport.receive_with(client, self._core.receive)
+        return await self._attach_cores()
+
+    async def _attach_cores(self) -> str | None:
+        """Asking one again changes nothing."""
+        client = self._llm.engine_core
         try:
             async with asyncio.timeout(ATTACH_TIMEOUT_S):
                 replies = await client.call_utility_all_async(
@@ -124,10 +141,25 @@ class VllmAdapter(Adapter):
         if any(reply["protocol"] != transport.PROTOCOL for reply in replies):
             self._patcher.note_missing("inferpulse protocol")
             return "the engine core runs another version of inferpulse"
-        for reply in replies:
+        for reply in replies[self._attached_cores :]:
             self._patcher.note_missing(*reply["missing"])
+            self.engine.describe(block_size=reply["block_size"])
             report_startup(self.engine, reply["startup"])
+        self._attached_cores = len(replies)
         return None if all(reply["working"] for reply in replies) else "hook targets are missing"
+
+    async def _on_scaled(self) -> None:
+        """A new engine core reports no steps until it is asked to, and would look stalled."""
+        try:
+            describe_capacity(self.engine, self._llm)
+            live = self._sequences is not None and self._sequences.scheduler_reports
+            if live and (failure_reason := await self._attach_cores()):
+                self._use_scheduler(failure_reason)
+            parallel = self._llm.vllm_config.parallel_config
+            if not parallel.data_parallel_external_lb:  # else its one engine core stays
+                self._loads.keep_only(range(len(self._llm.engine_core.core_engines)))
+        except Exception as error:
+            self._on_hook_error("commit_elastic_ep", error)
 
     def _use_scheduler(self, failure_reason: str | None) -> None:
         if (sequences := self._sequences) is None or not sequences.working:
@@ -137,7 +169,8 @@ class VllmAdapter(Adapter):
         self.engine.set_hooks(
             "scheduler" if live else "api",
             every_step=live or self._stats_show_steps,
-            has_work=sequences.any_waiting_on_engine,
+            has_work=lambda: sequences.any_waiting_on_engine(self._loads.count_compiling()),
+            is_busy=self._is_busy,
         )
         if not live:
             message = (
@@ -148,9 +181,16 @@ class VllmAdapter(Adapter):
     def _fall_back_to_wire(self) -> None:
         if self._sequences is not None:
             self._sequences.stop()
-        self.engine.set_hooks(None)
+        self.engine.set_hooks(None, is_busy=self._is_busy)
         message = f"vLLM {self._version} cannot be hooked, so events come from the wire only"
         self.engine.fall_back("engine_hooks", message)
+
+    def _is_busy(self) -> bool:
+        """Whether stopping it now would lose work, whoever asked for that work."""
+        count_unfinished = getattr(self._llm, "get_num_unfinished_requests", int)
+        hooked = self._sequences is not None and self._sequences.working  # else loads are stale
+        busy = count_unfinished() > 0 or (hooked and self._loads.any_transferring())
+        return busy and getattr(self._llm, "is_running", True)
 
     def _report_each_second(self) -> None:
         engine = self.engine
@@ -187,14 +227,20 @@ class VllmAdapter(Adapter):
         stats = scheduler_stats
         if self._sequences is None or not self._sequences.replays_scheduling:
             return
-        if stats is None or len(self._llm.engine_core.core_engines) > 1:
-            self._loads.report(None, None, None)
+        if stats is None:
+            self._loads.report(None)
+        elif len(self._llm.engine_core.core_engines) > 1:  # they do not say whose they are
+            self._loads.report(None, durations=None if stats.num_running_reqs else ())
         else:
             waiting = stats.num_waiting_reqs + getattr(stats, "num_skipped_waiting_reqs", 0)
-            self._loads.report(stats.num_running_reqs, waiting, stats.kv_cache_usage)
+            # Blocks that outlast their requests are the only sign of a transfer here.
+            has_connector = self._llm.vllm_config.kv_transfer_config is not None
+            held = has_connector and self._stats_show_steps and stats.kv_cache_usage > 0
+            load = CoreLoad(stats.num_running_reqs, waiting, stats.kv_cache_usage, 0, held)
+            self._loads.report(load)
 
     def _on_engine_gone(self, error: BaseException | None, *_: Any, **__: Any) -> None:
-        # vLLM raises the same error when it is stopped on purpose.
+        # vLLM raises the same error when the engine is stopped or retired on purpose.
         resources = getattr(self._llm.engine_core, "resources", None)
-        if not getattr(resources, "stop_requested", False):
+        if not (getattr(resources, "stop_requested", False) or is_retired(self._llm)):
             self.engine.exited(None if type(error).__name__ == "EngineDeadError" else error)

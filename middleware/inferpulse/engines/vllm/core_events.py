@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inferpulse.engines import Diagnosis, Engine
-from inferpulse.engines.vllm.loads import LoadReporter
+from inferpulse.engines.vllm.loads import CoreLoad, LoadReporter
 from inferpulse.engines.vllm.sequences import Binding, SequenceTracker
 from inferpulse.engines.vllm.transport import events_in
 
@@ -19,6 +19,7 @@ class CoreEventHandler:
         sequences: SequenceTracker,
         loads: LoadReporter,
         on_broken: Callable[[str], None],
+        on_fault: Callable[[Diagnosis], None],
     ) -> None:
         self._engine = engine
         self._sequences = sequences
@@ -49,6 +50,10 @@ class CoreEventHandler:
             "paused": lambda rank, paused: engine.asleep() if paused else engine.awake(),
             "broken": lambda rank, target: on_broken(target),
             "dead": self._dead,
+            "fault": lambda rank, found: on_fault(msgspec.convert(found, Diagnosis)),
+            "out_of_memory": lambda rank, found: engine.ran_out_of_memory(
+                msgspec.convert(found, Diagnosis)
+            ),
         }
 
     def receive(self, message: Any) -> bool:
@@ -87,17 +92,9 @@ class CoreEventHandler:
     def _report(self, kind: str, binding: Binding, at: float, **data: Any) -> None:
         self._engine.report(kind, request=binding.request, at=at, index=binding.index, **data)
 
-    def _sample(
-        self,
-        rank: int,
-        durations: list[float],
-        running: int,
-        waiting: int,
-        usage: float,
-        evicted: int,
-    ) -> None:
+    def _sample(self, rank: int, durations: list[float], evicted: int, *load: Any) -> None:
         self._evicted_blocks += evicted
-        self._loads.report(running, waiting, usage, rank=rank, durations=durations)
+        self._loads.report(CoreLoad(*load), rank=rank, durations=durations)
 
     def _import_failed(self, binding: Binding, at: float, recomputed: bool) -> None:
         self._report("runtime_state_import_failed", binding, at)

@@ -1,5 +1,6 @@
 """The engine's sizes, stages and GPUs, from vLLM's configuration."""
 
+import math
 from typing import Any, NamedTuple
 
 from inferpulse.devices.nvidia.selection import visible_devices
@@ -19,24 +20,33 @@ def describe(engine: Engine, llm: Any) -> None:
 
     config = llm.vllm_config
     cache, scheduler = config.cache_config, config.scheduler_config
-    engines = len(getattr(llm.engine_core, "core_engines", ())) or 1
-    kv_tokens = getattr(cache, "kv_cache_size_tokens", None)
-    slots = getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs
+    attention_block = getattr(cache, "effective_attention_block_size", None) or 1
     engine.describe(
         context_tokens=config.model_config.max_model_len,
-        block_size=cache.block_size,
-        kv_capacity_tokens=kv_tokens * engines if kv_tokens else None,
-        batch_slots=slots * engines,
+        # `block_size` is only a hybrid cache's smallest. The scheduler's hooks know exactly.
+        block_size=math.lcm(cache.block_size, attention_block),
         # vLLM refuses past this limit only after a stream's 200. Our gate gives a real 429.
         max_requests=getattr(scheduler, "max_num_queued_reqs", None) or None,
         stages=_stages(config),
         shared=is_shared(llm),
     )
+    describe_capacity(engine, llm)
     if getattr(type(current_platform), "is_inferpulse_fallback", False):
         engine.report("cpu_fallback_activated")
     describe_devices(engine, config, on_cpu=current_platform.is_cpu())
     if current_platform.is_cpu():
         engine.report("device_selected", device="cpu")
+
+
+def describe_capacity(engine: Engine, llm: Any) -> None:
+    """Of all the engine cores, whose number can change."""
+    cache, scheduler = llm.vllm_config.cache_config, llm.vllm_config.scheduler_config
+    engines = len(getattr(llm.engine_core, "core_engines", ())) or 1
+    kv_tokens = getattr(cache, "kv_cache_size_tokens", None)
+    slots = getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs
+    engine.describe(
+        kv_capacity_tokens=kv_tokens * engines if kv_tokens else None, batch_slots=slots * engines
+    )
 
 
 def describe_devices(engine: Engine, config: Any, *, on_cpu: bool) -> None:

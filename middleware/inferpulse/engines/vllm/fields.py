@@ -33,17 +33,20 @@ STATS: Fields = {
 SCHEDULER: Fields = {
     "vllm.v1.engine:EngineCoreOutput": ("request_id", "new_token_ids", "kv_transfer_params"),
     "vllm.v1.engine:EngineCoreOutputs": ("outputs", "timestamp", "engine_index"),
-    "vllm.v1.core.sched.scheduler:Scheduler": ("requests", "connector", "kv_cache_manager"),
+    "vllm.v1.core.sched.scheduler:Scheduler": (
+        *("requests", "connector", "ec_connector", "kv_cache_manager", "block_size"),
+    ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": ("enable_caching",),
     "vllm.v1.core.sched.output:SchedulerOutput": (
         "scheduled_new_reqs",
         "num_scheduled_tokens",
+        "total_num_scheduled_tokens",
         "scheduled_encoder_inputs",
     ),
     "vllm.v1.core.sched.output:NewRequestData": ("req_id", "num_computed_tokens"),
     "vllm.v1.request:Request": (
         *("request_id", "client_index", "prefill_stats", "is_finished", "num_prompt_tokens"),
-        *("num_computed_tokens", "num_in_flight_tokens", "num_output_tokens"),
+        *("num_computed_tokens", "num_in_flight_tokens", "num_output_tokens", "status"),
     ),
     "vllm.v1.metrics.stats:PrefillStats": _PREFILL_STATS,
 }

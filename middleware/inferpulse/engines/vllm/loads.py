@@ -1,32 +1,58 @@
 """Reports the load of each engine core, and remembers the latest."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from inferpulse.engines import Engine
+
+
+class CoreLoad(NamedTuple):
+    running: int
+    waiting: int
+    kv_usage: float
+    # Of those waiting, the ones whose grammar is being compiled. Counted while none runs.
+    compiling: int = 0
+    # A connector is not done with requests that have ended, as on a prefill node.
+    transferring: bool = False
 
 
 class LoadReporter:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._requests_by_rank: dict[int, int] = {}
+        self._by_rank: dict[int, CoreLoad] = {}
 
     def report(
-        self,
-        running: int | None,
-        waiting: int | None,
-        kv_usage: float | None,
-        *,
-        rank: int = 0,
-        durations: Sequence[float] | None = None,
+        self, load: CoreLoad | None, *, rank: int = 0, durations: Sequence[float] | None = None
     ) -> None:
-        if running is None or waiting is None:
-            self._requests_by_rank.pop(rank, None)
-        else:
-            self._requests_by_rank[rank] = running + waiting
+        """`None` is a load that is not known."""
+        if load is None:
+            self._by_rank.pop(rank, None)
+            self._engine.step(rank=rank, durations=durations)
+            return
+        self._by_rank[rank] = load
         self._engine.step(
-            running=running, waiting=waiting, kv_usage=kv_usage, rank=rank, durations=durations
+            running=load.running,
+            waiting=load.waiting,
+            kv_usage=load.kv_usage,
+            rank=rank,
+            durations=durations,
         )
+
+    def keep_only(self, ranks: Sequence[int]) -> None:
+        for rank in self._by_rank.keys() - ranks:
+            self.report(None, rank=rank, durations=())
 
     def count_requests(self) -> int | None:
         """Running or waiting, whichever API server sent them."""
-        return sum(self._requests_by_rank.values()) if self._requests_by_rank else None
+        loads = self._latest()
+        return sum(load.running + load.waiting for load in loads) if loads else None
+
+    def count_compiling(self) -> int:
+        return sum(load.compiling for load in self._latest())
+
+    def any_transferring(self) -> bool:
+        return any(load.transferring for load in self._latest())
+
+    def _latest(self) -> list[CoreLoad]:
+        """A copy, since other threads ask too."""
+        return list(self._by_rank.values())

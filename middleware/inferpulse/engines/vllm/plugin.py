@@ -8,7 +8,8 @@ from inferpulse.config.base import read_environment
 from inferpulse.config.parsers import parse_switch
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import transport
-from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
+from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox, watch_log
+from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks, reuse_unit
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
 from inferpulse.events.internal_errors import InternalErrors
 
@@ -40,6 +41,10 @@ def _install(errors: InternalErrors) -> None:
     if patcher.has(client_class, "get_output_async"):
         transport.install(client_class)
     startup = StartupHooks(patcher, core_class)
+    inbox = MemoryErrorInbox()
+    executor_class = patcher.find("vllm.v1.executor.abstract", "Executor")
+    patcher.wrap(executor_class, "__init__", before=inbox.open)
+    watch_log(errors.note)
 
     def attach(core: Any, client_index: int, protocol: int) -> dict[str, Any]:
         """Called by each API server. Until then the scheduler is untouched and nothing is sent."""
@@ -48,9 +53,14 @@ def _install(errors: InternalErrors) -> None:
             return reply
         hooks = getattr(core, "_inferpulse_hooks", None)
         if hooks is None:
-            hooks = core._inferpulse_hooks = SchedulerHooks(core, errors)
+            hooks = core._inferpulse_hooks = SchedulerHooks(core, errors, inbox)
         hooks.add_client(client_index)
-        missing = patcher.missing + hooks.missing
-        return {**reply, "working": hooks.working, "missing": missing, "startup": startup.events}
+        return {
+            **reply,
+            "working": hooks.working,
+            "missing": patcher.missing + hooks.missing,
+            "startup": startup.events,
+            "block_size": reuse_unit(core.scheduler) if hooks.working else None,
+        }
 
     setattr(core_class, transport.ATTACH_METHOD, attach)

@@ -28,7 +28,7 @@ def hook_prompts(engine: Engine, llm: Any, patcher: Patcher, enabled: Callable[[
 
     for name in ("render_chat_async", "render_cmpl_async"):
         patcher.wrap(llm.renderer, name, before=started, after=completed, failed=failed)
-    patcher.wrap(llm, "check_admission", failed=_report_overload)
+    patcher.wrap(llm, "check_admission", failed=_report_refusal)
 
 
 def _report_rendered(prompts: list[Any], context_tokens: int) -> None:
@@ -54,6 +54,8 @@ def _report_render_error(engine: Engine, error: Exception) -> None:
     request.tokenization_failed(error)
 
 
-def _report_overload(error: Exception, *_: Any, **__: Any) -> None:
+def _report_refusal(error: Exception, *_: Any, **__: Any) -> None:
     if type(error).__name__ in _OVERLOADS:
         current_request().overloaded()
+    elif type(error).__name__ == "EngineFaultedError":
+        current_request().unavailable()

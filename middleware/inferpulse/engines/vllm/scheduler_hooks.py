@@ -4,24 +4,30 @@ They look only at new, preempted and still-prefilling requests, so a plain decod
 checks at any batch size. They never call the `take_*` methods, which consume vLLM's own data.
 """
 
-import sys
 from collections import defaultdict
 from time import monotonic
 from typing import Any
 
-import msgspec
-
-from inferpulse.engines import diagnose
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm.failure_hooks import FailureHooks
+from inferpulse.engines.vllm.loads import CoreLoad
+from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.transport import CoreEvent, make_sender
 from inferpulse.events.internal_errors import InternalErrors
 
 SAMPLE_INTERVAL_S = 0.2
+_COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
+
+
+def reuse_unit(scheduler: Any) -> int:
+    """The tokens that a cache hit is a multiple of. A hybrid cache has several block sizes."""
+    coordinator = getattr(scheduler.kv_cache_manager, "coordinator", None)
+    return int(getattr(coordinator, "_cache_hit_alignment_tokens", scheduler.block_size))
 
 
 class SchedulerHooks:
-    def __init__(self, core: Any, errors: InternalErrors) -> None:
+    def __init__(self, core: Any, errors: InternalErrors, inbox: MemoryErrorInbox) -> None:
         self._clients: set[int] = set()
         self._errors = errors
         self._scheduler = scheduler = core.scheduler
@@ -36,16 +42,20 @@ class SchedulerHooks:
         self._step_began = 0.0
         self._sample_due = 0.0
         self._sample_pending = False
+        # As last sent.
         self._counts = (0, 0)
+        self._load = CoreLoad(0, 0, 0.0)
 
         patcher = Patcher(self._on_error)
         self.missing = patcher.missing
         needed = ("schedule", "update_from_output", "get_request_counts", "get_kv_cache_usage")
         fitting = [patcher.has(scheduler, name) for name in needed]
         self.working = patcher.has_fields(fields.SCHEDULER) and all(fitting)
-        patcher.wrap(core, "_send_engine_dead", before=self._on_death)
+        self._failures = FailureHooks(core, patcher, inbox, self._send_to_all, self._send_to_one)
         if not self.working:
             return
+        connectors = scheduler.connector, scheduler.ec_connector
+        self._connectors = [connector for connector in connectors if connector is not None]
         transfers = scheduler.connector is not None and patcher.has_fields(fields.KV_TRANSFERS)
         patcher.wrap(scheduler, "schedule", after=self._on_schedule)
         patcher.wrap(
@@ -58,6 +68,8 @@ class SchedulerHooks:
         patcher.wrap(scheduler, "_preempt_request", ["request"], before=self._on_preemption)
         patcher.wrap(scheduler, "reset_prefix_cache", after=self._on_reset)
         patcher.wrap(scheduler, "set_pause_state", ["pause_state"], after=self._on_pause)
+        if (sentinel := getattr(core, "ft_sentinel", None)) is not None:
+            patcher.wrap(sentinel, "on_fault", after=lambda *_, **__: self._flush(monotonic()))
         pool = getattr(scheduler.kv_cache_manager, "block_pool", scheduler.kv_cache_manager)
         patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
         if scheduler.connector is not None:
@@ -104,13 +116,37 @@ class SchedulerHooks:
         if self._prefilling:
             self._note_prefill_chunks()
         now, counts = monotonic(), self._scheduler.get_request_counts()
-        if self._step_began:  # else it only empties the pipeline, and its start is not known
+        # With no start, it only empties the pipeline. With no tokens, it computed nothing.
+        if self._step_began and scheduler_output.total_num_scheduled_tokens:
             self._step_times.append(now - self._step_began)
-        self._step_began = now if counts[0] else 0.0
-        self._sample_pending = now >= self._sample_due or counts != self._counts
-        # Events must come before the step's tokens. A sample can follow them, if a step follows.
-        if self._pending or (self._sample_pending and not counts[0]):
+        if counts[0]:  # another step follows, so a sample can wait until this one's tokens are out
+            self._step_began = now
+            self._sample_pending = counts != self._counts or (
+                now >= self._sample_due and bool(self._step_times)
+            )
+            news = self._connectors and self._is_transferring(counts) != self._load.transferring
+        else:  # it may be the last, or one of a thousand a second that change nothing
+            self._step_began = 0.0
+            news = bool(self._step_times) or self._read_load() != self._load
+        # Events must come before the step's tokens.
+        if self._pending or news:
             self._flush(now)
+
+    def _read_load(self) -> CoreLoad:
+        scheduler = self._scheduler
+        running, waiting = counts = scheduler.get_request_counts()
+        requests = scheduler.requests.values() if waiting and not running else ()
+        compiling = sum(request.status.name == _COMPILING for request in requests)
+        usage = scheduler.get_kv_cache_usage()
+        return CoreLoad(running, waiting, usage, compiling, self._is_transferring(counts))
+
+    def _is_transferring(self, counts: tuple[int, int]) -> bool:
+        """The scheduler keeps a finished request until a connector is done with its blocks."""
+        return any(
+            len(self._scheduler.requests) > sum(counts)
+            or getattr(connector, "has_pending_push_work", bool)()
+            for connector in self._connectors
+        )
 
     def _note_prefill_chunks(self) -> None:
         for request_id, (request, reported) in list(self._prefilling.items()):
@@ -158,19 +194,16 @@ class SchedulerHooks:
 
     def _on_reset(self, succeeded: bool, *_: Any, **__: Any) -> None:
         if succeeded:
+            self._flush(monotonic())  # it may have freed a paused engine's blocks
             self._send_to_all("reset")
 
     def _on_pause(self, result: None, pause_state: Any) -> None:
         self._step_began = 0.0
+        self._failures.note_working()
         self._send_to_all("paused", pause_state.name != "UNPAUSED")
 
     def _on_lookup_error(self, error: Exception, request: Any, *_: Any, **__: Any) -> None:
         self._note(request, "lookup_error", type(error).__name__)
-
-    def _on_death(self, *_: Any, **__: Any) -> None:
-        """vLLM calls this from the `except` that caught the cause, and passes none of it on."""
-        error = sys.exception()
-        self._send_to_all("dead", msgspec.to_builtins(diagnose(error)), _raised_in_step(error))
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
@@ -193,23 +226,21 @@ class SchedulerHooks:
         for client in self._clients:
             self._send(client, [*pending[client], (name, None, monotonic(), *values)])
 
+    def _send_to_one(self, name: str, *values: object) -> None:
+        """For what must be counted once. Safe on any thread."""
+        self._send(min(self._clients.copy(), default=0), [(name, None, monotonic(), *values)])
+
     def _flush(self, now: float) -> None:
         """Send the events, each batch with a sample of the load that also counts the steps."""
-        self._counts = counts = self._scheduler.get_request_counts()
-        usage, times, self._step_times = self._scheduler.get_kv_cache_usage(), self._step_times, []
+        self._load = load = self._read_load()
+        self._counts, times, self._step_times = (load.running, load.waiting), self._step_times, []
         if times:
             self._sample_due = now + SAMPLE_INTERVAL_S
-        sample = ("sample", None, now, times, *counts, usage, self._evicted)
+            self._failures.note_working()
+        sample = ("sample", None, now, times, self._evicted, *load)
         self._evicted, self._sample_pending = 0, False
         try:
             for client in self._clients:
                 self._send(client, [sample, *self._pending.get(client, ())])
         finally:
             self._pending.clear()
-
-
-def _raised_in_step(error: BaseException | None) -> bool:
-    frame = error.__traceback__ if error else None
-    while frame is not None and not frame.tb_frame.f_code.co_name.startswith("step"):
-        frame = frame.tb_next
-    return frame is not None

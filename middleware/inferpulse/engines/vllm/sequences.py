@@ -82,9 +82,10 @@ class SequenceTracker:
     def note_unknown(self, name: str) -> None:
         self.unknown.add(name)
 
-    def any_waiting_on_engine(self) -> bool:
-        """Tracked or not. A realtime session that waits for its client's next input does not."""
-        if not self._processor.get_num_unfinished_requests():
+    def any_waiting_on_engine(self, compiling: int) -> bool:
+        """Tracked or not. A realtime session that waits for its client's next input does not, nor
+        do the `compiling` ones: how long a grammar takes is up to the client who sent it."""
+        if self._processor.get_num_unfinished_requests() <= compiling:
             return False
         states = list(getattr(self._processor, "request_states", {}).values())
         return not states or not all(getattr(state, "streaming_input", False) for state in states)
