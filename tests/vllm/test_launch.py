@@ -1,6 +1,8 @@
 import os
+import signal
 import subprocess
 import sys
+from importlib.metadata import distribution
 
 import pytest
 
@@ -19,6 +21,7 @@ def serve(*arguments, **env):
     [
         (["m", "--grpc"], {}, "--grpc serves over gRPC, so no request would pass"),
         (["m", "--headless"], {}, "--headless starts no API server"),
+        (["m", "--data-parallel-multi-port-external-lb"], {}, "stops every rank at the first 503"),
         (["m"], {"VLLM_USE_RUST_FRONTEND": "1"}, "serves HTTP outside Python"),
         (["m"], {"INFERPULSE_MAX_QUEUE": "lots"}, "'lots' for INFERPULSE_MAX_QUEUE"),
         (["m"], {"INFERPULSE_CPU_FALLBACK": "off", "CUDA_VISIBLE_DEVICES": ""}, "no accelerator"),
@@ -48,3 +51,19 @@ for group in ("vllm.general_plugins", "vllm.platform_plugins"):
 assert "vllm" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_under_plain_vllm_a_supervised_rank_stops_itself_with_the_reason():
+    script = """
+import multiprocessing
+from inferpulse.engines.vllm.supervisor import refuse_if_supervised
+refuse_if_supervised()
+print("alone, it goes on", flush=True)
+multiprocessing.current_process().name = "APIServer_DPRank_1"
+refuse_if_supervised()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout, result.returncode) == ("alone, it goes on\n", -signal.SIGINT)
+    assert "stops every rank at the first 503" in result.stderr
+    supervisor = distribution("vllm").locate_file("vllm/entrypoints/launchers/dp_supervisor.py")
+    assert 'name=f"APIServer_DPRank_{' in supervisor.read_text()

@@ -1,7 +1,6 @@
 """Runs `vllm serve` in this process, with our middleware, hooks and defaults."""
 
 import importlib.util
-import math
 import os
 import sys
 from argparse import Namespace
@@ -11,8 +10,10 @@ import click
 
 from inferpulse import Config, ConfigError
 from inferpulse.config.base import read_environment
+from inferpulse.engines.vllm.supervisor import REFUSAL
 from inferpulse_app import cpu_worker
 from inferpulse_app.engines.vllm.middleware import ServedMiddleware
+from inferpulse_app.engines.vllm.shutdown import reconcile_timeouts
 
 # Longer than a proxy keeps an idle connection, so that it never reuses one that we have closed.
 KEEP_ALIVE_S = 120
@@ -24,7 +25,8 @@ _BYPASSING_FLAGS = {
 
 
 def launch(arguments: list[str]) -> None:
-    _refuse_bypass(lambda name: f"--{name}" in arguments)
+    _refuse_unsupported(lambda name: f"--{name.replace('_', '-')}" in arguments)
+    os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # whatever vLLM's default becomes
     if "engine_hooks" not in read_environment():
         os.environ["INFERPULSE_ENGINE_HOOKS"] = "1"
     try:
@@ -57,7 +59,9 @@ def launch(arguments: list[str]) -> None:
         raise click.ClickException("The engine died.")
 
 
-def _refuse_bypass(is_set: Callable[[str], bool]) -> None:
+def _refuse_unsupported(is_set: Callable[[str], bool]) -> None:
+    if is_set("data_parallel_multi_port_external_lb"):
+        raise click.ClickException(REFUSAL)
     modes = [mode for name, mode in _BYPASSING_FLAGS.items() if is_set(name)]
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip().lower() not in ("", "0", "false"):
         modes.append("VLLM_USE_RUST_FRONTEND serves HTTP outside Python")
@@ -82,17 +86,15 @@ def _choose_platform(config: Config) -> bool:
 
 
 def _adjust(args: Namespace, config: Config, *, on_cpu: bool) -> None:
-    _refuse_bypass(lambda name: bool(getattr(args, name, False)))
+    _refuse_unsupported(lambda name: bool(getattr(args, name, False)))
     if args.api_server_count == 0:
-        _refuse_bypass(lambda name: name == "headless")
+        _refuse_unsupported(lambda name: name == "headless")
     others = [name for name in args.middleware if name != "inferpulse.Middleware"]
     # The last one is the outermost.
     args.middleware = [*others, f"{ServedMiddleware.__module__}.{ServedMiddleware.__name__}"]
     if args.host is None:
         args.host = "127.0.0.1"
-    # vLLM kills its API servers and its engine after this, so it has to outlast our drain.
-    if getattr(args, "shutdown_timeout", None) == 0:
-        args.shutdown_timeout = math.ceil(config.exit_budget)
+    reconcile_timeouts(args, config)
     if on_cpu:
         args.enforce_eager = True
         if args.dtype == "auto":
