@@ -1,10 +1,13 @@
 """A KV connector that moves no data: each request's `kv_transfer_params` say what happens to it.
 
 `load` is a number of tokens, with `later` for an async load and `fail` for a failed one; `save`
-exports after the finish; `raise` fails the lookup. `ScriptedWorker` reports the results.
+exports after the finish; `raise` fails the lookup. `ScriptedWorker` reports the results, unless
+its folder has `hold_transfers`.
 """
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -50,6 +53,8 @@ class ScriptedConnector(KVConnectorBase_V1):
         return saving, None
 
     def build_connector_meta(self, scheduler_output):
+        if Path(os.environ["SCRIPTED_WORKER_DIR"], "hold_transfers").exists():
+            return Results()
         results, self.results = self.results, Results()
         return results
 

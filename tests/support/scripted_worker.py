@@ -4,6 +4,7 @@ It stands in for GPU hardware and model arithmetic. It never ends a sequence by 
 steered through files in the folder SCRIPTED_WORKER_DIR: see `vllm_server.Controls`.
 """
 
+import dataclasses
 import gc
 import os
 import time
@@ -12,7 +13,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.structured_output import StructuredOutputManager
 
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse_app.cpu_worker.batch_worker import BatchWorker
@@ -33,6 +37,36 @@ class ScriptedWorker(BatchWorker):
         self.raise_if_told("fail_load")
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model_config.tokenizer)
         self.script = tokenizer.encode(TEXT, add_special_tokens=False)
+        if self.folder:
+            self.add_scheduler_faults()
+
+    def add_scheduler_faults(self):
+        """They reach the scheduler where it shares this process."""
+        allocate, compile_ = KVCacheManager.allocate_slots, StructuredOutputManager._create_grammar
+
+        def allocate_slots(*args, **kwargs):
+            return None if self.read("refuse_blocks") else allocate(*args, **kwargs)
+
+        def create_grammar(*args, **kwargs):
+            while self.read("hold_grammar"):
+                time.sleep(0.005)
+            return compile_(*args, **kwargs)
+
+        KVCacheManager.allocate_slots = allocate_slots
+        StructuredOutputManager._create_grammar = staticmethod(create_grammar)
+
+    def get_kv_cache_layer_configs(self):
+        layers = super().get_kv_cache_layer_configs()
+        if not self.read("hybrid_cache"):
+            return layers
+        # Narrower layers get more tokens in a block, so that all blocks have the same bytes.
+        width = self.spec.head_size // 4
+        narrow = dataclasses.replace(self.spec, head_size=width, head_size_v=width)
+        configs = (
+            SlidingWindowManager.layer_config(self.spec, sliding_window=256),
+            FullAttentionManager.layer_config(narrow),
+        )
+        return {name: configs[n % 2] for n, name in enumerate(layers)}
 
     def initialize_from_config(self, kv_cache_config):
         """There is no cache to allocate."""
@@ -49,6 +83,7 @@ class ScriptedWorker(BatchWorker):
         if super().execute_model(scheduler_output) is None:
             self.transfers.append(transfers)
             return None
+        self.count("empty_steps")
         return ModelRunnerOutput(req_ids=[], sampled_token_ids=[], kv_connector_output=transfers)
 
     def sample_tokens(self, grammar_output):
@@ -66,10 +101,33 @@ class ScriptedWorker(BatchWorker):
             while (limit := self.read("last_step")) and self.steps >= int(limit):
                 time.sleep(0.005)
             self.raise_if_told("fail_step")
+            if self.read("break_step"):
+                raise RuntimeError("a peer has gone")
             self.steps += 1
-            with (self.folder / "steps").open("ab") as tally:
-                tally.write(b".")
-        time.sleep(self.step_s)
+            self.count("steps")
+        time.sleep(float(self.read("step_ms") or 0) / 1000 or self.step_s)
+
+    def wake_up(self, tags=None):
+        self.raise_if_told("fail_wake")
+
+    def next_kv_transfer_poll_time(self):
+        return 0.0 if self.is_told("fail_kv_poll") else None
+
+    def poll_kv_transfers(self):
+        self.raise_if_told("fail_kv_poll")
+
+    def handle_ft_command(self, request):
+        """There are no collectives to repair, only the failed step's leftovers."""
+        self.transfers.clear()
+        self._unsampled.clear()
+        return {"mask": [0]}
+
+    def shutdown(self):
+        while self.read("hang_at_exit"):
+            time.sleep(0.005)
+
+    def read_variable(self, name):
+        return os.environ.get(name)
 
     def choose_token(self, sequence, logits, row):
         return self.script[len(sequence.tokens) % len(self.script)]
@@ -87,6 +145,14 @@ class ScriptedWorker(BatchWorker):
         except FileNotFoundError:
             return None
 
+    def count(self, name):
+        if self.folder:
+            with (self.folder / name).open("ab") as tally:
+                tally.write(b".")
+
+    def is_told(self, name):
+        return self.read(name) and self.read("failing_rank") in (None, str(self.rank))
+
     def raise_if_told(self, name):
-        if self.read(name):
+        if self.is_told(name):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")

@@ -1,8 +1,11 @@
 """The official vLLM in a process of its own. A start takes about half a minute: share them."""
 
+import concurrent.futures
 import contextlib
+import json
 
 from tests.support.servers import BIN, ProcessServer
+from tests.support.waiting import wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "Count to ten."}]
@@ -15,6 +18,16 @@ STOCK_COMMAND = (BIN / "vllm", "serve", MODEL, "--host", "127.0.0.1")
 PORTABLE = {"_INFERPULSE_CPU_WORKER": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
+def with_connector(on_failure, role="kv_both"):
+    connector = {
+        "kv_connector": "ScriptedConnector",
+        "kv_connector_module_path": "tests.support.scripted_connector",
+        "kv_role": role,
+        "kv_load_failure_policy": on_failure,
+    }
+    return "--kv-transfer-config", json.dumps(connector)
+
+
 class Controls:
     """Steers the scripted worker."""
 
@@ -22,10 +35,17 @@ class Controls:
         self.folder = folder
         folder.mkdir(exist_ok=True)
         (folder / "steps").touch()
+        (folder / "empty_steps").touch()
 
     @property
     def steps(self):
         return (self.folder / "steps").stat().st_size
+
+    def wait_for_empty_steps(self, count):
+        """vLLM rests for a millisecond after each, so they take at least that long."""
+        tally = self.folder / "empty_steps"
+        wanted = tally.stat().st_size + count
+        wait_until(lambda: tally.stat().st_size >= wanted, 60, f"{count} empty steps")
 
     def freeze(self, after_steps=0):
         self.write("last_step", self.steps + after_steps)
@@ -72,6 +92,23 @@ class VllmServer(ProcessServer):
 
     def claude(self, **options):
         return self.anthropic().messages.create(model=MODEL, messages=HELLO, **options)
+
+    def transfer(self, salt, **wishes):
+        """The timeline of a request that tells the scripted connector what to do."""
+        prompt = [salt] + [100] * 99
+        body = {"model": MODEL, "prompt": prompt, "max_tokens": 2, "kv_transfer_params": wishes}
+        return self.ended(self.post("/v1/completions", **body))
+
+    @contextlib.contextmanager
+    def draining(self):
+        """Gives the future of a drain that is waited for, and resumes afterwards."""
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            drained = pool.submit(self.admin.post, "/pulse/drain?wait=true")
+            try:
+                wait_until(lambda: self.health()[1] == "draining")
+                yield drained
+            finally:
+                self.admin.delete("/pulse/drain")
 
     def is_idle(self):
         """By vLLM's own account and ours."""

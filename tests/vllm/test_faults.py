@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 
 import openai
 import pytest
@@ -12,31 +11,23 @@ from inferpulse.storage.incident_files import read_incident
 from tests.support.client import captured, data_of, ending, in_order, kinds
 from tests.support.fake_nvml import GIB, uuid
 from tests.support.servers import BIN
-from tests.support.vllm_server import MODEL, PORTABLE, SCRIPTED, Controls, VllmServer
+from tests.support.vllm_server import (
+    MODEL,
+    PORTABLE,
+    SCRIPTED,
+    Controls,
+    VllmServer,
+    with_connector,
+)
+from tests.support.waiting import wait_until
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 COMPLETIONS = "/v1/completions"
 
 
-def with_connector(on_failure):
-    connector = {
-        "kv_connector": "ScriptedConnector",
-        "kv_connector_module_path": "tests.support.scripted_connector",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": on_failure,
-    }
-    return "--kv-transfer-config", json.dumps(connector)
-
-
 def incident_of(server):
     (path,) = server.state_dir.glob("incidents/*.json")
     return read_incident(path)
-
-
-def transfer(server, salt, **wishes):
-    prompt = [salt] + [100] * 99
-    body = {"model": MODEL, "prompt": prompt, "max_tokens": 2, "kv_transfer_params": wishes}
-    return server.ended(server.post(COMPLETIONS, **body))
 
 
 def look_at(server, image_bytes):
@@ -63,7 +54,8 @@ def server(tmp_path_factory, gpu_env):
         *SCRIPTED,
     ]
     command += [*with_connector("recompute"), "--max-model-len", "4096"]
-    with VllmServer(command, folder, env=gpu_env, devices="0") as server:
+    env = {**gpu_env, "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with VllmServer(command, folder, env=env, devices="0") as server:
         yield server.start()
 
 
@@ -90,7 +82,7 @@ def test_an_image_is_encoded_inside_prefill_and_a_broken_one_fails_before(server
 
 @pytest.mark.parametrize("later", [False, True], ids=["sync", "async"])
 def test_kv_state_from_a_connector_is_an_import_and_a_restore_but_no_local_hit(server, later):
-    timeline = transfer(server, 1 + later, load=96, later=later)
+    timeline = server.transfer(1 + later, load=96, later=later)
     assert data_of(timeline, "runtime_state_import_completed")["tokens"] == 96
     assert data_of(timeline, "prefix_restored")["external_tokens"] == 96
     assert {"cache_lookup_miss", "prompt_cache_restore_hit"} <= set(kinds(timeline))
@@ -98,7 +90,7 @@ def test_kv_state_from_a_connector_is_an_import_and_a_restore_but_no_local_hit(s
 
 @pytest.mark.parametrize("later", [False, True], ids=["sync", "async"])
 def test_a_failed_import_is_recomputed_and_survived(server, later):
-    timeline = transfer(server, 3 + later, load=96, later=later, fail=True)
+    timeline = server.transfer(3 + later, load=96, later=later, fail=True)
     assert timeline["outcome"] == "completed"
     assert data_of(timeline, "prompt_cache_restore_error")["recomputed"]
     assert {"runtime_state_import_failed", "recoverable_native_failure"} <= set(kinds(timeline))
@@ -106,12 +98,39 @@ def test_a_failed_import_is_recomputed_and_survived(server, later):
 
 
 def test_an_export_is_reported_though_the_request_has_ended(server):
-    server.events.wait_for("runtime_state_export_completed", transfer(server, 5, save=True)["id"])
+    server.events.wait_for("runtime_state_export_completed", server.transfer(5, save=True)["id"])
+
+
+def test_blocks_that_are_freed_after_the_last_step_leave_no_kv_use(server):
+    body = {"model": MODEL, "prompt": [7] * 1000, "max_tokens": 50, "stop": ["five"]}
+    assert server.ended(server.post(COMPLETIONS, **body))["outcome"] == "completed"
+    wait_until(server.is_idle)
+    wait_until(lambda: server.metric("inferpulse_kv_cache_usage_ratio") == 0, 5)
+
+
+def test_a_drain_waits_for_an_export(server):
+    server.worker.write("hold_transfers", 1)
+    server.transfer(10, save=True)
+    with server.draining() as drained:
+        with server.worker.told("hold_transfers"):
+            server.worker.wait_for_empty_steps(500)
+            assert not drained.done()
+        assert drained.result(20).status_code == 200
+
+
+def test_a_drain_waits_for_an_answer_that_is_made_in_the_background(server):
+    ask = {"model": MODEL, "input": "Hi", "max_output_tokens": 150, "background": True}
+    steps_before = server.worker.steps
+    server.post("/v1/responses", **ask).raise_for_status()
+    wait_until(lambda: server.worker.steps > steps_before)
+    with server.draining() as drained:
+        assert drained.result(20).status_code == 200
+        assert server.worker.steps >= steps_before + 150
 
 
 def test_nan_logits_and_an_unknown_record_are_reported(server):
     with server.worker.told("nan_logits"), server.worker.told("send_fact", "from_the_future"):
-        timeline = transfer(server, 6)
+        timeline = server.transfer(6)
     assert data_of(timeline, "compute_failure")["trigger"] == "nan_logits"
     server.events.wait_for("unknown_native_event_received", names=["fact:from_the_future"])
     server.assert_clean()
@@ -155,7 +174,7 @@ def test_an_oom_in_mid_stream_fails_each_request_once_and_leaves_an_incident(ser
 def test_a_failed_load_fails_its_request_and_a_lookup_that_raises_kills_the_engine(tmp_path):
     command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED, *with_connector("fail")]
     with VllmServer(command, tmp_path) as server:
-        timeline = transfer(server.start(), 1, load=96, fail=True)
+        timeline = server.start().transfer(1, load=96, fail=True)
         assert ending(timeline) == ("failed", "engine_error")
         assert data_of(timeline, "prompt_cache_restore_error")["recomputed"] is False
         assert "prefill_failed" in kinds(timeline)

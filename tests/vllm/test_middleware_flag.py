@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 def server(tmp_path_factory):
     command = [*STOCK_COMMAND, *SCRIPTED, "--middleware", "inferpulse.Middleware"]
     command += ["--api-key", "serving-key", "--max-num-queued-reqs", "4"]
-    command += ["--num-gpu-blocks-override", "65"]
+    command += ["--num-gpu-blocks-override", "65", "--shutdown-timeout", "120"]
     folder = tmp_path_factory.mktemp("flag")
     with VllmServer(
         command, folder, env=PORTABLE, stall_timeout=3, drain_timeout=1, max_qeue=1

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from tests.support.client import data_of, ending, events_of, kinds
-from tests.support.vllm_server import HELLO, MODEL, SCRIPTED, VllmServer
+from tests.support.vllm_server import HELLO, MODEL, SCRIPTED, VllmServer, with_connector
 from tests.support.waiting import wait_until
 
 COMPLETIONS = "/v1/completions"
@@ -21,7 +21,7 @@ COMPLETIONS = "/v1/completions"
 def server(installed_from_wheel, tmp_path_factory):
     command = [installed_from_wheel, "serve", MODEL, *SCRIPTED, "--enable-lora"]
     command += ["--num-gpu-blocks-override", "65", "--max-num-batched-tokens", "64"]
-    command += ["--max-num-seqs", "16"]
+    command += ["--max-num-seqs", "16", *with_connector("fail")]
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     settings = {"stall_timeout": 3, "progress_interval": 0, "drain_notice": 3, "drain_timeout": 60}
     with VllmServer(command, tmp_path_factory.mktemp("scheduler"), env=env, **settings) as server:
@@ -160,6 +160,43 @@ def test_a_hang_fails_readiness_once_and_the_next_step_restores_it(server):
     assert len(server.events.of("node_unavailable")) == earlier + 1
 
 
+def test_steps_that_schedule_nothing_are_a_stall(server):
+    names = [f"unscheduled-{n}" for n in range(5)]
+    with server.worker.told("refuse_blocks"):
+        for name in names:
+            server.send_raw(name, COMPLETIONS, model=MODEL, prompt="Hi", max_tokens=2)
+        wait_until(lambda: server.health() == (503, "unavailable", ["engine_stalled"]))
+        state = server.state()
+        assert (state["engine"]["waiting"], state["capacity"]["headroom"]) == (5, 0)
+    assert {server.ended(name)["outcome"] for name in names} == {"completed"}
+    assert server.health() == (200, "accepting", [])
+
+
+def test_a_slow_import_and_a_slower_grammar_are_no_stall(server):
+    earlier = len(server.events.of("node_unavailable"))
+    ask = {"model": MODEL, "prompt": [8] * 100, "max_tokens": 1}
+    with server.worker.told("hold_transfers"):
+        server.send_raw("slow", COMPLETIONS, **ask, kv_transfer_params={"load": 96, "later": True})
+        server.worker.wait_for_empty_steps(400)
+    assert server.ended("slow")["outcome"] == "completed"
+    with server.worker.told("hold_grammar"):
+        regex = {"regex": "[a-z ]+"}
+        server.send_raw("grammar", COMPLETIONS, **ask, structured_outputs=regex)
+        server.worker.wait_for_empty_steps(3300)
+    assert server.ended("grammar")["outcome"] == "completed"
+    assert len(server.events.of("node_unavailable")) == earlier
+
+
+def test_an_import_that_never_ends_is_a_stall_until_its_client_leaves(server):
+    ask = {"model": MODEL, "prompt": [9] * 100, "kv_transfer_params": {"load": 96, "later": True}}
+    with server.worker.told("hold_transfers"):
+        connection = server.send_raw("stuck", COMPLETIONS, **ask)
+        wait_until(lambda: server.health() == (503, "unavailable", ["engine_stalled"]))
+        connection.close()
+        wait_until(lambda: server.health() == (200, "accepting", []))
+    wait_until(lambda: server.metric("inferpulse_kv_cache_usage_ratio") == 0)
+
+
 def test_a_sleeping_engine_is_live_and_unready_and_its_aborts_are_failures(server):
     stream = server.chat("aborted", stream=True, max_tokens=900)
     next(stream)
@@ -172,6 +209,22 @@ def test_a_sleeping_engine_is_live_and_unready_and_its_aborts_are_failures(serve
     server.http.post("/wake_up").raise_for_status()
     assert server.health() == (200, "accepting", [])
     server.events.wait_for("available_stage_set_changed", stages=["prefill", "decode"], count=2)
+
+
+def test_an_oom_while_waking_is_reported_once_and_survived(server):
+    server.http.post("/sleep").raise_for_status()
+    with server.worker.told("fail_wake"):
+        assert server.http.post("/wake_up").status_code == 500
+    server.events.wait_for("out_of_memory_condition", requested_bytes=2 * 2**30)
+    server.http.post("/wake_up").raise_for_status()
+    assert server.ended(complete(server, prompt="Hi", max_tokens=1))["outcome"] == "completed"
+    assert server.health() == (200, "accepting", [])
+    assert len(server.events.of("out_of_memory_condition")) == 1
+
+
+def test_the_rust_front_end_is_turned_off_whatever_its_default(server):
+    call = {"method": "read_variable", "args": ["VLLM_USE_RUST_FRONTEND"]}
+    assert server.http.post("/collective_rpc", json=call).json() == {"results": ["0"]}
 
 
 def test_loading_and_unloading_an_adapter_changes_the_model_set(server):

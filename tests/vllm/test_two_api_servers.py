@@ -14,7 +14,7 @@ ASK = {"model": MODEL, "messages": HELLO}
 def test_totals_lookups_drains_and_sigterm_cover_both(tmp_path):
     command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED, "--api-server-count", "2"]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
-    with VllmServer(command, tmp_path, env=env, max_concurrent=1) as server:
+    with VllmServer(command, tmp_path, env=env, max_concurrent=1, drain_timeout=600) as server:
         one, other = wait_for_workers(server.wait_until_ready(), probe="/version")
         wait_until(lambda: one.health()[0] == other.health()[0] == 200)
         events = server.follow_events()
@@ -47,6 +47,7 @@ def test_totals_lookups_drains_and_sigterm_cover_both(tmp_path):
         other.admin.delete("/pulse/drain")
         assert one.health()[0] == 200
 
+        server.worker.write("hang_at_exit", 1)
         with server.worker.frozen():
             stream = server.chat(stream=True, max_tokens=200)
             server.terminate()
