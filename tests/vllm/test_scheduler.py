@@ -7,6 +7,7 @@ import concurrent.futures
 import json
 
 import anthropic
+import httpx
 import openai
 import pytest
 
@@ -146,6 +147,22 @@ def test_a_prompt_that_cannot_be_templated_is_a_tokenization_failure(server):
     timeline = server.ended(server.post(model=MODEL, messages=HELLO, chat_template_kwargs=clashing))
     assert timeline["outcome"] == "rejected"
     assert data_of(timeline, "tokenization_failed")["error_type"]
+
+
+def test_bad_values_that_vllm_finds_after_its_200_leave_health_alone(server):
+    schema = {"format": {"type": "json_schema", "schema": {"type": "no such type"}}}
+    for _ in range(5):
+        ask = {"messages": HELLO, "max_tokens": 1, "output_config": schema}
+        answer = server.post("/v1/messages", model=MODEL, stream=True, **ask)
+        assert (answer.status_code, "invalid_request_error" in answer.text) == (200, True)
+        server.ended(answer)
+    assert server.health() == (200, "accepting", [])
+    for _ in range(5):
+        answer = server.stream("/v1/responses", model=MODEL, input="Hi", logit_bias={"99999999": 1})
+        with pytest.raises(httpx.RemoteProtocolError):  # vLLM sends no error, and cuts the stream
+            answer.read()
+        server.ended(answer)
+    assert server.health() == (200, "accepting", [])
 
 
 def test_a_hang_fails_readiness_once_and_the_next_step_restores_it(server):

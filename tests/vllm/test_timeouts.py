@@ -1,6 +1,5 @@
 """How `inferpulse serve` sets vLLM's `--shutdown-timeout` and our `drain_timeout`."""
 
-import math
 import multiprocessing.connection
 import os
 from argparse import Namespace
@@ -34,7 +33,7 @@ def test_a_users_timeout_is_kept_and_lengthens_only_the_default_drain(
 
 def test_a_drain_with_no_timeout_gets_one_that_vllm_can_wait_for():
     args = Namespace(shutdown_timeout=0)
-    reconcile_timeouts(args, Config().model_copy(update={"drain_timeout": math.inf}))
+    reconcile_timeouts(args, Config(drain_timeout="none"))
     assert args.shutdown_timeout >= 24 * 3600
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer:
