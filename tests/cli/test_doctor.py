@@ -34,6 +34,17 @@ def findings(result, check):
     return [(f["status"], f["detail"]) for f in result.json["checks"] if f["check"] == check]
 
 
+def test_a_mig_container_is_shown_its_instance_whatever_its_name(serve, driver):
+    driver(
+        "driver.set(cards=1); card, ours = driver.gpus[0], driver.gpus[4]\n"
+        "card.mig_instances, card.memory_total = 1, -4\n"
+        "ours.memory_total, ours.memory_used, ours.name = 2**33, 2**30, b'MIG \\xff'"
+    )
+    server = serve(devices="off")
+    _, (status, detail) = findings(run("doctor", "--url", server.url, "--json"), "gpus")
+    assert (status, "1.0 GiB of 8.0 GiB" in detail, detail[-5:]) == ("ok", True, "MIG \ufffd")
+
+
 def test_a_well_node_with_gpus_and_a_collector(serve, driver):
     driver("")
     app, received = FastAPI(), []

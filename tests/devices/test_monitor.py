@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.devices.watching import HEALTHY, device, read_again
 from tests.support.client import ending
 from tests.support.fake_nvml import (
     GIB,
@@ -15,31 +16,6 @@ from tests.support.fake_nvml import (
 from tests.support.frames import TOKEN
 from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until
-
-HEALTHY = (200, "accepting", [])
-
-
-@pytest.fixture
-def gpu_node(fake_driver, serve, clock, monkeypatch):
-    def start(visible="0", **settings):
-        if visible is not None:
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        node = serve(clock=clock, gpu_interval="5ms", **settings)
-        assert node.pulse._get_runtime().hardware.gpus.first_round.wait(20)
-        return node
-
-    return start
-
-
-def device(node):
-    return node.state()["devices"][0]
-
-
-def read_again(node, gpu):
-    """Wait until a whole reading was taken after this call."""
-    for _ in range(2):
-        gpu.temperature += 1
-        wait_until(lambda: device(node)["temperature_celsius"] == gpu.temperature)
 
 
 def test_readings_reach_state_and_metrics_in_their_units(gpu_node, fake_driver):
@@ -210,11 +186,11 @@ def test_a_hung_driver_holds_up_neither_start_nor_exit(fake_nvml_library, tmp_pa
 @pytest.mark.parametrize(
     ("visible", "expected", "warned"),
     [
-        (None, [0, 1, 2], False),
+        (None, [4, 5, 1, 2], False),
         ("", [], False),
-        ("2, 0", [2, 0], False),
-        ("0,2,-1,1", [0, 2], False),
-        ("0,9,1", [0], True),
+        ("2, 0", [2, 4, 5], False),
+        ("0,2,-1,1", [4, 5, 2], False),
+        ("2,9,1", [2], True),
         (f"{uuid(1)},GPU-2222", [1, 2], False),
         ("GPU-", [], True),
         (uuid(5), [5], False),
@@ -267,7 +243,7 @@ def test_energy_per_output_token_is_unknown_unless_every_token_was_counted(
     )
     node.ended(node.post())
     fake_driver.gpus[0].energy_mj += 50_000
-    read_again(node, fake_driver.gpus[0])
+    wait_until(lambda: device(node)["energy_joules"] == 1050)
     clock.advance(1)
     assert node.metric(name) == 5
     node.ended(node.post(script=[TOKEN, "data: [DONE]\n\n"]))

@@ -14,6 +14,10 @@ from tests.support.waiting import wait_until
 CUDA_OOM = "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 80 GiB"
 
 
+def named(name, base):
+    return type(name, (base,), {})
+
+
 def caused(outer, inner):
     outer.__cause__ = inner
     return outer
@@ -57,6 +61,71 @@ def test_oom_in_each_form_and_what_only_resembles_it(error, pool, size):
     )
 
 
+JAX = named("JaxRuntimeError", RuntimeError)
+CUPY = named("OutOfMemoryError", MemoryError)
+TORCH = named("OutOfMemoryError", RuntimeError)
+EXHAUSTED = "RESOURCE_EXHAUSTED: "
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "pool", "size"),
+    [
+        # As seen on a card.
+        (JAX, f"{EXHAUSTED}Out of memory while trying to allocate 200.00GiB", "device", 200 * GIB),
+        (CUPY, "Out of memory allocating 214,748,364,800 bytes", "device", 200 * GIB),
+        (RuntimeError, "cudaErrorMemoryAllocation: out of memory", "device", None),
+        (TORCH, "CUDA out of memory. Tried to allocate more than 1EB memory.", "device", None),
+        (
+            TORCH,
+            "Allocation on device 0 would exceed allowed memory. (out of memory)\n"
+            "Currently allocated     : 0 bytes\nRequested               : 200.00 GiB",
+            "device",
+            200 * GIB,
+        ),
+        (
+            named("CudaAPIError", Exception),
+            "[<CUresult.CUDA_ERROR_OUT_OF_MEMORY: 2>] Call to cuMemAlloc results in ...",
+            "device",
+            None,
+        ),
+        # From the libraries' sources and their users' reports.
+        (RuntimeError, "Triton Error [CUDA]: out of memory", "device", None),
+        (RuntimeError, "CUDA Error: out of memory at csrc/cumem_allocator.cpp:62", "device", None),
+        (RuntimeError, "CUDA driver error: out of memory", "device", None),
+        (
+            TORCH,
+            "CUDA out of memory. Allocation was ... Requested size: 3.00 GiB",
+            "device",
+            3 * GIB,
+        ),
+        (JAX, f"{EXHAUSTED}Out of memory while trying to allocate 4096 bytes.", "device", 4096),
+        (JAX, f"{EXHAUSTED}Failed to allocate request for 2.00GiB on device", "device", 2 * GIB),
+        (JAX, "INTERNAL: Failed to allocate 512 bytes for new constant", "device", 512),
+        (
+            JAX,
+            "INTERNAL: a.cc:33: operation gpuGetLastError() failed: out of memory",
+            "device",
+            None,
+        ),
+        (JAX, f"{EXHAUSTED}Out of memory allocating 4096 bytes.", "host", 4096),
+        (named("ResourceExhaustedError", Exception), "failed to allocate memory", "device", None),
+        (RuntimeError, "NCCL error: Failed to CUDA malloc 2048 bytes", "device", 2048),
+        (RuntimeError, "cuFFT error: CUFFT_ALLOC_FAILED", "device", None),
+        (RuntimeError, "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED", "device", None),
+        (RuntimeError, "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "device", None),
+        (RuntimeError, "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "host", None),
+        (MemoryError, "Unable to allocate 745. GiB for an array with shape", "host", 745 * GIB),
+        (MemoryError, "Unable to allocate 999999999 EiB", "host", None),
+        (JAX, f"{EXHAUSTED}failed to write to file", None, None),
+        (RuntimeError, f"{EXHAUSTED}Quota exceeded", None, None),
+        (RuntimeError, f"bad prompt: {EXHAUSTED}Out of memory", None, None),
+    ],
+)
+def test_each_librarys_oom_with_its_size(kind, text, pool, size):
+    found = diagnose(kind(text))
+    assert (found.pool, found.requested_bytes) == (pool, size)
+
+
 def test_a_real_host_allocation_failure_in_torch():
     import torch
 
@@ -88,6 +157,9 @@ def test_an_oom_in_an_app_names_the_requests_and_the_last_reading(
         "pool": "device",
         "used_bytes": 60 * GIB,
         "total_bytes": 80 * GIB,
+        "own_bytes": None,
+        "neighbour_bytes": None,
+        "neighbour_pid": None,
         "requested_bytes": 2 * GIB,
         "error_type": "RuntimeError",
         "requests": [response.headers["x-pulse-request-id"] for response in (bystander, victim)],

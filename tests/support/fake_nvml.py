@@ -9,6 +9,7 @@ from pathlib import Path
 GIB = 2**30
 UNSUPPORTED, NO_PERMISSION, UNKNOWN = -3, -4, -999
 LOST, RESET_REQUIRED = 15, 16
+ALL_ONES = -1
 _HEALTHY = {
     "error": 0,
     "model": 1,
@@ -30,11 +31,30 @@ _HEALTHY = {
     "registered": 0,
     "xid": 0,
     "xid_instance": 0xFFFFFFFF,
+    "uuid_failures": 0,
+    "energy_reads": 0,
+    "gpm": 1,
+    "sm": 79,
+    "tensor": 76,
+    "bandwidth": 14,
+    "processes": UNSUPPORTED,
 }
 
 
 class _Device(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_longlong) for name in _HEALTHY]
+    _fields_ = (
+        *((name, ctypes.c_longlong) for name in _HEALTHY),
+        ("pids", ctypes.c_longlong * 4),
+        ("process_bytes", ctypes.c_longlong * 4),
+        ("name", ctypes.c_char * 64),
+    )
+
+    def run(self, held):
+        """Lists these processes, given as pid: bytes."""
+        self.processes = UNSUPPORTED
+        for slot, (pid, size) in enumerate(held.items()):
+            self.pids[slot], self.process_bytes[slot] = pid, size
+        self.processes = len(held)
 
 
 def build(folder):
@@ -60,12 +80,13 @@ class FakeDriver:
         self.gpus = (_Device * 8).in_dll(self.library, "fake_devices")
         for number in range(8):
             self.gpus[number] = _Device(**_HEALTHY)
-        self.set(cards=2, init_error=0, blocked=0)
+        self.set(cards=2, init_error=0, count_error=0, blocked=0)
+        self.set(context_active=0, context_error=0, context_asked=0)
 
     def get(self, name):
         return ctypes.c_longlong.in_dll(self.library, f"fake_{name}").value
 
     def set(self, **values):
-        """`cards`, `init_error` or `blocked`."""
+        """Any of the C file's `fake_*` numbers, such as `cards` or `blocked`."""
         for name, value in values.items():
             ctypes.c_longlong.in_dll(self.library, f"fake_{name}").value = value

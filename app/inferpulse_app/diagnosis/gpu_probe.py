@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from inferpulse.devices.device import Device
-from inferpulse.devices.driver import DriverError
+from inferpulse.devices.driver import DeviceSelection, DriverError
 from inferpulse.devices.nvidia.nvml import Nvml
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 
@@ -16,9 +18,10 @@ def read_gpus() -> dict[str, Any] | None:
         if error.no_driver:
             return None
         raise
-    devices = [Device(found) for found in nvml.find_devices()]
+    devices = [Device(found) for found in nvml.choose_devices(DeviceSelection()).devices]
     for device in devices:
-        device.reading = nvml.read(device.identity)
+        # Every process is a neighbour of this one, which says nothing.
+        device.take(replace(nvml.read(device.identity), memory_neighbour_bytes=None), 0)
         device.health.on_reading(device.reading, 0)
     driver = nvml.driver_version()
     xid_events = nvml.watch_faults([device.identity for device in devices])

@@ -12,7 +12,7 @@ from inferpulse.events.codes import DeviceReason
 
 HISTORY_READINGS = 120
 MAX_XID_NUMBERS = 64
-_NOT_SHOWN = ("lost", "reset_required", "recovery_is_reset")
+_NOT_SHOWN = ("lost", "reset_required", "recovery_is_reset", "invalid")
 
 
 class SharedDevice(msgspec.Struct):
@@ -24,6 +24,7 @@ class SharedDevice(msgspec.Struct):
     reading: Reading
     newest: tuple[float, Reading] | None
     xids: dict[int, int]
+    invalid_readings: dict[str, int] = {}
 
 
 class Device:
@@ -35,23 +36,32 @@ class Device:
         # With the Unix time of each.
         self.history: deque[tuple[float, Reading]] = deque(maxlen=HISTORY_READINGS)
         self.xids: Counter[int] = Counter()
+        self.invalid_readings: Counter[str] = Counter()
+
+    def take(self, reading: Reading, unix_time: float) -> None:
+        self.reading = reading
+        self.invalid_readings.update(reading.invalid)
+        if not (reading.empty or reading.lost):
+            self.history.append((unix_time, reading))
 
     def count_fault(self, number: int) -> None:
         if number in self.xids or len(self.xids) < MAX_XID_NUMBERS:
             self.xids[number] += 1
 
     def forget_state(self) -> None:
-        """Its history and its count of faults stay."""
+        """Its history and its counts stay."""
         self.reading, self.health = Reading(), DeviceHealth(self.identity.id)
 
     def share(self) -> SharedDevice:
         newest = self.history[-1] if self.history else None
         status, reasons = self.health.status, self.health.reasons
-        return SharedDevice(self.identity, status, reasons, self.reading, newest, dict(self.xids))
+        counts = dict(self.xids), dict(self.invalid_readings)
+        return SharedDevice(self.identity, status, reasons, self.reading, newest, *counts)
 
     def copy_from(self, shared: SharedDevice) -> None:
         self.health.copy_status(shared.status, shared.reasons)
         self.reading, self.xids = shared.reading, Counter(shared.xids)
+        self.invalid_readings = Counter(shared.invalid_readings)
         if shared.newest and not (self.history and self.history[-1] == shared.newest):
             self.history.append(shared.newest)
 
@@ -64,7 +74,9 @@ class Device:
             "status": self.health.status,
             "reasons": self.health.reasons,
             **_reading_json(self.reading),
+            "workload": self.reading.workload,
             "xids": {str(number): count for number, count in self.xids.items()},
+            "invalid_readings": dict(self.invalid_readings),
         }
 
     def describe_history(self) -> list[dict[str, Any]]:

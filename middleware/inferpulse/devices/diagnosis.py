@@ -1,10 +1,12 @@
-"""Tells an out-of-memory error from others by class names and text, without importing torch."""
+"""Tells what an error means by its class names and text, without importing any framework."""
 
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 
 import msgspec
 
+from inferpulse.devices.error_origin import has_own_words
 from inferpulse.devices.nvidia import errors as cuda
 from inferpulse.events.codes import Cause, MemoryPool
 from inferpulse.events.text import clean_text
@@ -15,10 +17,27 @@ _MAX_SEARCHED_CHARS = 8192
 # (pool, classes that may carry the text, text). The classes matter: a validation error can
 # quote a prompt that talks about CUDA. vLLM's start-up checks raise ValueError, so their texts
 # must stand at the start, or follow the words with which a worker's error is passed on.
-_NATIVE = ("RuntimeError", "MemoryError", "OSError")
+_NATIVE = ("RuntimeError", "MemoryError", "OSError", *cuda.ERROR_CLASSES)
+_XLA = ("JaxRuntimeError", "XlaRuntimeError", "RuntimeError", "ValueError")
 _SIGNATURES: tuple[tuple[MemoryPool, tuple[str, ...], str], ...] = (
     ("host", _NATIVE, r"DefaultCPUAllocator: (can't allocate|not enough) memory"),
     ("host", _NATIVE, r"std::bad_alloc|\[Errno 12\]"),
+    ("host", _NATIVE, cuda.HOST_OUT_OF_MEMORY),
+    # XLA's status also stands for a full disk or a quota, so the words after it count too.
+    (
+        "host",
+        _XLA,
+        r"^RESOURCE_EXHAUSTED: (Out of memory allocating \d+ bytes|[^\n]{0,200}host memory)",
+    ),
+    (
+        "device",
+        _XLA,
+        r"^(RESOURCE_EXHAUSTED|INTERNAL|UNKNOWN|NOT_FOUND): [^\n]{0,300}"
+        r"([Oo]ut of memory|[Ff]ailed to allocate|Attempting to (allocate|reserve))",
+    ),
+    # TensorFlow.
+    ("host", ("ResourceExhaustedError",), r"OOM when allocating .{0,300}device:CPU:\d+ by"),
+    ("device", ("ResourceExhaustedError",), r"OOM when allocating|[Ff]ailed to allocate|of memory"),
     ("device", _NATIVE, r"(XPU|MPS backend) out of memory"),
     *(("device", _NATIVE, text) for text in cuda.OUT_OF_MEMORY),
     (
@@ -36,10 +55,10 @@ _SIGNATURES: tuple[tuple[MemoryPool, tuple[str, ...], str], ...] = (
 )
 _DEVICE_ERROR = re.compile(cuda.DEVICE_ERROR)
 _REQUESTED = re.compile(
-    rf"(?:[Tt]ried to allocate|Unable to allocate|{cuda.REQUESTED_SIZE}) "
-    r"(\d{1,18}(?:\.\d+)?) ?(bytes|[KMGT]iB)"
+    r"(?:(?:[Tt]ried|[Tt]rying|[Ff]ailed|Unable|Attempting) to (?:allocate|reserve)"
+    rf"(?: request for)?|memory allocating|Requested(?: size)? *:|{cuda.REQUESTED_SIZE}) "
+    r"(\d[\d,]{0,25}(?:\.\d*)?) ?(?:bytes|B|([KMGTPE])(?:iB)?)\b"
 )
-_BYTES_PER_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
 class Diagnosis(msgspec.Struct, frozen=True):
@@ -49,6 +68,8 @@ class Diagnosis(msgspec.Struct, frozen=True):
     error_type: str | None = None
     pool: MemoryPool | None = None
     requested_bytes: int | None = None
+    # The GPU's own library said that the process can no longer use the device.
+    context_lost: bool = False
 
 
 def diagnose(error: BaseException | None) -> Diagnosis:
@@ -60,14 +81,28 @@ def diagnose(error: BaseException | None) -> Diagnosis:
         classes = {base.__name__ for base in type(link).__mro__}
         text = _text_of(link)
         if (pool := _pool_of(classes, text)) is not None:
-            size = _REQUESTED.search(text)
-            requested = int(float(size[1]) * _BYTES_PER_UNIT[size[2]]) if size else None
-            return Diagnosis("out_of_memory", clean_text(type(link).__name__), pool, requested)
+            return Diagnosis("out_of_memory", clean_text(type(link).__name__), pool, _size(text))
+        if cuda.FATAL_ERROR.match(text) and _is_from_library(link, classes):
+            return Diagnosis("device_error", clean_text(type(link).__name__), context_lost=True)
         if "RuntimeError" in classes and _DEVICE_ERROR.search(text):
             cause = "device_error"
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return Diagnosis(cause, clean_text(type(error).__name__))
+
+
+def _is_from_library(error: BaseException, classes: set[str]) -> bool:
+    if not classes.isdisjoint(cuda.LIBRARY_CLASSES):
+        return True
+    return "RuntimeError" in classes and has_own_words(error, cuda.LIBRARY_PACKAGES)
+
+
+def _size(text: str) -> int | None:
+    if (found := _REQUESTED.search(text)) is None:
+        return None
+    unit = 1024 ** " KMGTPE".index(found[2] or " ")
+    size = int(Decimal(found[1].replace(",", "")) * unit)
+    return size if size < 2**63 else None  # it must fit the integers of every export
 
 
 def _pool_of(classes: set[str], text: str) -> MemoryPool | None:

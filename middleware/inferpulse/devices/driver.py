@@ -42,7 +42,8 @@ class DriverFault(NamedTuple):
 class Driver(Protocol):
     """Any call can hang on a faulty driver, so only the monitor's thread calls."""
 
-    def choose_devices(self, selection: DeviceSelection) -> ChosenDevices: ...
+    def choose_devices(self, selection: DeviceSelection) -> ChosenDevices:
+        """Raises `DriverError` if the driver does not list its devices."""
 
     def read(self, device: Identity) -> Reading: ...
 

@@ -16,6 +16,7 @@ class _Sample(NamedTuple):
 class EnergyPerToken:
     def __init__(self) -> None:
         self._samples: deque[_Sample] = deque()
+        self._joules: float | None = None
 
     def add(self, now: float, joules: float | None, tokens: int, uncounted: int) -> None:
         """Running totals. `uncounted` is of requests that produced an unknown number of tokens."""
@@ -24,8 +25,10 @@ class EnergyPerToken:
             samples and (joules < samples[-1].joules or uncounted != samples[-1].uncounted)
         ):
             samples.clear()
-        if joules is not None:
+        # The counter is read seldom. An old count must not be set against newer tokens.
+        if joules is not None and joules != self._joules:
             samples.append(_Sample(now, joules, tokens, uncounted))
+        self._joules = joules
         while samples and now - samples[0].at > WINDOW_S:
             samples.popleft()
 

@@ -15,6 +15,8 @@ DeviceStatus = Literal["unknown", "ok", "degraded", "needs_reset", "lost"]
 XID_HOLD_S = 60.0
 ECC_HOLD_S = 600.0
 SLOWDOWN_AFTER_S = 10.0
+# A device that has given readings is degraded by this many in a row with no value.
+EMPTY_READINGS = 2
 # An engine fills the card on purpose, so pressure is a matter of free bytes and never of a share.
 LOW_MEMORY_BYTES = 256 * 2**20
 
@@ -35,14 +37,17 @@ class DeviceHealth:
         self._ecc_until = 0.0
         self._memory_floor: int | None = None
         self._asked_for_reset = False
+        self._empty_readings = 0
 
     def on_reading(self, reading: Reading, now: float) -> list[Payload]:
         events: list[Payload] = []
         if not (self._ready or reading.empty or _is_broken(reading)):
             self._ready = True
             events.append(resource.DeviceReady(self.device, reading.memory_total_bytes))
-        self._silent = False
-        # A reading with no values says nothing new, so the last one still decides.
+        self._empty_readings = self._empty_readings + 1 if reading.empty else 0
+        # A driver that has been silent is well again only once it gives a value.
+        self._silent &= reading.empty and self._ready and self._empty_readings < EMPTY_READINGS
+        # A reading with no values clears no fault: the last one still decides.
         if not reading.empty:
             events += self._expire_xids(reading, now)
             self._reading = reading
@@ -102,7 +107,7 @@ class DeviceHealth:
             return []
         self._low_on_memory = low
         kind = resource.MemoryPressureCrossed if low else resource.MemoryPressureCleared
-        return [kind(self.device, "device", reading.memory_used_bytes, reading.memory_total_bytes)]
+        return [memory_event(kind, self.device, reading)]
 
     def _assess(self, now: float) -> tuple[DeviceStatus, list[DeviceReason], int | None]:
         reading, xids = self._reading, {action: xid for action, (xid, _) in self._xids.items()}
@@ -121,6 +126,8 @@ class DeviceHealth:
             "row_remap_pending": reading.remap_pending,
             "row_remap_failed": reading.remap_failed,
             "driver_silent": self._silent,
+            # A container can lose the driver while its card is well, so this never refuses work.
+            "no_readings": self._ready and self._empty_readings >= EMPTY_READINGS,
             "recovery_action": reading.recovery_action,
             "xid": "degraded" in xids,
         }
@@ -146,6 +153,18 @@ class DeviceHealth:
         elif before[0] not in ("unknown", "ok"):
             events.append(resource.DeviceRecovered(self.device))
         return events
+
+
+def memory_event(kind: type[resource.Memory], device: str, reading: Reading) -> resource.Memory:
+    return kind(
+        device,
+        "device",
+        reading.memory_used_bytes,
+        reading.memory_total_bytes,
+        reading.memory_own_bytes,
+        reading.memory_neighbour_bytes,
+        reading.neighbour_pid,
+    )
 
 
 def _wants_reset(reading: Reading) -> bool:

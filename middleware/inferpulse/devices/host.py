@@ -68,11 +68,7 @@ class HostMemory:
 
     def _read(self) -> tuple[int, int] | None:
         """Used and total bytes of whichever is fullest: the machine, or a cgroup above us."""
-        machine = _read_key_values(self._root / "proc/meminfo")
-        total, available = machine.get("MemTotal:"), machine.get("MemAvailable:")
-        pools = []
-        if total and available is not None:
-            pools.append(((total - available) * 1024, total * 1024))
+        pools = [machine] if (machine := machine_memory(self._root)) else []
         files, folders = self._find_group()
         for folder in folders:
             limit = _number(folder / files.limit)
@@ -99,6 +95,13 @@ class HostMemory:
             folders = [f for f in chain if f.is_relative_to(mount) and _text(f / files.usage)]
             self._group = files, folders
         return self._group
+
+
+def machine_memory(root: Path = Path("/")) -> tuple[int, int] | None:
+    """Used and total bytes, whatever a cgroup allows."""
+    sizes = _read_key_values(root / "proc/meminfo")
+    total, available = sizes.get("MemTotal:"), sizes.get("MemAvailable:")
+    return ((total - available) * 1024, total * 1024) if total and available is not None else None
 
 
 def _text(path: Path) -> str:

@@ -4,9 +4,11 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 from inferpulse.devices.device import Device, SharedDevice
 from inferpulse.devices.driver import ChosenDevices, DeviceSelection, Driver, DriverError
+from inferpulse.devices.health import memory_event
 from inferpulse.devices.reading import Identity, Reading
 from inferpulse.events.bus import Bus
 from inferpulse.events.kinds.resource import DeviceSelected, Memory
@@ -15,6 +17,9 @@ from inferpulse.events.payload import Payload
 
 DRIVER_TIMEOUT_S = 5.0
 _LONGEST_WAIT_S = 0.5
+# However long the interval, a driver that has just failed is asked again this soon.
+_RECHECK_S = 1.0
+_LONGEST_RETRY_S = 60.0
 
 
 class GpuMonitor:
@@ -62,23 +67,19 @@ class GpuMonitor:
         if heartbeat_at is None or time.monotonic() - heartbeat_at < DRIVER_TIMEOUT_S:
             return
         self._notices.warn("driver_silent", "the NVIDIA driver is not answering", "nvml")
-        with self._lock:
-            for device in self.devices if self._driver_replied_at == heartbeat_at else ():
-                device.reading = Reading()
-                self._publish(device.health.on_silence(now))
+        self._forget_readings(heartbeat_at)
 
     def fullest(self) -> Memory:
-        """The last memory reading of the device with the least free."""
+        """The current memory reading of the device with the least free."""
         readings = [
             (reading.memory_free_bytes, device.identity.id, reading)
             for device in self.devices
-            for _, reading in list(device.history)[-1:]
-            if reading.memory_free_bytes is not None
+            if (reading := device.reading).memory_free_bytes is not None
         ]
         if not readings:
             return Memory(pool="device")
         _, device_id, reading = min(readings, key=lambda entry: entry[:2])
-        return Memory(device_id, "device", reading.memory_used_bytes, reading.memory_total_bytes)
+        return memory_event(Memory, device_id, reading)
 
     def share(self) -> list[SharedDevice]:
         with self._lock:
@@ -95,45 +96,67 @@ class GpuMonitor:
                 else:
                     device.copy_from(one)
 
+    def _forget_readings(self, heartbeat_at: float | None) -> None:
+        """Unless the driver has replied since then."""
+        with self._lock:
+            for device in self.devices if self._driver_replied_at == heartbeat_at else ():
+                device.reading = Reading()
+                self._publish(device.health.on_silence(self._bus.clock.monotonic()))
+
     def _set_devices(self, identities: list[Identity]) -> None:
         """A device that is known already keeps its history and its count of Xids."""
         known = {device.identity: device for device in self.devices}
         self.devices = [known.get(one) or Device(one) for one in identities]
 
     def _run(self, selection: DeviceSelection) -> None:
+        pause = min(self._interval, _RECHECK_S)
         try:
-            try:
-                driver = self._open_driver()
-            except DriverError as error:
-                if not error.no_driver:  # having no driver is normal for a CPU node
-                    self._notices.warn("nvml", f"GPUs cannot be monitored: {error}", "nvml")
-                return
-            try:
-                self._watch(driver, selection)
-            finally:
+            while not self._try_watching(selection):
                 self._driver_replied_at = None
-                driver.close()
-        except Exception as error:
-            self._bus.errors.note("gpu_monitor", error)
+                self._notices.clear("driver_silent", "nvml")
+                self.first_round.set()
+                if self._stopped.wait(pause):
+                    break
+                pause = min(2 * pause, _LONGEST_RETRY_S)
+                self._driver_replied_at = time.monotonic()
         finally:
             self._driver_replied_at = None
             self._notices.clear("driver_silent", "nvml")
             self.first_round.set()
 
+    def _try_watching(self, selection: DeviceSelection) -> bool:
+        """Returns `False` if it is worth trying again."""
+        try:
+            with closing(self._open_driver()) as driver:
+                self._watch(driver, selection)
+        except DriverError as error:
+            if not error.no_driver:  # having no driver is normal for a CPU node
+                self._notices.warn("nvml", f"GPUs cannot be monitored: {error}", "nvml")
+            return error.no_driver
+        except Exception as error:
+            self._bus.errors.note("gpu_monitor", error)
+            self._forget_readings(self._driver_replied_at)
+            return False
+        return True
+
     def _watch(self, driver: Driver, selection: DeviceSelection) -> None:
         self._use(driver.choose_devices(selection))
+        self._notices.clear("nvml", "nvml")
         identities = [device.identity for device in self.devices]
         if identities and not driver.watch_faults(identities):
             message = "Xid events are not available, so faults are found by polling alone"
             self._notices.fallback("xid_events", message, "nvml")
         while self.devices and not self._stopped.is_set():
+            pause = self._interval
             for device in self.devices:
-                was_broken = device.health.status in ("lost", "needs_reset")
+                was_away = _is_away(device) and self.first_round.is_set()
                 self._take_reading(device, driver.read(device.identity))
-                if was_broken and device.health.status not in ("lost", "needs_reset"):
+                if was_away and not _is_away(device):
                     driver.watch_faults(identities)  # a reset forgets the registration
+                if device.reading.empty and device.health.status == "ok":
+                    pause = min(pause, _RECHECK_S)
             self.first_round.set()
-            self._wait_for_faults(driver, time.monotonic() + self._interval)
+            self._wait_for_faults(driver, time.monotonic() + pause)
 
     def _use(self, chosen: ChosenDevices) -> None:
         if chosen.bad_entry is not None:
@@ -152,16 +175,16 @@ class GpuMonitor:
     def _take_reading(self, device: Device, reading: Reading) -> None:
         with self._lock:
             now, self._driver_replied_at = self._bus.clock.monotonic(), time.monotonic()
-            device.reading = reading
-            if not (reading.empty or reading.lost):
-                device.history.append((self._bus.unix_time(now), reading))
+            device.take(reading, self._bus.unix_time(now))
             self._publish(device.health.on_reading(reading, now))
         self._notices.clear("driver_silent", "nvml")
+        if reading.memory_source == "host":
+            message = "a GPU shares the host's memory, so its memory figures are the host's"
+            self._notices.fallback("unified_memory", message, "nvml")
         key = f"readings:{device.identity.id}"
         if not reading.empty:
             self._notices.clear(key, "nvml")
         elif device.history:
-            # A container can lose access to a card that is fine, so this is not a fault.
             self._notices.warn(key, f"{device.identity.id} no longer gives readings", "nvml")
 
     def _wait_for_faults(self, driver: Driver, until: float) -> None:
@@ -182,3 +205,7 @@ class GpuMonitor:
     def _publish(self, events: list[Payload]) -> None:
         for event in () if self._stopped.is_set() else events:
             self._bus.publish(event, "nvml")
+
+
+def _is_away(device: Device) -> bool:
+    return device.reading.empty or device.health.status in ("lost", "needs_reset")

@@ -17,6 +17,7 @@ class Rule(NamedTuple):
 RULES: dict[Condition, Rule] = {
     "stopped": Rule("stopped", refuses_work=True),
     "engine_dead": Rule("unavailable", live=False, refuses_work=True),
+    "device_context_lost": Rule("unavailable", live=False, refuses_work=True),
     "device_lost": Rule("unavailable", refuses_work=True),
     "device_needs_reset": Rule("unavailable", refuses_work=True),
     "engine_stalled": Rule("unavailable"),

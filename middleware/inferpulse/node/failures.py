@@ -8,6 +8,7 @@ from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Source
 from inferpulse.events.kinds.diagnostic import FatalNativeFailure
 from inferpulse.events.kinds.resource import BackendInitializationFailed, OutOfMemoryCondition
+from inferpulse.node.context_watch import ContextWatch
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 from inferpulse.requests.transitions import ending
@@ -18,11 +19,14 @@ _REPORTED = "_inferpulse_reported"
 
 
 class FailureReporter:
-    def __init__(self, bus: Bus, lock: RLock, store: RequestStore, hardware: Hardware) -> None:
+    def __init__(
+        self, bus: Bus, lock: RLock, store: RequestStore, hardware: Hardware, context: ContextWatch
+    ) -> None:
         self._bus = bus
         self._lock = lock
         self._store = store
         self._hardware = hardware
+        self._context = context
         self._engine_dead = False
 
     def app_raised(self, record: Record, error: BaseException) -> None:
@@ -31,6 +35,9 @@ class FailureReporter:
         if diagnosis.cause == "out_of_memory":
             self._store.apply(record, ending.ran_out_of_memory, diagnosis.error_type)
             self._report_once(error, diagnosis, "wire")
+        elif diagnosis.context_lost:
+            self._store.apply(record, ending.app_raised, diagnosis.error_type)
+            self._context.fatal_error(record, error, diagnosis.error_type)
         elif not hasattr(error, "status_code"):  # an HTTPException is how an app answers
             self._store.apply(record, ending.app_raised, diagnosis.error_type)
 
@@ -82,6 +89,9 @@ class FailureReporter:
             pool=diagnosis.pool,
             used_bytes=reading.used_bytes,
             total_bytes=reading.total_bytes,
+            own_bytes=reading.own_bytes,
+            neighbour_bytes=reading.neighbour_bytes,
+            neighbour_pid=reading.neighbour_pid,
             requested_bytes=diagnosis.requested_bytes,
             error_type=diagnosis.error_type,
             requests=[record.id for record in self._store.in_flight()[:MAX_NAMED_REQUESTS]],

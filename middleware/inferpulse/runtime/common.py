@@ -17,6 +17,7 @@ from inferpulse.events.state import State
 from inferpulse.export.metrics.request import RequestMetrics
 from inferpulse.export.registry import Exporters
 from inferpulse.node.availability import Availability
+from inferpulse.node.context_watch import ContextWatch
 from inferpulse.node.engine import EngineState
 from inferpulse.node.failures import FailureReporter
 from inferpulse.node.fault_conditions import FaultConditions
@@ -53,9 +54,10 @@ class CommonParts:
         self.hardware = hardware = Hardware(
             bus, lock, notices, config.gpu_interval, config.devices, config.xid_actions
         )
-        self.failures = FailureReporter(bus, lock, requests, hardware)
 
         self.availability = Availability(bus, lock, config.unready_on, config.restart_on)
+        context_watch = ContextWatch(bus, lock, self.availability)
+        self.failures = FailureReporter(bus, lock, requests, hardware, context_watch)
         self.step_windows = StepWindows(config.export.steps_per_report)
         self.engine = EngineState(
             bus,

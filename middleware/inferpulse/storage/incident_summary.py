@@ -1,5 +1,7 @@
 """What an incident is called, and one sentence on it."""
 
+from typing import Any
+
 from inferpulse.events.event import Event
 
 # By trigger, most telling first: an OOM explains the death that follows it.
@@ -7,6 +9,7 @@ CAUSES = {
     "out_of_memory_condition": "out_of_memory",
     "device_lost": "device_lost",
     "device_unavailable": "device_needs_reset",
+    "compute_failure": "device_context_lost",
     "fatal_native_failure": "engine_dead",
     "backend_initialization_failed": "startup_failed",
     "node_unavailable": "engine_stalled",
@@ -50,7 +53,11 @@ def _describe(event: Event) -> str:
         if data["used_bytes"] is not None and data["total_bytes"]:
             used, total = format_bytes(data["used_bytes"]), format_bytes(data["total_bytes"])
             sentence += f" with {used} of {total} in use"
-        return sentence
+        return sentence + _holders(data)
+    if cause == "device_context_lost":
+        sentence = f"The GPU context was lost{error if data['error_type'] else ''}"
+        first = data["first_failed_request"]
+        return f"{sentence}, and request {first} was the first to fail" if first else sentence
     return {
         "device_lost": f"{data.get('device')} fell off the bus{xid}",
         "device_needs_reset": f"{data.get('device')} needs a reset{xid}",
@@ -59,3 +66,13 @@ def _describe(event: Event) -> str:
         "engine_stalled": "The engine had work and stopped taking steps",
         "streams_stalled": "Every open stream stopped advancing",
     }[cause]
+
+
+def _holders(data: dict[str, Any]) -> str:
+    if data["own_bytes"] is None or data["neighbour_bytes"] is None:
+        return ""
+    own = f"this node held {format_bytes(data['own_bytes'])}"
+    if not data["neighbour_bytes"]:
+        return f" ({own} and no neighbour held any)"
+    pid = f", most of all pid {data['neighbour_pid']}" if data["neighbour_pid"] else ""
+    return f" ({own} and neighbours {format_bytes(data['neighbour_bytes'])}{pid})"

@@ -46,7 +46,9 @@ class _Incident:
     context: dict[str, Any]
     triggers: list[Event] = field(default_factory=list)
     records: dict[str, Record] = field(default_factory=dict)
+    # Of the whole node, where `records` are this worker's.
     in_flight: int = 0
+    first_failed_request: str | None = None
     written: object = None
 
     @property
@@ -77,7 +79,8 @@ class Incidents:
         self._recent: list[_Incident] = []
         self._stalls: set[Condition] = set()
         self._writer: threading.Thread | None = None
-        bus.consume(CAUSES.keys() - _STALLS.keys(), self._on_fault)
+        bus.consume(CAUSES.keys() - {*_STALLS, "compute_failure"}, self._on_fault)
+        bus.consume(["compute_failure"], self._on_compute_failure)
         bus.consume([*_STALLS, "node_accepting_requests"], self._on_status)
 
     def load_previous(self) -> None:
@@ -145,6 +148,10 @@ class Incidents:
         if stall is not None and stall in self._stalls - before and self._holds_here(stall):
             self._on_fault(event)
 
+    def _on_compute_failure(self, event: Event) -> None:
+        if event.data["trigger"] == "context_lost":
+            self._on_fault(event)
+
     def _on_fault(self, event: Event) -> None:
         now = self._bus.clock.monotonic()
         if not self._recent or now - self._recent[-1].opened_at >= MERGE_WINDOW_S:
@@ -157,10 +164,23 @@ class Incidents:
             return
         incident.triggers.append(event)
         in_flight = self._store.in_flight()
-        incident.in_flight = max(incident.in_flight, len(in_flight))
+        incident.in_flight = max(incident.in_flight, len(in_flight), self._node_count(incident))
+        if first := event.data.get("first_failed_request"):
+            incident.first_failed_request = first
+            # It has ended by now, and comes first so that the limit cannot leave it out.
+            if (ended := self._store.find(first)) is not None:
+                kept = list({ended.id: ended, **incident.records}.items())[:MAX_REQUESTS]
+                incident.records = dict(kept)
         fresh = ((record.id, record) for record in in_flight if record.id not in incident.records)
         incident.records.update(list(itertools.islice(fresh, MAX_REQUESTS - len(incident.records))))
         self.update()
+
+    def _node_count(self, incident: _Incident) -> int:
+        """The requests in flight in all workers, at the newest trigger."""
+        state = incident.context["state"]
+        if len(incident.triggers) > 1 and len(state["workers"]) > 1:
+            state = self._describe_node()["state"]
+        return int(state["in_flight"])
 
     def _write_all(self) -> None:
         while True:
@@ -193,6 +213,7 @@ class Incidents:
             "pid": os.getpid(),
             "triggers": triggers,
             "in_flight": incident.in_flight,
+            "first_failed_request": incident.first_failed_request,
             "requests": [self._store.timeline(record) for record in records],
             **incident.context,
         }

@@ -1,7 +1,7 @@
-"""NVIDIA's driver, through NVML."""
+"""NVIDIA's driver, through NVML: finding the devices, and hearing of their faults."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,32 +15,20 @@ from inferpulse.devices.driver import (
     DriverFault,
     FaultAction,
 )
+from inferpulse.devices.holders import MemoryHolders
+from inferpulse.devices.nvidia.calls import LOST, NO_PERMISSION, RESET_REQUIRED, TIMEOUT, Calls
+from inferpulse.devices.nvidia.context import CONTEXT_FILE
 from inferpulse.devices.nvidia.selection import choose_devices
+from inferpulse.devices.nvidia.sensors import Sensors
 from inferpulse.devices.nvidia.xids import action_for
+from inferpulse.devices.processes import Processes
 from inferpulse.devices.reading import Identity, Reading
 
-# Codes, since `str(error)` calls into the driver.
+MAX_CARDS = 64
+MAX_INSTANCES = 64
 _NO_DRIVER = (9, 12)
-_TIMEOUT, _LOST, _RESET_REQUIRED = 10, 15, 16
-_RECOVERY_ACTION_FIELD = 230
 _XID_EVENT = 0x8
 _WHOLE_CARD = 0xFFFFFFFF
-# GPU reset, node reboot, drain and reset, bus reset, system reboot.
-_RESET_ACTIONS = (1, 2, 4, 6, 7)
-# Clock event reasons, by bit.
-_CLOCK_REASONS = {
-    0x1: "idle",
-    0x2: "application_clocks",
-    0x4: "software_power_cap",
-    0x8: "hardware_slowdown",
-    0x10: "sync_boost",
-    0x20: "software_thermal",
-    0x40: "hardware_thermal",
-    0x80: "power_brake",
-    0x100: "display",
-    0x200: "board_limit",
-    0x400: "reliability",
-}
 
 
 class _Handles(NamedTuple):
@@ -54,54 +42,50 @@ class Nvml(Driver):
 
     def __init__(self, xid_actions: Mapping[int, FaultAction]) -> None:
         self._xid_actions = xid_actions
+        self._calls = Calls()
+        self._holders = MemoryHolders(Processes(), CONTEXT_FILE)
         self._handles: dict[str, _Handles] = {}
+        self._sensors: dict[str, Sensors] = {}
         self._watched: list[Identity] = []
         self._events: Any = None
-        self._errors: set[int] = set()
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
             raise _driver_error(error) from None
 
     def close(self) -> None:
+        for sensors in self._sensors.values():
+            sensors.close()
         if self._events is not None:
-            self._try(pynvml.nvmlEventSetFree, self._events)
-        self._try(pynvml.nvmlShutdown)
+            self._calls.get("nvmlEventSetFree", self._events)
+        self._calls.get("nvmlShutdown")
 
     def driver_version(self) -> str | None:
-        version: str | None = self._try(pynvml.nvmlSystemGetDriverVersion)
-        return version
+        return self._calls.text("nvmlSystemGetDriverVersion")
 
     def choose_devices(self, selection: DeviceSelection) -> ChosenDevices:
-        return choose_devices(selection, self.find_devices())
-
-    def find_devices(self) -> list[Identity]:
-        """Every card, and every MIG instance on one."""
-        found = []
-        for index in range(self._try(pynvml.nvmlDeviceGetCount) or 0):
-            self._errors.clear()
-            card = self._try(pynvml.nvmlDeviceGetHandleByIndex, index)
-            uuid = card and self._try(pynvml.nvmlDeviceGetUUID, card)
-            if uuid:
-                self._handles[uuid] = _Handles(card, card)
-                found.append(Identity(uuid, index, self._try(pynvml.nvmlDeviceGetName, card)))
-                found += self._find_instances(card, uuid, index)
-            elif self._errors & {_LOST, _RESET_REQUIRED}:
-                found.append(Identity(f"index:{index}", index))
-        return found
+        # The list is made once, so a single odd answer must not decide it.
+        found = max(self._find_devices(), self._find_devices(), key=_count_with_uuid)
+        chosen = choose_devices(selection, found)
+        if chosen.bad_entry and not chosen.devices and _count_with_uuid(found) < len(found):
+            raise DriverError("a card does not give its UUID")
+        return chosen
 
     def read(self, device: Identity) -> Reading:
-        self._errors.clear()
-        if device.id not in self._handles and (card := self._find_card(device.index)):
+        if device.id not in self._handles:
+            calls = self._calls
+            calls.begin()
+            if not (card := calls.get("nvmlDeviceGetHandleByIndex", device.index)):
+                lost = LOST in calls.errors
+                return Reading(lost=lost, reset_required=RESET_REQUIRED in calls.errors)
             self._handles[device.id] = _Handles(card, card)
-        values = self._read_values(device) if device.id in self._handles else {}
-        if _LOST in self._errors:
-            return Reading(lost=True)
-        return Reading(**values, reset_required=_RESET_REQUIRED in self._errors)
+        if device.id not in self._sensors:
+            self._sensors[device.id] = Sensors(device, *self._handles[device.id], self._holders)
+        return self._sensors[device.id].read()
 
     def watch_faults(self, devices: list[Identity]) -> bool:
         self._watched = [device for device in devices if device.id in self._handles]
-        self._events = self._events or self._try(pynvml.nvmlEventSetCreate)
+        self._events = self._events or self._calls.get("nvmlEventSetCreate")
         registered = [self._register(self._handles[device.id].card) for device in self._watched]
         return all(registered)
 
@@ -111,7 +95,7 @@ class Nvml(Driver):
         try:
             event = pynvml.nvmlEventSetWait_v2(self._events, int(timeout * 1000))
         except pynvml.NVMLError as error:
-            if error.value == _TIMEOUT:
+            if error.value == TIMEOUT:
                 return None
             raise _driver_error(error) from None
         # By address: handles do not compare equal, and a lost card will not give its UUID.
@@ -128,95 +112,56 @@ class Nvml(Driver):
         xid = int(event.eventData)
         return DriverFault(affected, xid, action_for(xid, self._xid_actions))
 
-    def _find_card(self, index: int) -> Any:
-        return self._try(pynvml.nvmlDeviceGetHandleByIndex, index)
+    def _find_devices(self) -> list[Identity]:
+        """Every card, and every MIG instance on one."""
+        calls = self._calls
+        found: list[Identity] = []
+        if (count := calls.within("count", calls.get("nvmlDeviceGetCount"), 0, MAX_CARDS)) is None:
+            raise DriverError("NVML does not say how many there are")
+        for index in range(count):
+            calls.begin()
+            card = calls.get("nvmlDeviceGetHandleByIndex", index)
+            if not card and NO_PERMISSION in calls.errors:  # another container's
+                continue
+            uuid = calls.text("nvmlDeviceGetUUID", card) if card else None
+            if uuid is None or any(uuid == other.id for other in found):
+                uuid = f"index:{index}"
+            name = calls.text("nvmlDeviceGetName", card) if card else None
+            found.append(Identity(uuid, index, name))
+            if card:
+                self._handles[uuid] = _Handles(card, card)
+                found += self._find_instances(card, uuid, index)
+        return found
 
     def _find_instances(self, card: Any, uuid: str, index: int) -> list[Identity]:
-        mode = self._try(pynvml.nvmlDeviceGetMigMode, card)
-        slots = self._try(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) if mode and mode[0] else 0
-        instances = []
-        for slot in range(slots or 0):
-            handle = self._try(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)
-            if handle and (own_uuid := self._try(pynvml.nvmlDeviceGetUUID, handle)):
+        calls, instances = self._calls, []
+        mode = calls.get("nvmlDeviceGetMigMode", card)
+        slots = calls.get("nvmlDeviceGetMaxMigDeviceCount", card) if mode and mode[0] else 0
+        for slot in range(min(slots or 0, MAX_INSTANCES)):
+            if handle := calls.get("nvmlDeviceGetMigDeviceHandleByIndex", card, slot):
+                own_uuid = calls.text("nvmlDeviceGetUUID", handle) or f"index:{index}:{slot}"
                 self._handles[own_uuid] = _Handles(handle, card)
                 ids = (
-                    self._try(pynvml.nvmlDeviceGetGpuInstanceId, handle),
-                    self._try(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+                    calls.get("nvmlDeviceGetGpuInstanceId", handle),
+                    calls.get("nvmlDeviceGetComputeInstanceId", handle),
                 )
-                name = self._try(pynvml.nvmlDeviceGetName, handle)
-                instances.append(Identity(own_uuid, index, name, uuid, ids))
+                name = calls.text("nvmlDeviceGetName", handle)
+                instances.append(
+                    Identity(own_uuid, index, name, uuid, None if None in ids else ids)
+                )
         return instances
 
     def _register(self, card: Any) -> bool:
-        supported = self._try(pynvml.nvmlDeviceGetSupportedEventTypes, card) or 0
+        supported = self._calls.get("nvmlDeviceGetSupportedEventTypes", card) or 0
         if self._events is not None and supported & _XID_EVENT:
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlDeviceRegisterEvents(card, _XID_EVENT, self._events)
                 return True
         return False
 
-    def _read_values(self, device: Identity) -> dict[str, Any]:
-        (own, card), get = self._handles[device.id], self._try
-        memory = get(pynvml.nvmlDeviceGetMemoryInfo, own, pynvml.nvmlMemory_v2)
-        memory = memory or get(pynvml.nvmlDeviceGetMemoryInfo, own)
-        if _LOST in self._errors:
-            return {}
-        # A MIG instance shares its card's power with other instances, so the card's is not its own.
-        whole = device.parent is None
-        utilization = get(pynvml.nvmlDeviceGetUtilizationRates, own)
-        temperature = get(pynvml.nvmlDeviceGetTemperatureV, card, pynvml.NVML_TEMPERATURE_GPU)
-        if temperature is None:
-            temperature = get(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU)
-        bits = get(pynvml.nvmlDeviceGetCurrentClocksEventReasons, card)
-        if bits is None:
-            bits = get(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
-        remaps = get(pynvml.nvmlDeviceGetRemappedRows, card)
-        recovery_action = self._read_recovery_action(card)
-        ecc = pynvml.nvmlDeviceGetTotalEccErrors
-        return {
-            "memory_used_bytes": memory and memory.used,
-            "memory_free_bytes": memory and memory.free,
-            "memory_total_bytes": memory and memory.total,
-            "utilization_ratio": utilization and utilization.gpu / 100,
-            "power_watts": self._milli(pynvml.nvmlDeviceGetPowerUsage, card) if whole else None,
-            "power_limit_watts": self._milli(pynvml.nvmlDeviceGetEnforcedPowerLimit, card),
-            "energy_joules": (
-                self._milli(pynvml.nvmlDeviceGetTotalEnergyConsumption, card) if whole else None
-            ),
-            "temperature_celsius": temperature,
-            "clock_reasons": (
-                None
-                if bits is None
-                else [name for bit, name in _CLOCK_REASONS.items() if bits & bit]
-            ),
-            "ecc_corrected": get(
-                ecc, card, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
-            ),
-            "ecc_uncorrected": get(
-                ecc, card, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-            ),
-            "rows_remapped": remaps and remaps[0] + remaps[1],
-            "remap_pending": remaps and bool(remaps[2]),
-            "remap_failed": remaps and bool(remaps[3]),
-            "recovery_action": recovery_action,
-            "recovery_is_reset": recovery_action in _RESET_ACTIONS,
-        }
 
-    def _read_recovery_action(self, card: Any) -> int | None:
-        fields = self._try(pynvml.nvmlDeviceGetFieldValues, card, [_RECOVERY_ACTION_FIELD])
-        # A field that failed raises nothing and reads as 0, which would look healthy.
-        return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else None
-
-    def _milli(self, call: Callable[..., int], card: Any) -> float | None:
-        value = self._try(call, card)
-        return None if value is None else value / 1000
-
-    def _try(self, call: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return call(*args)
-        except pynvml.NVMLError as error:
-            self._errors.add(error.value)
-            return None
+def _count_with_uuid(devices: list[Identity]) -> int:
+    return sum(not device.id.startswith("index:") for device in devices)
 
 
 def _driver_error(error: Any) -> DriverError:

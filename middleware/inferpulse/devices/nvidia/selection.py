@@ -1,5 +1,6 @@
 """Which devices a list such as `CUDA_VISIBLE_DEVICES` names. NVML itself ignores that variable."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -16,8 +17,12 @@ def visible_devices() -> tuple[str, ...] | None:
 
 
 def choose_devices(selection: DeviceSelection, found: list[Identity]) -> ChosenDevices:
-    chosen, bad_entry = _select(selection, found)
-    certain = selection.certain and not _is_ambiguous(selection, found)
+    named, bad_entry = _select(selection, found)
+    # Nothing runs on a card in MIG mode but in its instances. A container is shown only its own.
+    parts = [[one for one in found if one.parent == device.id] or [device] for device in named]
+    chosen = list(dict.fromkeys(itertools.chain(*parts)))
+    one_each = selection.entries is None or all(len(part) == 1 for part in parts)
+    certain = selection.certain and one_each and not _is_ambiguous(selection, found)
     # -1 is the usual way to hide all devices, or all that follow.
     return ChosenDevices(chosen, certain, None if bad_entry == "-1" else bad_entry)
 

@@ -58,7 +58,8 @@ class DeviceFault(Device):
 
 @kind("state", "nvml")
 class DeviceDegraded(DeviceFault):
-    """Sustained hardware slowdown, rising ECC errors, a pending remap, or a silent driver."""
+    """Sustained hardware slowdown, rising ECC errors, a pending remap, or a driver that is silent
+    or gives no readings."""
 
 
 @kind("state", "nvml")
@@ -93,12 +94,16 @@ class Memory(Device):
     pool: MemoryPool | None = None
     used_bytes: int | None = None
     total_bytes: int | None = None
+    own_bytes: int | None = None
+    neighbour_bytes: int | None = None
+    neighbour_pid: int | None = None
 
 
 @kind("state", "nvml", "host")
 class MemoryPressureCrossed(Memory):
     """A pool is nearly out of memory. On a device this is judged by free bytes, never by a
-    percentage: vLLM fills the card on purpose."""
+    percentage: vLLM fills the card on purpose. `own_bytes` of it are held by this node's processes
+    and `neighbour_bytes` by others, of which `neighbour_pid` holds most."""
 
 
 @kind("state", "nvml", "host", clears=True)
@@ -108,8 +113,9 @@ class MemoryPressureCleared(Memory):
 
 @kind("terminal", "engine", "wire", "host", "training")
 class OutOfMemoryCondition(Memory):
-    """An allocation failed, or the kernel killed a process. `used_bytes` and `total_bytes` are
-    the pool's last reading; `requests` are the ids in flight (the oldest 256)."""
+    """An allocation failed, or the kernel killed a process. The pool's figures are its last
+    reading, as in `memory_pressure_crossed`; `requests` are this process's ids in flight (the
+    oldest 256)."""
 
     requested_bytes: int | None = None
     error_type: str | None = None
@@ -130,13 +136,15 @@ class CpuFallbackActivated(Payload):
     """The model is served on the CPU, because no accelerator was found."""
 
 
-@kind("state", "engine", "nvml")
+@kind("state", "engine", "nvml", "wire")
 class ComputeFailure(Device):
-    """A step raised, logits were NaN, or the driver reported an application Xid."""
+    """A step raised, logits were NaN, the driver reported an application Xid, or the process lost
+    its GPU context for good. Only the last names a `first_failed_request`."""
 
-    trigger: Literal["step_raised", "nan_logits", "xid"] | None = None
+    trigger: Literal["step_raised", "nan_logits", "xid", "context_lost"] | None = None
     error_type: str | None = None
     xid: int | None = None
+    first_failed_request: str | None = None
 
 
 @kind("state", "nvml")

@@ -13,6 +13,32 @@ _TYPED = (*_ID, "hw.type")
 UTILIZATION = Metric(
     "hw.gpu.utilization", "gauge", "1", "Share of time that the GPU was busy.", _ID
 )
+SM_ACTIVITY = Metric(
+    "inferpulse.gpu_sm_activity", "gauge", "1", "Share of the GPU's SMs that were at work.", _ID
+)
+TENSOR_ACTIVITY = Metric(
+    "inferpulse.gpu_tensor_activity", "gauge", "1", "Share of time that tensor cores worked.", _ID
+)
+BANDWIDTH = Metric(
+    "inferpulse.gpu_memory_bandwidth", "gauge", "1", "Share of peak memory bandwidth in use.", _ID
+)
+MEMORY_HELD = Metric(
+    "inferpulse.gpu_memory_held",
+    "gauge",
+    "By",
+    "GPU memory by who holds it: `own` processes or a `neighbour`.",
+    (*_ID, "holder"),
+)
+UNIFIED = Metric(
+    "inferpulse.gpu_unified_memory", "gauge", "", "1 if its memory figures are the host's.", _ID
+)
+INVALID = Metric(
+    "inferpulse.gpu_invalid_readings",
+    "counter",
+    "",
+    "Values from the driver that could not be true, and were left out.",
+    (*_ID, "reading"),
+)
 MEMORY_USED = Metric("hw.gpu.memory.usage", "updown", "By", "GPU memory in use.", _ID)
 MEMORY_LIMIT = Metric("hw.gpu.memory.limit", "updown", "By", "Size of the GPU's memory.", _ID)
 MEMORY_SHARE = Metric("hw.gpu.memory.utilization", "gauge", "1", "Share of GPU memory in use.", _ID)
@@ -20,7 +46,7 @@ POWER = Metric("hw.power", "gauge", "W", "Power draw.", _TYPED)
 ENERGY = Metric("hw.energy", "counter", "J", "Energy used since the driver was loaded.", _TYPED)
 TEMPERATURE = Metric("hw.temperature", "gauge", "Cel", "GPU temperature.", _ID)
 ERRORS = Metric(
-    "hw.errors", "counter", "", "ECC errors since the last reset.", (*_TYPED, "error.type")
+    "hw.errors", "counter", "{error}", "ECC errors since the last reset.", (*_TYPED, "error.type")
 )
 STATUS = Metric(
     "hw.status", "updown", "1", "1 for the device's state, 0 for the others.", (*_TYPED, "hw.state")
@@ -68,6 +94,12 @@ def collect_devices(
 
     series = [
         each(UTILIZATION, lambda d: {(): d.reading.utilization_ratio}),
+        each(SM_ACTIVITY, lambda d: {(): d.reading.sm_activity_ratio}),
+        each(TENSOR_ACTIVITY, lambda d: {(): d.reading.tensor_activity_ratio}),
+        each(BANDWIDTH, lambda d: {(): d.reading.memory_bandwidth_ratio}),
+        each(MEMORY_HELD, _holders),
+        each(UNIFIED, lambda d: {(): 1 if d.reading.memory_source == "host" else None}),
+        each(INVALID, lambda d: {(name,): count for name, count in d.invalid_readings.items()}),
         each(MEMORY_USED, lambda d: {(): d.reading.memory_used_bytes}),
         each(MEMORY_LIMIT, lambda d: {(): d.reading.memory_total_bytes}),
         each(MEMORY_SHARE, lambda d: {(): _memory_share(d.reading)}),
@@ -89,6 +121,11 @@ def collect_devices(
 def _memory_share(reading: Reading) -> float | None:
     used, total = reading.memory_used_bytes, reading.memory_total_bytes
     return used / total if used is not None and total else None
+
+
+def _holders(device: Device) -> dict[Labels, float | None]:
+    reading = device.reading
+    return {("own",): reading.memory_own_bytes, ("neighbour",): reading.memory_neighbour_bytes}
 
 
 def _errors(device: Device) -> dict[Labels, float | None]:
