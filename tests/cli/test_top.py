@@ -14,6 +14,7 @@ from tests.cli.running import (
     run_in_process,
     without_styles,
 )
+from tests.support.fake_nvml import GIB
 from tests.support.waiting import wait_until
 
 
@@ -32,6 +33,18 @@ def test_in_a_pipe_it_prints_once_and_leads_to_the_slow_and_the_failed(fake_driv
     assert "GPU 0     ok, 60.0 GiB of 80.0 GiB, 85% busy, 350 W, 61 C" in result.out
     assert "GPU 1     ok, 60.0 GiB of 80.0 GiB, 85% busy, ? W, 61 C" in result.out
     assert "\x1b" not in result.out
+
+
+def test_it_says_what_binds_a_gpu_and_whose_memory_it_is(fake_driver, serve):
+    first, second = fake_driver.gpus[:2]
+    first.run({os.getpid(): 20 * GIB, 1: 40 * GIB})
+    second.gpm, second.name = 0, b"NVIDIA GB10"
+    server = serve(gpu_interval="20ms")
+    wait_until(lambda: [d["workload"] for d in server.state()["devices"]][:1] == ["compute_bound"])
+    out = run("top", "--url", server.url).out
+    assert "60.0 GiB of 80.0 GiB (40.0 GiB held by neighbours), 85% busy" in out
+    assert "compute bound: SM 79%, tensor 76%, memory bandwidth 14%\nGPU 1" in out
+    assert (out.count("SM "), out.count("(the host's memory)")) == (1, 1)
 
 
 def test_a_request_that_ends_between_two_queries_is_listed_once(serve, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.driving import GatedRequest, finish, hook
-from tests.support.fake_nvml import LOST, UNSUPPORTED
+from tests.support.fake_nvml import GIB, LOST, UNSUPPORTED
 from tests.support.frames import DONE, STOP, TOKEN, usage
 
 pytestmark = pytest.mark.system("chromium")
@@ -82,6 +82,32 @@ def test_each_gpu_has_a_plot_and_shows_its_fault(fake_driver, serve, dashboard):
     expect(board.status).to_have_text("unavailable")
     board.page.get_by_role("button", name="fell off the bus").click()
     expect(board.details).to_contain_text("device_lost")
+
+
+def test_a_gpu_with_gpm_has_a_plot_of_what_binds_it(fake_driver, serve, dashboard):
+    gpu = fake_driver.gpus[0]
+    fake_driver.gpus[1].gpm = 0
+    gpu.run({1: 60 * GIB})
+    board = dashboard(serve(gpu_interval="50ms"))
+    title = "Activity of GPU 0"
+    expect(board.value(title)).to_have_text("compute bound")
+    expect(board.card(title)).to_contain_text("SM 79% · tensor 76% (dashed) · memory bandwidth 14%")
+    expect(board.card(title).locator("path.dotted")).to_have_attribute("d", A_LINE)
+    expect(board.card("GPU 0 ·")).to_contain_text("60.0 GiB held by neighbours")
+    expect(board.card("Activity of GPU 1")).to_have_count(0)
+    gpu.sm = gpu.tensor = gpu.bandwidth = 1
+    expect(board.value(title)).to_have_text("idle")
+    gpu.error = LOST
+    expect(board.value(title)).to_have_text("unknown")
+
+
+def test_a_lost_context_is_explained_and_names_the_first_request(serve, dashboard):
+    node = serve()
+    node.pulse.emit("compute_failure", trigger="context_lost", first_failed_request="7f3a")
+    board = dashboard(node)
+    expect(board.page.get_by_label("Reasons for the status")).to_contain_text("no longer use its")
+    board.page.get_by_role("button", name="GPU context was lost").click()
+    expect(board.details).to_contain_text("First to fail7f3a")
 
 
 def test_the_feed_filters_pauses_and_links_to_requests(serve, dashboard):

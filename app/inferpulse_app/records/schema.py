@@ -138,7 +138,12 @@ class Reading(Struct, kw_only=True):
     time: UnixTime | None = None
     memory_used_bytes: Count | None = None
     memory_total_bytes: Count | None = None
+    memory_source: str | None = None
+    memory_neighbour_bytes: Count | None = None
     utilization_ratio: Number | None = None
+    sm_activity_ratio: Number | None = None
+    tensor_activity_ratio: Number | None = None
+    memory_bandwidth_ratio: Number | None = None
     power_watts: Number | None = None
     temperature_celsius: Number | None = None
 
@@ -149,6 +154,7 @@ class Device(Reading):
     name: str | None = None
     status: str | None = None
     reasons: list[str] = []
+    workload: str | None = None
     xids: dict[str, Count] = {}
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inferpulse.events.codes import OUTCOMES
+from inferpulse.storage.incident_summary import format_bytes
 from inferpulse_app.records.schema import Device, Reading, State
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, labelled, line
@@ -50,6 +51,8 @@ def state_lines(state: State) -> Iterator[Text]:
     yield labelled("Requests", *totals)
     for device in state.devices:
         yield labelled(f"GPU {values.count(device.index)}", device_text(device))
+        if device.sm_activity_ratio is not None:
+            yield labelled("", _activity_text(device))
     if state.host.memory_total_bytes is not None:
         used = values.memory(state.host.memory_used_bytes, state.host.memory_total_bytes)
         yield labelled("Host", f"{used} memory used")
@@ -64,10 +67,23 @@ def device_text(device: Device) -> Text:
 
 
 def reading_text(reading: Reading) -> str:
+    notes = ["the host's memory"] if reading.memory_source == "host" else []
+    if reading.memory_neighbour_bytes:
+        notes.append(f"{format_bytes(reading.memory_neighbour_bytes)} held by neighbours")
+    whose = f" ({', '.join(notes)})" if notes else ""
     return (
-        f"{values.memory(reading.memory_used_bytes, reading.memory_total_bytes)}, "
+        f"{values.memory(reading.memory_used_bytes, reading.memory_total_bytes)}{whose}, "
         f"{values.percent(reading.utilization_ratio)} busy, {values.count(reading.power_watts)} W, "
         f"{values.count(reading.temperature_celsius)} C"
+    )
+
+
+def _activity_text(device: Device) -> str:
+    workload = f"{device.workload.replace('_', ' ')}: " if device.workload else ""
+    return (
+        f"{workload}SM {values.percent(device.sm_activity_ratio)}, "
+        f"tensor {values.percent(device.tensor_activity_ratio)}, "
+        f"memory bandwidth {values.percent(device.memory_bandwidth_ratio)}"
     )
 
 

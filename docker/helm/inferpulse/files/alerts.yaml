@@ -87,13 +87,13 @@ groups:
           description: "Serving is not affected, but telemetry may be lost. Check the collector or the disk."
 
       - alert: InferpulseUnavailable
-        expr: inferpulse_node_condition{job="inferpulse", condition=~"engine_dead|check_failed"} == 1
+        expr: inferpulse_node_condition{job="inferpulse", condition=~"engine_dead|device_context_lost|check_failed"} == 1
         for: 5m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} is up but takes no work ({{ $labels.condition }})."
-          description: "Its engine, its upstream or one of its checks is down. `inferpulse top` says which."
+          description: "Its engine, its GPU context, its upstream or one of its checks is down. `inferpulse top` says which."
 
       # vLLM does not listen until its model is loaded, so a new target gets 30 minutes.
       - alert: InferpulseDown

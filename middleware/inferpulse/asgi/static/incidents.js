@@ -82,6 +82,7 @@ export function incidentView(incident, onOpenTimeline) {
     factList({
       Time: dateAndTime(incident.time),
       Process: `${incident.pid} on ${incident.host}`,
+      ...(incident.first_failed_request && { "First to fail": incident.first_failed_request }),
       "KV use then": percent(incident.state?.cache.usage_ratio),
     }),
     el("h3", "", "What set it off"),

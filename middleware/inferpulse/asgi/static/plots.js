@@ -14,15 +14,15 @@ export class Plots {
   #rate = new Plot((value) => `${count(value)} tok/s`);
   #kv = new Plot(percent, 1);
   #gpus = new Map();
+  // Only for GPUs that have given such a reading.
+  #activities = new Map();
 
   constructor(requests, rate) {
     Object.assign(this, { requests, rate });
   }
 
   addState({ time, cache, devices }) {
-    const gpus = new Map(
-      devices.map((gpu) => [gpu.id, { busy: gpu.utilization_ratio, memory: memoryShare(gpu) }]),
-    );
+    const gpus = new Map(devices.map((gpu) => [gpu.id, gpuPoint(gpu)]));
     this.#states = this.#states.filter((one) => one.time >= time - WINDOW_S && one.time < time);
     this.#states.push({ time, kv: cache.usage_ratio, gpus });
     this.rate.forgetBefore(time - WINDOW_S - 1);
@@ -46,14 +46,21 @@ export class Plots {
     this.#gpus = new Map(
       state.devices.map(({ id }) => [id, this.#gpus.get(id) ?? new Plot(percent, 1)]),
     );
+    const shown = [this.#ttft, this.#rate, this.#kv];
     for (const gpu of state.devices) {
       const plot = this.#gpus.get(gpu.id);
       plot.node.dataset.gpu = gpu.status;
       plot.draw({ ...axis, ...this.#gpuView(gpu) });
+      shown.push(plot);
+      if (gpu.sm_activity_ratio != null && !this.#activities.has(gpu.id))
+        this.#activities.set(gpu.id, new Plot(percent, 1));
+      const activity = this.#activities.get(gpu.id);
+      activity?.draw({ ...axis, ...this.#activityView(gpu) });
+      if (activity) shown.push(activity);
     }
     setChildren(
       byId("plots"),
-      [this.#ttft, this.#rate, this.#kv, ...this.#gpus.values()].map(({ node }) => node),
+      shown.map(({ node }) => node),
     );
   }
 
@@ -89,6 +96,9 @@ export class Plots {
         gpu.memory_used_bytes == null
           ? `memory ${UNKNOWN}`
           : `${gibibytes(gpu.memory_used_bytes)} of ${gibibytes(gpu.memory_total_bytes)} (dashed)`,
+        gpu.memory_source === "host" && "the host's memory",
+        gpu.memory_neighbour_bytes > 0 &&
+          `${gibibytes(gpu.memory_neighbour_bytes)} held by neighbours`,
         unit(gpu.temperature_celsius, "°C"),
         unit(gpu.power_watts, "W"),
         ...slowed.map(words),
@@ -101,6 +111,35 @@ export class Plots {
       ],
     };
   }
+
+  #activityView(gpu) {
+    const read = (field) => this.#points((state) => state.gpus.get(gpu.id)?.[field]);
+    return {
+      title: `Activity of ${gpu.parent ? "MIG on GPU" : "GPU"} ${gpu.index}`,
+      value: gpu.workload == null ? UNKNOWN : words(gpu.workload),
+      note: joined(
+        `SM ${percent(gpu.sm_activity_ratio)}`,
+        `tensor ${percent(gpu.tensor_activity_ratio)} (dashed)`,
+        `memory bandwidth ${percent(gpu.memory_bandwidth_ratio)} (dotted)`,
+      ),
+      blank: "No reading from the driver",
+      series: [
+        { style: "line", label: "SM", points: read("sm") },
+        { style: "dashed", label: "tensor", points: read("tensor") },
+        { style: "dotted other", label: "bandwidth", points: read("bandwidth") },
+      ],
+    };
+  }
+}
+
+function gpuPoint(gpu) {
+  return {
+    busy: gpu.utilization_ratio,
+    memory: memoryShare(gpu),
+    sm: gpu.sm_activity_ratio,
+    tensor: gpu.tensor_activity_ratio,
+    bandwidth: gpu.memory_bandwidth_ratio,
+  };
 }
 
 function memoryShare({ memory_used_bytes: used, memory_total_bytes: total }) {

@@ -13,6 +13,8 @@ const TONES = {
 const REASONS = {
   starting: "A readiness check has not answered yet.",
   engine_dead: "The engine died. New requests are refused until the server is restarted.",
+  device_context_lost:
+    "The process can no longer use its GPU. New requests are refused until it is restarted.",
   device_lost: "A GPU fell off the bus. New requests are refused.",
   device_needs_reset: "A GPU needs a reset. New requests are refused.",
   engine_stalled: "The engine has work and is taking no steps.",
@@ -20,7 +22,7 @@ const REASONS = {
   check_failed: "A readiness check fails:",
   streams_stalled: "No open stream is advancing.",
   failure_streak: "Requests are failing one after another.",
-  device_degraded: "The driver reports a fault on a GPU that still works.",
+  device_degraded: "The driver reports a lesser fault on a GPU, or gives no readings of it.",
   out_of_memory: "Memory ran out, and the process survived.",
   draining: "Readiness fails, so that traffic goes elsewhere:",
   stopped: "Serving has ended.",
