@@ -33,8 +33,10 @@ class MemoryHolders:
         """`listed` is the driver's (pid, bytes). `/proc` is read only after a change."""
         pids = frozenset(pid for pid, _ in listed)
         moved = abs((used or 0) - self._used_when_asked.get(device, 0)) >= _CONTEXT_BYTES
-        # Some drivers list nobody, so until one of ours is found a change in use counts too.
-        if pids != self._listed.get(device) or (moved and not self._ours):
+        # We may have begun to use the device without being listed. A host has too many processes
+        # to go through each time, and there the list is whole unless it is empty.
+        may_be_unlisted = not self._ours and (self._processes.in_container or not pids)
+        if pids != self._listed.get(device) or (moved and may_be_unlisted):
             self._listed[device], self._used_when_asked[device] = pids, used or 0
             self._ours = self._find_ours(frozenset().union(*self._listed.values()))
         sizes = [(size, pid) for pid, size in listed if size is not None]
