@@ -1,13 +1,17 @@
 """How `inferpulse serve` sets vLLM's `--shutdown-timeout` and our `drain_timeout`."""
 
+import asyncio
 import multiprocessing.connection
 import os
+import queue
 from argparse import Namespace
 
 import pytest
 from vllm.v1.engine.utils import CoreEngineProcManager
 
 from inferpulse import Config
+from inferpulse.asgi import shutdown
+from inferpulse.engines import Server
 from inferpulse_app.engines.vllm.shutdown import reconcile_timeouts
 
 
@@ -39,3 +43,18 @@ def test_a_drain_with_no_timeout_gets_one_that_vllm_can_wait_for():
     with reader, writer:
         writer.send(None)
         assert multiprocessing.connection.wait([reader], args.shutdown_timeout) == [reader]
+
+
+def test_the_forced_exit_waits_for_the_servers_own_timeout(monkeypatch):
+    waits, handlers, exits = [], [], queue.SimpleQueue()
+    monkeypatch.setattr(shutdown, "time", Namespace(monotonic=lambda: 0, sleep=waits.append))
+    monkeypatch.setattr(shutdown, "force_exit", exits.put)
+
+    async def start():
+        server = Server(None, handlers.append, lambda: None, shutdown_timeout=600)
+        shutdown.Shutdown(Config(drain_timeout=1), None, server, None, None)
+
+    asyncio.run(start())
+    handlers[0]()
+    assert "602 s" in exits.get(timeout=30)
+    assert waits == [602]

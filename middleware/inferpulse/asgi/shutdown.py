@@ -35,7 +35,8 @@ class Shutdown:
     ) -> None:
         """`finish` flushes and closes our own streams, within the seconds that it is given."""
         self._config = config
-        self._budget = min(config.exit_budget, MAX_DURATION_S)
+        wanted = max(config.exit_budget, server.shutdown_timeout + SERVER_EXIT_S)
+        self._budget = min(wanted, MAX_DURATION_S)
         self._drain = drain
         self._server = server
         self._worker = worker
