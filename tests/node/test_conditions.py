@@ -10,9 +10,11 @@ from inferpulse.node.conditions import RULES, assess
     ("condition", "status", "live", "refuses"),
     [
         ("engine_dead", "unavailable", False, True),
+        ("device_context_lost", "unavailable", False, True),
         ("device_lost", "unavailable", True, True),
         ("device_needs_reset", "unavailable", True, True),
         ("engine_stalled", "unavailable", True, False),
+        ("engine_faulted", "unavailable", True, False),
         ("engine_asleep", "unavailable", True, False),
         ("check_failed", "unavailable", True, False),
         ("streams_stalled", "degraded", True, False),
