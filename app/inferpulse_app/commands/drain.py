@@ -52,9 +52,9 @@ def drain(
             in_flight_by_node.pop(node, None)
 
     def describe(answer: Report) -> tuple[list[Part], bool]:
-        report, remaining = answer.value, answer.raw.get("remaining")
+        report, remaining = answer.value, answer.value.remaining
         work = f"{pluralize(report.in_flight, 'request')} in flight"
-        work += f", and {', '.join(map(str, remaining))}" if remaining else ""
+        work += f", and {', '.join(remaining)}" if remaining else ""
         ended = f"{pluralize(report.finished, 'request')} finished, {report.cut:,} cut off"
         if "draining" not in report.reasons:
             return [f"Not drained: the node was resumed, with {work}."], False

@@ -199,6 +199,7 @@ class DrainReport(Struct):
     in_flight: Count
     finished: Count
     cut: Count
+    remaining: list[str] = []
 
 
 class Incident(Struct):
