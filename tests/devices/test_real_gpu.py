@@ -39,7 +39,9 @@ sys.stdin.read()
 
 def using(library, *values):
     missing = importlib.util.find_spec(library) is None
-    return pytest.param(*values, marks=pytest.mark.skipif(missing, reason=f"needs {library}"))
+    return pytest.param(
+        *values, marks=pytest.mark.skipif(missing, reason=f"needs a GPU, and {library}")
+    )
 
 
 @pytest.fixture

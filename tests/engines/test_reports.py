@@ -18,6 +18,13 @@ def test_a_fault_is_unready_at_once_and_gains_its_cause_later(serve):
     assert "secret" not in repr(list(node.events))
 
 
+def test_the_node_is_unready_before_a_faults_cause_is_published(serve):
+    node = serve()
+    node.pulse.engine.faulted(ConnectionError())
+    cause = node.events.wait_for("recoverable_native_failure")
+    assert node.events.wait_for("node_unavailable").seq < cause.seq
+
+
 def test_an_oom_that_the_engine_survives_only_degrades_the_node(serve):
     node = serve()
     node.pulse.engine.ran_out_of_memory(OOM)

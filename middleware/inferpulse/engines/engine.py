@@ -166,6 +166,8 @@ class Engine:
         Call it again with the error, if that is learnt later."""
         parts = self._parts()
         with parts.bus.errors.guard("engine_hook"):
+            # First, so that whoever reads of the cause finds the node unready.
+            parts.state.set_faulted(True)
             if error is not None:
                 found = _diagnosis(error)
                 error_type = clean_text(found.error_type)
@@ -174,7 +176,6 @@ class Engine:
                 parts.bus.publish(RecoverableNativeFailure(found.cause, error_type), "engine")
                 message = f"the engine faulted with {error_type or 'an error'}, and awaits recovery"
                 parts.notices.warn("engine_faulted", message, "engine")
-            parts.state.set_faulted(True)
 
     def recovered(self) -> None:
         parts = self._parts()

@@ -34,9 +34,9 @@ class ScalingWatch:
     def poll(self) -> None:
         """In both states vLLM answers every request with 503, and takes no steps on purpose."""
         paused = is_retired(self._llm) or bool(self._is_scaling and self._is_scaling())
-        if paused and not self._paused:
+        if paused:  # each time, since a core's late report that it resumed would wake the node
             self._engine.asleep()
-        elif self._paused and not paused:
+        elif self._paused:
             self._engine.awake()
         self._paused = paused
 
