@@ -124,6 +124,7 @@ class Exchange:
             finally:
                 if self._ticket is not None:
                     services.node.gate.leave(self._ticket, served=record.outcome == "completed")
+                    self._ticket = None  # it refers back to us, and a cycle waits for the collector
                 services.node.remove_request(self)
 
     # What the node asks, from any thread.
