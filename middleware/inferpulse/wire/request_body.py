@@ -13,9 +13,10 @@ MAX_REQUEST_BYTES = 1024 * 1024
 # Of the top-level fields alone, with their values cut short. Those past it are not read.
 MAX_FIELDS_BYTES = 32 * 1024
 
-_STRING = rb'"(?:[^"\\]|\\.)*+"'
+# As in the skimmer, no group is repeated with `*+`.
+_STRING = rb'"(?:[^"\\]++|\\.)*"'
 _VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
-_WHOLE_FIELDS = re.compile(rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%b))*+" % (_STRING, _VALUE))
+_WHOLE_FIELDS = re.compile(rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%b))*" % (_STRING, _VALUE))
 
 
 class _Wanted(msgspec.Struct, gc=False):

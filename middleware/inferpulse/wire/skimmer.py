@@ -15,10 +15,11 @@ _TOP_STRING_BYTES = 1600
 _DEEP_STRING_BYTES = 64
 
 _BLANK = re.compile(rb"\s*+")
-_NO_BRACKETS = re.compile(rb'(?:[^"\[\]{}]++|"[^"]{0,%d}+")*+' % _DEEP_STRING_BYTES)
+# No group is repeated with `*+`: before Python 3.11.5, that can end a match in the wrong place.
+_NO_BRACKETS = re.compile(rb'(?:[^"\[\]{}]++|"[^"]{0,%d}+")*' % _DEEP_STRING_BYTES)
 _WHOLE_CHARACTERS = re.compile(
     rb"(?:[^\\\x80-\xff]++|[\xc0-\xff][\x80-\xbf]++(?=.)|\\[^u]"
-    rb"|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+",
+    rb"|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*",
     re.DOTALL,
 )
 _KEY = re.compile(rb'"(\w+)"\s*:\s*\Z')
