@@ -171,7 +171,9 @@ def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm
     }
     (tmp_path / "tmp").mkdir()
     worker = Controls(tmp_path / "tmp/worker")
-    (worker.folder / "steps").chmod(0o666)
+    for name in ("steps", "empty_steps"):  # the container's user appends to them
+        (worker.folder / name).touch()
+        (worker.folder / name).chmod(0o666)
     with Container(
         vllm_image,
         tmp_path,
