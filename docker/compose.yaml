@@ -9,8 +9,12 @@ x-environment: &environment
   OTEL_METRICS_EXPORTER: none
   INFERPULSE_DRAIN_NOTICE: "5"
   INFERPULSE_DRAIN_TIMEOUT: "25"
-  # These two pass through, if they are set.
+  # Made at the first start. With it, Prometheus also gets the series by tenant, and exemplars.
+  METRICS_TOKEN_FILE: /var/lib/inferpulse-scrape/token
+  # These pass through, if they are set.
   INFERPULSE_ADMIN_TOKEN:
+  INFERPULSE_TENANT_FROM:
+  INFERPULSE_TENANTS:
   HF_TOKEN:
   VLLM_NO_USAGE_STATS: "1"
   HF_HUB_DISABLE_TELEMETRY: "1"
@@ -28,6 +32,7 @@ x-server: &server
       aliases: [inferpulse]
   volumes:
     - state:/var/lib/inferpulse
+    - scrape-token:/var/lib/inferpulse-scrape
     - cache:/home/vllm
   shm_size: 8gb
   # The notice, the timeout, 5 s to flush, and 10 s to spare.
@@ -75,10 +80,15 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.13.1
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --enable-feature=exemplar-storage
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
     volumes:
       - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ./helm/inferpulse/files/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - scrape-token:/etc/prometheus/scrape:ro,nocopy
       - prometheus:/prometheus
     restart: unless-stopped
 
@@ -103,5 +113,6 @@ services:
 
 volumes:
   state:
+  scrape-token:
   cache:
   prometheus:

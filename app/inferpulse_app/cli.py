@@ -11,6 +11,8 @@ from inferpulse_app.commands.resume import resume
 from inferpulse_app.commands.serve import serve
 from inferpulse_app.commands.tail import tail
 from inferpulse_app.commands.top import top
+from inferpulse_app.commands.trace import trace
+from inferpulse_app.commands.usage import usage
 
 _EXIT_CODES = (
     "Exit codes: 0 all is well, 1 something is not, 2 bad usage, 3 no node there, 4 no valid "
@@ -19,7 +21,7 @@ _EXIT_CODES = (
 
 
 @click.group(
-    commands=[serve, proxy, top, tail, explain, drain, resume, report, doctor],
+    commands=[serve, proxy, top, tail, explain, usage, trace, drain, resume, report, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=_EXIT_CODES,
 )

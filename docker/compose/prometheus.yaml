@@ -6,5 +6,7 @@ rule_files: [alerts.yaml]
 
 scrape_configs:
   - job_name: inferpulse
+    authorization:
+      credentials_file: scrape/token
     static_configs:
       - targets: ["inferpulse:8000"]

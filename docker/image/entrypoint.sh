@@ -32,6 +32,14 @@ if [ -d "${INFERPULSE_STATE_DIR:-}" ] && [ ! -w "$INFERPULSE_STATE_DIR" ]; then
         "so no incident or generated token can be kept there." >&2
 fi
 
+# A token for a scraper that mounts the same volume, and runs as another user.
+if [ -n "${METRICS_TOKEN_FILE:-}" ]; then
+    [ -s "$METRICS_TOKEN_FILE" ] ||
+        (umask 022 && python3 -c 'import secrets; print(secrets.token_urlsafe(32))' >"$METRICS_TOKEN_FILE")
+    INFERPULSE_METRICS_TOKEN=$(cat "$METRICS_TOKEN_FILE")
+    export INFERPULSE_METRICS_TOKEN
+fi
+
 # As process 1, Python would ignore SIGTERM until it has a handler, and would leave zombies.
 # Only the server gets the signal: vLLM's engine must work on through the drain.
 exec dumb-init --single-child -- inferpulse "$@"

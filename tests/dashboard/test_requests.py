@@ -157,3 +157,22 @@ def test_the_keyboard_alone_reaches_a_timeline(serve, dashboard):
     expect(board.details).to_contain_text(older)
     keyboard.press("Escape")
     expect(board.details).to_contain_text("Pick a request")
+
+
+def test_the_list_is_filtered_by_tenant_and_a_requests_delays_are_shown(serve, dashboard, clock):
+    node = serve(clock=clock, tenant_from="header:x-team", max_concurrent=1, max_queue=1)
+    board = dashboard(node)
+    menu = board.page.get_by_label("Tenant")
+    expect(menu).to_be_hidden()
+    node.send_raw("first", request_headers={"x-team": "chat"}, before=[{"gate": "go"}])
+    node.reached("first", "request_admitted")
+    node.send_raw("second", request_headers={"x-team": "<b>batch</b>"})
+    node.reached("second", "request_queued")
+    clock.advance(2)
+    node.open_gate("go")
+    node.ended("second")
+    menu.select_option(label="<b>batch</b>")
+    expect(board.row("first")).to_be_hidden()
+    board.row("second").click()
+    expect(board.details.locator(".delays")).to_have_text("2.00 s · admission")
+    expect(board.details).to_contain_text("Raise max_concurrent")

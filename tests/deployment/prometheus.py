@@ -10,6 +10,7 @@ from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 
 SCRAPE = "250ms"
+METRICS_TOKEN = "test-metrics-token"
 
 
 class Prometheus(ProcessServer):
@@ -22,11 +23,14 @@ class Prometheus(ProcessServer):
         (job,) = config["scrape_configs"]
         job["static_configs"] = [{"targets": [f"127.0.0.1:{port}" for port in ports]}]
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+        (folder / "scrape").mkdir(exist_ok=True)
+        (folder / "scrape/token").write_text(f"{METRICS_TOKEN}\n")
         super().__init__(
             [
                 program("prometheus"),
                 "--web.listen-address=127.0.0.1:{port}",
                 f"--config.file={folder}/prometheus.yml",
+                "--enable-feature=exemplar-storage",
                 f"--storage.tsdb.path={folder}/data",
             ],
             folder,

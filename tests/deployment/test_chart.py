@@ -137,6 +137,27 @@ def test_values_reach_the_pod_as_they_were_written(config_of):
         assert pod[name] == EVERYTHING[name]
 
 
+def test_replicas_share_a_tenant_secret_and_the_monitor_bears_the_metrics_token(config_of):
+    def references(objects):
+        variables = (one for one in container_of(objects)["env"] if "valueFrom" in one)
+        return {one["name"]: one["valueFrom"]["secretKeyRef"] for one in variables}
+
+    settings = {"tenant_from": "api_key", "tenants": {"chat": {"priority": "high"}}}
+    values = {**GPU, "serviceMonitor": {"enabled": True}, "settings": settings}
+    made = render(values)
+    assert len({made["Secret"]["data"][one["key"]] for one in references(made).values()}) == 3
+    assert config_of(made).tenants["chat"].priority == "high"
+    own = {name: {"existingSecret": "mine"} for name in ("adminToken", "tenantSecret")}
+    without_token = render({**values, **own})
+    assert "authorization" not in without_token["ServiceMonitor"]["spec"]["endpoints"][0]
+    given = render({**values, **own, "metricsToken": {"existingSecret": "scrape", "key": "t"}})
+    assert references(given)["INFERPULSE_TENANT_SECRET"] == {"name": "mine", "key": "tenant-secret"}
+    for objects in (made, given):
+        (endpoint,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+        token = references(objects)["INFERPULSE_METRICS_TOKEN"]
+        assert endpoint["authorization"]["credentials"] == token
+
+
 def test_the_token_comes_from_a_secret_of_the_chart_or_of_the_user():
     def reference(objects):
         return container_of(objects)["env"][0]["valueFrom"]["secretKeyRef"]
@@ -207,6 +228,7 @@ def refusal(values, *flags):
         (GPU, "drain.flushSeconds=1", "/drain/flushSeconds"),
         (GPU, "settings.maxConcurrent=8", "maxConcurrent"),
         (GPU, "settings.drain_timeout=600", "Use drain.timeoutSeconds"),
+        (GPU, "adminToken.existingSecret=a,settings.tenant_from=api_key", "tenantSecret.existing"),
         (GPU, "settings.admin_token=secret", "Use adminToken.existingSecret"),
         (GPU, "env[0].name=INFERPULSE_CPU_FALLBACK", "It follows vllm.gpus"),
         (GPU, "vllm.args={--port,9000}", "Use host and service.port"),

@@ -19,6 +19,11 @@ def mounted(service):
     return {Path(volume["target"]): Path(volume["source"]) for volume in binds}
 
 
+def volume_at(service, folder):
+    (name,) = (volume["source"] for volume in service["volumes"] if volume["target"] == str(folder))
+    return name
+
+
 def mounted_yaml(service, target):
     return yaml.safe_load(mounted(service)[Path(target)].read_text())
 
@@ -77,6 +82,11 @@ def test_the_services_name_one_another(profile):
     (alias,) = server["networks"]["default"]["aliases"]
     assert job["static_configs"] == [{"targets": [f"{alias}:{server['ports'][0]['target']}"]}]
 
+    token = Path(server["environment"]["METRICS_TOKEN_FILE"])
+    read_from = Path("/etc/prometheus", job["authorization"]["credentials_file"])
+    assert volume_at(server, token.parent) == volume_at(services["prometheus"], read_from.parent)
+    assert token.name == read_from.name
+
     provisioning = "/etc/grafana/provisioning"
     (source,) = mounted_yaml(grafana, f"{provisioning}/datasources/inferpulse.yaml")["datasources"]
     assert source["url"] == f"http://prometheus:{services['prometheus']['ports'][0]['target']}"
@@ -91,4 +101,6 @@ def test_prometheus_accepts_its_files_as_they_are_mounted(tmp_path):
     assert set(files.values()) == {ALERTS, DOCKER / "compose/prometheus.yaml"}
     for target, source in files.items():
         shutil.copy(source, tmp_path / target.name)
+    (tmp_path / "scrape").mkdir()
+    (tmp_path / "scrape/token").write_text("made-by-the-server")
     assert "rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tests.deployment.programs import DASHBOARD, render
-from tests.deployment.prometheus import Prometheus
+from tests.deployment.prometheus import METRICS_TOKEN, Prometheus
 from tests.support.servers import BIN
 from tests.support.vllm_server import MODEL, SCRIPTED, VllmServer
 
@@ -18,7 +18,7 @@ def test_every_query_of_the_dashboard_and_the_autoscaler_returns_data(
     command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED]
     with_gpus = serve(export=collector.export(), gpu_interval=0.1)
     with (
-        VllmServer(command, tmp_path) as vllm,
+        VllmServer(command, tmp_path, tenant_from="api_key", metrics_token=METRICS_TOKEN) as vllm,
         Prometheus(tmp_path, vllm.port, with_gpus.port) as prometheus,
     ):
         vllm.wait_until_ready()
@@ -55,3 +55,8 @@ def test_every_query_of_the_dashboard_and_the_autoscaler_returns_data(
         for target in targets:
             labels = set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
             assert labels <= set(prometheus.query(filled(target["expr"]))[0]["metric"]), target
+        histogram = {"query": "gen_ai_server_time_to_first_token_seconds_bucket"}
+        series = prometheus.http.get("/api/v1/query_exemplars", params=histogram).json()["data"]
+        exemplar = series[0]["exemplars"][-1]
+        timeline = vllm.timeline(exemplar["labels"]["request_id"])
+        assert timeline["ttft_s"] == pytest.approx(float(exemplar["value"]))

@@ -42,8 +42,11 @@ def test_the_proxy_serves_without_root_and_finishes_a_stream_after_sigterm(
 ):
     files = proxy_image.files_of(2000)
     arguments = ["--upstream", upstream.url, "--port", "{port}"]
-    with Container(proxy_image, tmp_path, arguments, env={}) as proxy:
+    env = {"METRICS_TOKEN_FILE": f"{STATE}/scrape-token"}
+    with Container(proxy_image, tmp_path, arguments, env=env) as proxy:
         proxy.wait_until_ready()
+        token = (proxy.state_dir / "scrape-token").read_text().strip()
+        assert proxy.processes()[-1].environ()["INFERPULSE_METRICS_TOKEN"] == token != ""
         assert {tuple(process.uids()) for process in proxy.processes()} == {(2000, 2000, 2000)}
         # Still loopback, but a server that is bound to 127.0.0.1 would refuse it.
         socket.create_connection(("127.0.0.2", proxy.port), 5).close()

@@ -5,7 +5,9 @@ import subprocess
 import httpx
 import pytest
 from prometheus_client import make_asgi_app
+from prometheus_client.openmetrics import parser as strict_parser
 
+from inferpulse.export.prometheus.openmetrics import to_openmetrics
 from tests.support.frames import ANSWER
 from tests.support.scripted_app import create_app
 from tests.support.servers import ProcessServer
@@ -63,3 +65,30 @@ def test_a_real_prometheus_scrapes_ours_and_the_apps(busy_node, tmp_path):
             query("histogram_quantile(0.5, gen_ai_server_time_to_first_token_seconds_bucket)")[0]
             > 0
         )
+
+
+def test_an_apps_text_format_becomes_openmetrics_with_every_name_kept():
+    text = b"""# HELP jobs_total Say "done".
+# TYPE jobs_total counter
+jobs_total{a="1"} 2.0
+jobs_total{a="x \\"} y"} 3.0
+
+# a remark
+# TYPE jobs_created gauge
+jobs_created{a="1"} 5.0
+jobs_created{a="x \\"} y"} 6.0
+# TYPE bare counter
+bare 1
+# TYPE other untyped
+other NaN
+"""
+    converted = to_openmetrics(text).decode() + "\n# EOF\n"
+    families = list(strict_parser.text_string_to_metric_families(converted))
+    assert [(f.name, f.type, [s.name for s in f.samples]) for f in families] == [
+        ("jobs", "counter", ["jobs_total", "jobs_created"] * 2),
+        ("bare", "unknown", ["bare"]),
+        ("other", "unknown", ["other"]),
+    ]
+    assert families[0].documentation == 'Say "done".'
+    for unusual in (b"bare 1 1700000000000", b'bare{a="1",} 1', b"bare  1", b"stray 1"):
+        assert to_openmetrics(b"# TYPE bare gauge\n" + unusual) is None

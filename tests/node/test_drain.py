@@ -18,7 +18,7 @@ class Open:
         self.cuts = []
         node.add_request(self)
 
-    def poll_activity(self, elapsed):
+    def poll_activity(self):
         return StreamActivity.UNKNOWN
 
     def cut_off(self, reason):

@@ -52,14 +52,15 @@ class NodeClient:
         request = self.http.stream("POST", path, json={"stream": True, **body})
         return self.resources.enter_context(request)
 
-    def send_raw(self, client_id, path=CHAT, **body):
+    def send_raw(self, client_id, path=CHAT, request_headers=None, connection=None, **body):
         """Sends a request and reads nothing; closing the socket is the client leaving."""
         content = json.dumps(body).encode()
+        more = "".join(f"{name}: {value}\r\n" for name, value in (request_headers or {}).items())
         head = (
             f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-            f"X-Request-Id: {client_id}\r\nContent-Length: {len(content)}\r\n\r\n"
+            f"X-Request-Id: {client_id}\r\n{more}Content-Length: {len(content)}\r\n\r\n"
         )
-        connection = self.connect()
+        connection = connection or self.connect()
         connection.sendall(head.encode() + content)
         return connection
 
@@ -92,11 +93,17 @@ class NodeClient:
             lambda: (found := self.timeline(of)) and found["outcome"] and found, 60, "an outcome"
         )
 
-    def metric(self, name, **labels):
+    def usage(self):
+        """By tenant."""
+        rows = self.admin.get("/pulse/usage").raise_for_status().json()["tenants"]
+        return {row["tenant"]: row for row in rows}
+
+    def metric(self, name, *, with_token=False, **labels):
         """The sum of the matching samples, or `None` if there are none."""
+        scraper = self.admin if with_token else self.http
         values = [
             sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for family in text_string_to_metric_families(scraper.get("/metrics").text)
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         ]
@@ -141,6 +148,12 @@ def data_of(timeline, kind):
     """The data of the timeline's only event of that kind."""
     (event,) = events_of(timeline, kind)
     return event["data"]
+
+
+def lost(timeline, cause, **culprit):
+    """The seconds of the timeline's delays with that cause, and those other values."""
+    matching = (d for d in timeline["delays"] if {"cause": cause, **culprit}.items() <= d.items())
+    return sum(delay["seconds"] for delay in matching)
 
 
 def ending(timeline):

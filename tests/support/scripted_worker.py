@@ -1,11 +1,14 @@
 """A vLLM worker with no model: `--worker-cls tests.support.scripted_worker.ScriptedWorker`.
 
 It stands in for GPU hardware and model arithmetic. It never ends a sequence by itself, and it is
-steered through files in the folder SCRIPTED_WORKER_DIR: see `vllm_server.Controls`.
+steered through files in the folder SCRIPTED_WORKER_DIR: see `vllm_server.Controls`. A step takes
+SCRIPTED_STEP_MS, or with SCRIPTED_TIMING a time that depends on its make-up: see `step_times`.
+With SCRIPTED_OVERLAP too, it runs beside the engine core as a GPU does, and not in its calls.
 """
 
 import dataclasses
 import gc
+import json
 import os
 import time
 from collections import deque
@@ -15,13 +18,32 @@ import torch
 import transformers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    KVConnectorOutput,
+    ModelRunnerOutput,
+)
 from vllm.v1.structured_output import StructuredOutputManager
 
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
+from inferpulse.engines.vllm.step_recorder import StepRecorder
 from inferpulse_app.cpu_worker.batch_worker import BatchWorker
+from tests.support.step_times import TIMINGS
 
 TEXT = " one two three four five six seven eight nine ten"
+
+
+class OutputInProgress(AsyncModelRunnerOutput):
+    def __init__(self, output, ready_at):
+        self.output, self.ready_at = output, ready_at
+
+    def get_output(self):
+        time.sleep(max(self.ready_at - time.monotonic(), 0))
+        return self.output
+
+    def get_kv_connector_output(self):
+        return self.output.kv_connector_output
 
 
 class ScriptedWorker(BatchWorker):
@@ -29,6 +51,10 @@ class ScriptedWorker(BatchWorker):
         folder = os.environ.get("SCRIPTED_WORKER_DIR")
         self.folder = folder and Path(folder)
         self.step_s = float(os.environ.get("SCRIPTED_STEP_MS", "10")) / 1000
+        self.timing = TIMINGS.get(os.environ.get("SCRIPTED_TIMING"))
+        self.overlaps = bool(os.environ.get("SCRIPTED_OVERLAP"))
+        self.ready_at = 0.0
+        self.drafts, self.decoded = {}, []
         self.steps = 0
         self.adapters = set()
         self.transfers = deque()
@@ -52,7 +78,15 @@ class ScriptedWorker(BatchWorker):
                 time.sleep(0.005)
             return compile_(*args, **kwargs)
 
+        def take_reports(recorder, take=StepRecorder.take):
+            number, reports = take(recorder)
+            if self.read("drop_step_reports"):
+                return self.reports_sent, []
+            self.reports_sent = number + len(reports)
+            return number, reports
+
         KVCacheManager.allocate_slots = allocate_slots
+        StepRecorder.take, self.reports_sent = take_reports, 0
         StructuredOutputManager._create_grammar = staticmethod(create_grammar)
 
     def get_kv_cache_layer_configs(self):
@@ -78,6 +112,7 @@ class ScriptedWorker(BatchWorker):
         self.cache_config.enable_extensible_kv_cache = False
 
     def execute_model(self, scheduler_output):
+        self.drafts = scheduler_output.scheduled_spec_decode_tokens
         results = scheduler_output.kv_connector_metadata
         transfers = results and KVConnectorOutput(**vars(results))
         if super().execute_model(scheduler_output) is None:
@@ -94,9 +129,24 @@ class ScriptedWorker(BatchWorker):
         if fact := self.read("send_fact"):  # as a later inferpulse in the engine core might
             (hooks,) = (found for found in gc.get_objects() if type(found) is SchedulerHooks)
             hooks._send_to_all(fact)
-        return output
+        if self.speculative_config is not None:
+            self.accept_drafts(output)
+        return OutputInProgress(output, self.ready_at) if self.overlaps else output
+
+    def accept_drafts(self, output):
+        """All but the last of each sequence's."""
+        sampled = dict(zip(output.req_ids, output.sampled_token_ids, strict=True))
+        self.decoded = [request_id for request_id, tokens in sampled.items() if tokens]
+        for request_id, drafts in self.drafts.items():
+            sampled[request_id] += drafts[:-1]
+            self.sequences[request_id].tokens += drafts[:-1]
+
+    def take_draft_token_ids(self):
+        drafts = self.script[: self.speculative_config.num_speculative_tokens]
+        return DraftTokenIds(self.decoded, [list(drafts) for _ in self.decoded])
 
     def forward(self, batch, scheduler_output):
+        began = time.monotonic()
         if self.folder:
             while (limit := self.read("last_step")) and self.steps >= int(limit):
                 time.sleep(0.005)
@@ -105,7 +155,32 @@ class ScriptedWorker(BatchWorker):
                 raise RuntimeError("a peer has gone")
             self.steps += 1
             self.count("steps")
-        time.sleep(float(self.read("step_ms") or 0) / 1000 or self.step_s)
+        if self.timing is None:
+            time.sleep(float(self.read("step_ms") or 0) / 1000 or self.step_s)
+            return
+        rows = [(count, one.computed, one.computed < len(one.tokens) - 1) for one, count in batch]
+        pause_s = self.take_pause(rows)
+        began = max(began, self.ready_at)
+        self.ready_at = max(time.monotonic(), began) + self.timing(rows) + pause_s
+        self.note_step(began, pause_s, scheduler_output.num_scheduled_tokens, rows)
+        if not self.overlaps:
+            time.sleep(max(self.ready_at - time.monotonic(), 0))
+
+    def take_pause(self, rows):
+        """Seconds to add to this step alone: the next one, or the next that has a prompt."""
+        has_prompt = any(is_prefill for _, _, is_prefill in rows)
+        for name in ("pause", "pause_with_prompt") if has_prompt else ("pause",):
+            if seconds := self.read(name):
+                (self.folder / name).unlink(missing_ok=True)
+                return float(seconds)
+        return 0.0
+
+    def note_step(self, began, pause_s, request_ids, rows):
+        """What really ran, which a test can hold our account against."""
+        if self.folder:
+            step = [began, self.ready_at, pause_s, dict(zip(request_ids, rows, strict=True))]
+            with (self.folder / f"truth-{os.getpid()}").open("a") as truth:
+                print(json.dumps(step), file=truth)
 
     def wake_up(self, tags=None):
         self.raise_if_told("fail_wake")

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+from typing import NamedTuple
 
 from tests.support.servers import BIN, ProcessServer
 from tests.support.waiting import wait_until
@@ -13,6 +14,11 @@ SCRIPTED = (
     *("--worker-cls", "tests.support.scripted_worker.ScriptedWorker", "--enforce-eager"),
     *("--max-model-len", "1024", "--block-size", "16"),
 )
+LONG_CONTEXT = (
+    *(*SCRIPTED, "--max-model-len", "32768", "--max-num-batched-tokens", "8192"),
+    *("--kv-cache-memory-bytes", str(2**33), "--no-enable-prefix-caching"),
+)
+LONG_CONTEXT_ENV = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", "SCRIPTED_TIMING": "card"}
 # Plain `vllm serve` needs to be told to use the portable platform, and where to listen.
 STOCK_COMMAND = (BIN / "vllm", "serve", MODEL, "--host", "127.0.0.1")
 PORTABLE = {"_INFERPULSE_CPU_WORKER": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -28,6 +34,14 @@ def with_connector(on_failure, role="kv_both"):
     return "--kv-transfer-config", json.dumps(connector)
 
 
+class TrueStep(NamedTuple):
+    start: float
+    end: float
+    pause_s: float
+    # By vLLM's id for the sequence, as `step_times` takes them.
+    rows: dict
+
+
 class Controls:
     """Steers the scripted worker."""
 
@@ -40,6 +54,13 @@ class Controls:
     @property
     def steps(self):
         return (self.folder / "steps").stat().st_size
+
+    def true_steps(self):
+        """With SCRIPTED_TIMING."""
+        files = (path.read_text() for path in self.folder.glob("truth-*"))
+        return sorted(
+            TrueStep(*json.loads(line)) for text in files for line in text.split("\n")[:-1]
+        )
 
     def wait_for_empty_steps(self, count):
         """vLLM rests for a millisecond after each, so they take at least that long."""

@@ -18,11 +18,13 @@ from inferpulse_app.client.address import Address, parse_address
 from inferpulse_app.client.token import TokenFinder
 from inferpulse_app.commands.common import DEFAULT_URL
 from inferpulse_app.exits import CommandError, Exit
-from inferpulse_app.records.schema import DrainReport, Parsed, State, Timeline, parse
+from inferpulse_app.records.schema import DrainReport, Parsed, State, Timeline, UsageReport, parse
 
 TIMEOUT_S = 5.0
 MAX_RESPONSE_BYTES = 32 * 2**20
+_MAX_TRACE_BYTES = 2**30
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=TIMEOUT_S)
+_TRACE_TIMEOUT = aiohttp.ClientTimeout(total=60, connect=TIMEOUT_S)
 _CONNECT_ONLY_TIMEOUT = aiohttp.ClientTimeout(connect=TIMEOUT_S)
 _EXIT_BY_ERROR_CODE = {
     "bad_parameter": Exit.USAGE,
@@ -84,13 +86,26 @@ class NodeClient:
             raise NodeError(Exit.NO_NODE, self.address, why)
         return self.parse(answer, State)
 
-    async def requests(self, **query: str | int) -> list[Parsed[Timeline]]:
-        listing = self.parse(await self._json("GET", "/requests", query), _RequestList)
+    async def requests(self, **query: str | int | None) -> list[Parsed[Timeline]]:
+        listing = self.parse(await self._json("GET", "/requests", _given(query)), _RequestList)
         return [self.parse(raw, Timeline) for raw in listing.value.requests]
 
     async def timeline(self, any_id: str) -> Parsed[Timeline]:
         path = f"/requests/{quote(any_id, safe='', errors='replace')}"
         return self.parse(await self._json("GET", path), Timeline)
+
+    async def usage(self, tenant: str | None) -> Parsed[UsageReport]:
+        return self.parse(
+            await self._json("GET", "/usage", _given({"tenant": tenant})), UsageReport
+        )
+
+    async def trace(self, last_s: float | None, tenant: str | None) -> bytes:
+        query = _given({"last": None if last_s is None else f"{last_s:f}", "tenant": tenant})
+        async with self.open("GET", "/trace", query, _TRACE_TIMEOUT) as response:
+            content = await self._read(response, _MAX_TRACE_BYTES)
+        if not content.startswith(b'{"traceEvents"'):
+            raise self.not_inferpulse_error("not a trace")
+        return content
 
     async def drain(self, *, wait: bool, timeout: float | None) -> Parsed[DrainReport]:
         query = {"wait": str(wait), **({} if timeout is None else {"timeout": f"{timeout:f}"})}
@@ -161,12 +176,14 @@ class NodeClient:
         async with self.open(method, path, query or {}, timeout) as response:
             return self.decode(await self._read(response))
 
-    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+    async def _read(
+        self, response: aiohttp.ClientResponse, limit: int = MAX_RESPONSE_BYTES
+    ) -> bytes:
         body = bytearray()
         async for chunk in response.content.iter_any():
             body += chunk
-            if len(body) > MAX_RESPONSE_BYTES:
-                raise self.not_inferpulse_error(f"more than {MAX_RESPONSE_BYTES // 2**20} MiB")
+            if len(body) > limit:
+                raise self.not_inferpulse_error(f"more than {limit // 2**20} MiB")
         return bytes(body)
 
     def _error_from_response(self, status: int, body: bytes) -> NodeError:
@@ -180,6 +197,10 @@ class NodeClient:
                 return NodeError(_EXIT_BY_ERROR_CODE[problem.code], self.address, why)
         redirect = ", a redirect, which is never followed" if 300 <= status < 400 else ""
         return self.not_inferpulse_error(f"HTTP {status}{redirect}")
+
+
+def _given(query: Mapping[str, str | int | None]) -> dict[str, str | int]:
+    return {name: value for name, value in query.items() if value is not None}
 
 
 def with_node(

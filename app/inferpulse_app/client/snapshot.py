@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from inferpulse_app.client.address import Address
 from inferpulse_app.client.node import NodeClient, NodeError, NodeUnreachable
 from inferpulse_app.exits import Exit
+from inferpulse_app.records.overview import Overview, overview_of
 from inferpulse_app.records.schema import READY, Parsed, RequestLists, State, lists_json
 
+OVERVIEW_REQUESTS = 1000
 _QUERIES: dict[str, dict[str, str]] = {
     "in_flight": {"outcome": "in_flight", "sort": "slowest"},
     "failed": {"outcome": "failed,timed_out"},
@@ -44,17 +46,27 @@ class NodeSnapshot(NamedTuple):
         }
 
 
-async def notable_requests(node: NodeClient, limit: int) -> RequestLists:
+async def recent_overview(node: NodeClient, limit: int, tenant: str | None) -> Overview | None:
+    newest = await node.requests(limit=OVERVIEW_REQUESTS, tenant=tenant)
+    return overview_of((timeline.value for timeline in reversed(newest)), limit)
+
+
+async def notable_requests(node: NodeClient, limit: int, tenant: str | None) -> RequestLists:
     # One after the other, so that a busy node's event loop gets short pieces of work.
-    lists = {name: await node.requests(limit=limit, **query) for name, query in _QUERIES.items()}
+    lists = {
+        name: await node.requests(limit=limit, tenant=tenant, **query)
+        for name, query in _QUERIES.items()
+    }
     # A request that ended between two of the queries is in both answers.
     ended = {one.value.id for name in lists if name != "in_flight" for one in lists[name]}
     lists["in_flight"] = [one for one in lists["in_flight"] if one.value.id not in ended]
     return lists
 
 
-async def fetch_snapshot(node: NodeClient, limit: int) -> NodeSnapshot:
+async def fetch_snapshot(node: NodeClient, limit: int, tenant: str | None) -> NodeSnapshot:
     try:
-        return NodeSnapshot(node.address, await node.state(), await notable_requests(node, limit))
+        return NodeSnapshot(
+            node.address, await node.state(), await notable_requests(node, limit, tenant)
+        )
     except NodeError as failure:
         return NodeSnapshot(node.address, None, {}, failure)

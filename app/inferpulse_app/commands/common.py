@@ -20,6 +20,12 @@ def _only_url(ctx: click.Context, option: click.Parameter, urls: tuple[str, ...]
     return urls[0] if urls else None
 
 
+def _tenant_name(ctx: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    if name is not None and not name.strip():  # it would silently match every tenant
+        raise click.UsageError("The name after --tenant is empty.")
+    return name and name.strip()
+
+
 url_option = click.option("--url", multiple=True, callback=_only_url, metavar="URL", help=URL_HELP)
 urls_option = click.option(
     "--url", "urls", multiple=True, metavar="URL", help=f"{URL_HELP} Repeatable."
@@ -30,6 +36,9 @@ token_file_option = click.option(
     metavar="FILE",
     help="Holds the admin token. Otherwise INFERPULSE_ADMIN_TOKEN is used, or on loopback the "
     "generated one.",
+)
+tenant_option = click.option(
+    "--tenant", callback=_tenant_name, metavar="NAME", help="Only this tenant's requests."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 limit_option = click.option(

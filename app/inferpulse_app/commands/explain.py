@@ -9,6 +9,8 @@ from inferpulse_app.commands import common
 from inferpulse_app.exits import CommandError, Exit
 
 if TYPE_CHECKING:
+    from inferpulse_app.client.node import NodeClient
+    from inferpulse_app.records.overview import Overview
     from inferpulse_app.records.schema import Parsed, RequestLists, Timeline
 
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     help="Read a journal file, a journal folder or an incident, and not a node.",
 )
 @click.option("--events", "with_events", is_flag=True, help="Also list the request's events.")
+@common.tenant_option
 @common.limit_option
 @common.json_option
 def explain(
@@ -31,28 +34,34 @@ def explain(
     token_file: Path | None,
     file: Path | None,
     with_events: bool,
+    tenant: str | None,
     limit: int,
     as_json: bool,
 ) -> Exit:
-    """Show where a request's time went, or list slow and failed ones.
+    """Show where a request's time went, or a whole node's.
 
     ID is the x-pulse-request-id response header, the client's X-Request-Id, or the response's id.
-    With no ID it lists the slowest, failed, rejected and unfinished requests, each with its
-    explanation.
+    With no ID it says where the recent requests' time went and who cost others most, and lists
+    the slowest, failed, rejected and unfinished ones, each with its explanation.
     """
     if file is not None and url is not None:
         raise CommandError(Exit.USAGE, "Give --file or --url, not both.")
+    if any_id is not None and tenant is not None:
+        raise CommandError(Exit.USAGE, "Give an ID or --tenant, not both.")
+    from inferpulse_app.records.overview import overview_json
     from inferpulse_app.records.schema import lists_json
     from inferpulse_app.views.lines import Screen, line, print_json
+    from inferpulse_app.views.overview import overview_lines
     from inferpulse_app.views.requests import list_lines, timeline_lines
 
     screen = Screen()
     if any_id is None:
-        lists = _notable(url, token_file, file, limit)
+        overview, lists = _notable(url, token_file, file, limit, tenant)
         if as_json:
-            print_json(lists_json(lists))
+            print_json({**lists_json(lists), "overview": overview_json(overview)})
         else:
-            screen.print(list(list_lines(lists))[1:] or [line("There are no requests to show.")])
+            lines = [*overview_lines(overview), *list_lines(lists)]
+            screen.print(lines[1:] or [line("There are no requests to show.")])
         return Exit.OK
     found = _find(url, token_file, file, common.check_id(any_id))
     if as_json:
@@ -63,16 +72,20 @@ def explain(
 
 
 def _notable(
-    url: str | None, token_file: Path | None, file: Path | None, limit: int
-) -> "RequestLists":
+    url: str | None, token_file: Path | None, file: Path | None, limit: int, tenant: str | None
+) -> "tuple[Overview | None, RequestLists]":
     if file is not None:
         from inferpulse_app.records.queries import notable_in_file
 
-        return notable_in_file(file, limit)
+        return notable_in_file(file, limit, tenant)
     from inferpulse_app.client.node import with_node
-    from inferpulse_app.client.snapshot import notable_requests
+    from inferpulse_app.client.snapshot import notable_requests, recent_overview
 
-    return with_node(url, token_file, lambda node: notable_requests(node, limit))
+    async def ask(node: "NodeClient") -> "tuple[Overview | None, RequestLists]":
+        overview = await recent_overview(node, limit, tenant)
+        return overview, await notable_requests(node, limit, tenant)
+
+    return with_node(url, token_file, ask)
 
 
 def _find(

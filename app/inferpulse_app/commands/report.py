@@ -10,10 +10,11 @@ from inferpulse_app.exits import Exit
 
 @click.command(cls=common.OperatorCommand)
 @click.argument("file", type=click.Path(path_type=Path, readable=False), required=False)
+@common.tenant_option
 @common.limit_option
 @common.json_option
-def report(file: Path | None, limit: int, as_json: bool) -> Exit:
-    """Show an incident, or a journal's percentiles and outliers.
+def report(file: Path | None, tenant: str | None, limit: int, as_json: bool) -> Exit:
+    """Show an incident, or a journal's delays, percentiles and outliers.
 
     FILE is an incident, a journal file, or a folder of either. With no FILE it is the newest
     incident in the state folder (INFERPULSE_STATE_DIR). No server needs to be running.
@@ -30,11 +31,10 @@ def report(file: Path | None, limit: int, as_json: bool) -> Exit:
         if as_json:
             print_json({"path": str(incident_path), "incident": incident.raw})
         else:
-            screen.print(
-                repeat_cause_if_scrolled(screen, incident_lines(incident_path, incident, limit))
-            )
+            lines = incident_lines(incident_path, incident, limit, tenant)
+            screen.print(repeat_cause_if_scrolled(screen, lines))
     elif file is not None:
-        summary = summarize_journal(file, limit)
+        summary = summarize_journal(file, limit, tenant)
         if as_json:
             print_json({"path": str(file), "journal": summary.to_json()})
         else:

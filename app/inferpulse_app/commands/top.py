@@ -14,10 +14,16 @@ from inferpulse_app.exits import Exit
 @click.option(
     "--interval", default="2s", metavar="TIME", show_default=True, help="Between updates."
 )
+@common.tenant_option
 @common.limit_option
 @common.json_option
 def top(
-    urls: tuple[str, ...], token_file: Path | None, interval: str, limit: int, as_json: bool
+    urls: tuple[str, ...],
+    token_file: Path | None,
+    interval: str,
+    tenant: str | None,
+    limit: int,
+    as_json: bool,
 ) -> Exit:
     """Watch nodes: status, load, GPUs, and slow or failed requests.
 
@@ -43,9 +49,11 @@ def top(
             for node in nodes:
                 await stack.enter_async_context(node)
             if screen.can_redraw and not as_json:
-                await watch(screen, nodes, pause, limit)
+                await watch(screen, nodes, pause, limit, tenant)
                 return Exit.OK
-            snapshots = await asyncio.gather(*(fetch_snapshot(node, limit) for node in nodes))
+            snapshots = await asyncio.gather(
+                *(fetch_snapshot(node, limit, tenant) for node in nodes)
+            )
         if as_json:
             print_json({"nodes": [found.to_json() for found in snapshots]})
         else:

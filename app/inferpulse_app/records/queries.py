@@ -5,6 +5,7 @@ from pathlib import Path
 from inferpulse_app.exits import CommandError, Exit, print_error
 from inferpulse_app.records.files import incident_at, load_incident
 from inferpulse_app.records.journal import Journal
+from inferpulse_app.records.overview import Overview, overview_of
 from inferpulse_app.records.schema import Parsed, RequestLists, Timeline
 from inferpulse_app.records.search import find_in_incident, find_in_lines, timelines_of
 from inferpulse_app.records.summary import Summary
@@ -24,14 +25,18 @@ def find_in_file(path: Path, any_id: str) -> Parsed[Timeline]:
     return found
 
 
-def notable_in_file(path: Path, limit: int) -> RequestLists:
+def notable_in_file(
+    path: Path, limit: int, tenant: str | None
+) -> tuple[Overview | None, RequestLists]:
     if (incident := incident_at(path)) is not None:
-        return {"affected": timelines_of(load_incident(incident))[:limit]}
-    return summarize_journal(path, limit).requests()
+        affected = timelines_of(load_incident(incident), tenant)
+        return overview_of((one.value for one in affected), limit), {"affected": affected[:limit]}
+    summary = summarize_journal(path, limit, tenant)
+    return summary.overview, summary.requests()
 
 
-def summarize_journal(path: Path, limit: int) -> Summary:
-    summary = Summary(Journal(path), limit)
+def summarize_journal(path: Path, limit: int, tenant: str | None = None) -> Summary:
+    summary = Summary(Journal(path), limit, tenant)
     _warn_of_bad_lines(summary.journal)
     return summary
 

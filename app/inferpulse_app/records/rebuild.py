@@ -29,6 +29,7 @@ def rebuild(lines: list[JournalEntry], *, with_phases: bool = True) -> Parsed[Ti
     if receipt is not None:
         received_at = receipt.event.time
         facts.update(client_id=receipt.data.client_id, path=receipt.data.path)
+        facts["tenant"] = facts["tenant"] or receipt.data.tenant
     origin = lines[0].event.time if received_at is None else received_at
     preemptions = sum(line.event.kind == "cache_trim" for line in lines)
     # Without this event a preemption has no known end: the first release did not write it.

@@ -52,10 +52,19 @@ class Phase(Struct):
     open: bool
 
 
+class Delay(Struct):
+    cause: str
+    seconds: Seconds
+    start_s: Seconds
+    request_id: str | None = None
+    tenant: str | None = None
+
+
 class RequestFields(Struct, kw_only=True):
     """What a request's timeline and the data of its events have in common."""
 
     client_id: str | None = None
+    tenant: str | None = None
     path: str | None = None
     model: str | None = None
     status_code: Count | None = None
@@ -82,7 +91,13 @@ class Timeline(RequestFields):
     outcome: str | None = None
     preemptions: Count | None = None
     phases: list[Phase] = []
+    longest_gap_s: Seconds | None = None
+    delays: list[Delay] | None = None
+    delayed_others_s: Seconds | None = None
+    gpu_seconds: Seconds | None = None
+    energy_joules: Number | None = None
     explanation: str | None = None
+    advice: str | None = None
     events: list[Event] = []
     omitted_events: Count = 0
     # Put together from events, since no timeline was saved.
@@ -100,6 +115,20 @@ RequestLists = dict[str, list[Parsed[Timeline]]]
 
 def lists_json(lists: RequestLists) -> dict[str, list[Any]]:
     return {name: [timeline.raw for timeline in listed] for name, listed in lists.items()}
+
+
+class Usage(Struct):
+    tenant: str | None
+    requests: Count
+    input_tokens: Count | None
+    output_tokens: Count | None
+    cached_tokens: Count | None
+    gpu_seconds: Number | None
+    energy_joules: Number | None
+
+
+class UsageReport(Struct):
+    tenants: list[Usage]
 
 
 class Node(Struct):

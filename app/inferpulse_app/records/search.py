@@ -23,9 +23,9 @@ def find_in_incident(incident: Parsed[Incident], any_id: str) -> Parsed[Timeline
     return find_in_lines(list(_valid_entries(incident)), any_id)
 
 
-def timelines_of(incident: Parsed[Incident]) -> list[Parsed[Timeline]]:
+def timelines_of(incident: Parsed[Incident], tenant: str | None = None) -> list[Parsed[Timeline]]:
     pairs = zip(incident.value.requests, incident.raw.get("requests", ()), strict=True)
-    return [Parsed(timeline, raw) for timeline, raw in pairs]
+    return [Parsed(timeline, raw) for timeline, raw in pairs if tenant in (None, timeline.tenant)]
 
 
 def find_in_lines(lines: Iterable[JournalEntry], any_id: str) -> Parsed[Timeline] | None:

@@ -9,6 +9,7 @@ from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.codes import OUTCOMES
 from inferpulse.storage.incident_summary import CAUSES
 from inferpulse_app.records.journal import Journal, JournalEntry
+from inferpulse_app.records.overview import OverviewBuilder, overview_json
 from inferpulse_app.records.rebuild import rebuild
 from inferpulse_app.records.schema import Parsed, RequestLists, Timeline, lists_json
 
@@ -65,7 +66,7 @@ class _TopN:
 
 
 class Summary:
-    def __init__(self, journal: Journal, limit: int) -> None:
+    def __init__(self, journal: Journal, limit: int, tenant: str | None = None) -> None:
         self.journal = journal
         self.events = 0
         self.first_time, self.last_time = math.inf, -math.inf
@@ -73,6 +74,8 @@ class Summary:
         self.distributions = {name: Distribution() for name in METRIC_FIELDS}
         self.node_events: deque[JournalEntry] = deque(maxlen=MAX_NODE_EVENTS)
         self._limit = limit
+        self._tenant = tenant
+        self._overview = OverviewBuilder()
         self._lists: defaultdict[str, _TopN] = defaultdict(lambda: _TopN(limit))
         # The receipt and the latest event of each request that has not ended.
         self._open: dict[str, list[JournalEntry]] = {}
@@ -81,6 +84,9 @@ class Summary:
         self._overflowed = False
         for line in journal:
             self._add(line)
+        if tenant is not None:
+            self._open = {key: lines for key, lines in self._open.items() if self._wants(lines[0])}
+        self.overview = self._overview.build(limit)
 
     @property
     def no_outcome(self) -> int | None:
@@ -95,6 +101,7 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         return {
+            "overview": overview_json(self.overview),
             "events": self.events,
             "first_time": self.first_time,
             "last_time": self.last_time,
@@ -124,7 +131,10 @@ class Summary:
                 and len(self._ended_before_receipt) < MAX_OPEN
             ):
                 self._ended_before_receipt.add(request_id)
-            self._add_outcome(OUTCOME_KINDS[event.kind], line)
+            if self._wants(line):
+                self._add_outcome(OUTCOME_KINDS[event.kind], line)
+            elif line.timeline is not None:
+                self._overview.note_prompt(line.timeline.value)
         elif event.kind == "request_received" and request_id not in self._ended_before_receipt:
             if len(self._open) >= MAX_OPEN:
                 self._overflowed = True
@@ -133,12 +143,17 @@ class Summary:
         elif request_id in self._open:
             self._open[request_id][1:] = [line]
 
+    def _wants(self, line: JournalEntry) -> bool:
+        return self._tenant in (None, line.data.tenant)
+
     def _repeats_status(self, kind: str) -> bool:
         """A status is announced again with each further reason, which would crowd out its cause."""
         last = self.node_events[-1].event.kind if self.node_events else None
         return kind == last and kind in ("node_unavailable", "node_degraded")
 
     def _add_outcome(self, outcome: str, line: JournalEntry) -> None:
+        if line.timeline is not None:
+            self._overview.add(line.timeline.value)
         reasons, reason = self.outcomes[outcome], line.data.reason or "unknown"
         reasons[reason if reason in reasons or len(reasons) < MAX_REASONS else "other"] += 1
         if outcome == "completed":

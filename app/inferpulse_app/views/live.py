@@ -23,7 +23,9 @@ from inferpulse_app.views.top import fitted_page
 REDRAW_DEBOUNCE_S = 0.1
 
 
-async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, limit: int) -> None:
+async def watch(
+    screen: Screen, nodes: Sequence[NodeClient], interval: float, limit: int, tenant: str | None
+) -> None:
     """Each node is asked at its own pace, so one that hangs does not hold up the others."""
     latest = [NodeSnapshot(node.address, None, {}) for node in nodes]
     before = list(latest)
@@ -31,7 +33,7 @@ async def watch(screen: Screen, nodes: Sequence[NodeClient], interval: float, li
 
     async def poll(number: int) -> None:
         while True:
-            answer = await fetch_snapshot(nodes[number], limit)
+            answer = await fetch_snapshot(nodes[number], limit, tenant)
             before[number], latest[number] = latest[number], answer
             changed.set()
             await asyncio.sleep(interval)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from inferpulse_app.records.overview import overview_of
 from inferpulse_app.records.schema import Event, Incident, Parsed
 from inferpulse_app.records.search import timelines_of
 from inferpulse_app.records.summary import MAX_OPEN, PERCENTILES, Summary
@@ -15,6 +16,7 @@ from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line
 from inferpulse_app.views.lines import Part, Screen, copyable, heading, labelled, line, table
 from inferpulse_app.views.node import reading_text, state_lines, status_with_reasons
+from inferpulse_app.views.overview import overview_lines
 from inferpulse_app.views.requests import list_lines
 
 LAST_EVENTS = 5
@@ -28,8 +30,10 @@ _METRIC_TITLES = {
 }
 
 
-def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator[Text]:
-    incident = parsed.value
+def incident_lines(
+    path: Path, parsed: Parsed[Incident], limit: int, tenant: str | None
+) -> Iterator[Text]:
+    incident, affected = parsed.value, timelines_of(parsed, tenant)
     yield line((incident.summary, "bold red"))
     yield line()
     yield labelled("Cause", incident.cause)
@@ -57,10 +61,12 @@ def incident_lines(path: Path, parsed: Parsed[Incident], limit: int) -> Iterator
     earlier = [e for e in incident.events if first_seq is None or e.seq < first_seq]
     notable = [e for e in earlier if e.request_id is None and not _ROUTINE.search(e.kind)]
     yield from _events("The node's events before it", notable[-LAST_EVENTS:])
-    yield from list_lines({"affected": timelines_of(parsed)[:limit]})
-    if (more := len(incident.requests) - limit) > 0:
+    if (overview := overview_of((one.value for one in affected), limit)) and overview.causes:
+        yield from overview_lines(overview)
+    yield from list_lines({"affected": affected[:limit]})
+    if (more := len(affected) - limit) > 0:
         yield line((f"The file has {more} more; --limit shows them.", "dim"))
-    if incident.requests:
+    if affected:
         yield from _explain_hint(path)
 
 
@@ -73,6 +79,8 @@ def repeat_cause_if_scrolled(screen: Screen, lines: Iterable[Text]) -> list[Text
 
 def summary_lines(summary: Summary) -> Iterator[Text]:
     journal = summary.journal
+    if overview := list(overview_lines(summary.overview)):
+        yield from (*overview[1:], line())
     yield copyable(labelled("Journal", str(journal.path)))
     span = map(values.date_and_time, (summary.first_time, summary.last_time))
     yield labelled("From", " to ".join(span))

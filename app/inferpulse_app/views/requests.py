@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.text import Text
 
 from inferpulse.requests.phases import MAX_PHASES
-from inferpulse_app.records.schema import Phase, RequestLists, Timeline
+from inferpulse_app.records.schema import Delay, Phase, RequestLists, Timeline
 from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line
 from inferpulse_app.views.lines import Part, heading, labelled, line, table
@@ -44,14 +44,25 @@ def timeline_lines(timeline: Timeline, width: int, *, with_events: bool) -> Iter
         yield labelled("Other ids", ", ".join(known))
     path = f" on {timeline.path}" if timeline.path else ""
     yield labelled("Received", values.date_and_time(timeline.received_at), path)
+    if timeline.tenant is not None:
+        yield labelled("Tenant", timeline.tenant)
     yield labelled("Model", timeline.model or values.UNKNOWN)
     tokens = timeline.input_tokens, timeline.cached_tokens, timeline.output_tokens
     yield labelled("Tokens", "{} in ({} cached), {} out".format(*map(values.count, tokens)))
     times = map(values.seconds, (timeline.ttft_s, timeline.duration_s))
-    yield labelled("Time", "{} to the first token, {} in all".format(*times))
+    gap = timeline.longest_gap_s
+    longest = "" if gap is None else f", longest gap {values.seconds(gap)}"
+    yield labelled("Time", "{} to the first token, {} in all".format(*times), longest)
+    if timeline.gpu_seconds is not None:
+        yield labelled("Cost", *_cost(timeline))
     if timeline.phases:
         yield line()
         yield from _waterfall(timeline, width)
+    if timeline.delays:
+        yield line()
+        yield from _delays(timeline.delays)
+    if timeline.advice:
+        yield labelled("To help", timeline.advice)
     if with_events and timeline.events:
         omitted = f"{timeline.omitted_events} more were not kept" if timeline.omitted_events else ""
         yield from heading("Events", omitted)
@@ -82,6 +93,28 @@ def multi_node_list_lines(lists: TimelinesWithNode) -> Iterator[Text]:
             yield next(remaining)
             if timeline.explanation or node:
                 yield line("  ", (f"{node} " if node else "", "bold"), timeline.explanation or "")
+
+
+def _cost(timeline: Timeline) -> Iterator[str]:
+    yield f"{values.seconds(timeline.gpu_seconds)} of GPU time"
+    if timeline.energy_joules is not None:
+        yield f", {timeline.energy_joules:,.1f} J"
+    if (timeline.delayed_others_s or 0) >= 0.01:
+        yield f"; delayed others by {values.seconds(timeline.delayed_others_s)}"
+
+
+def _delays(delays: list[Delay]) -> list[Text]:
+    rows: list[list[Part]] = [
+        [
+            delay.cause[:20],
+            "0" if delay.start_s <= 0 else values.seconds(delay.start_s),
+            values.seconds(delay.seconds),
+            ((delay.request_id or "")[:40], "cyan"),
+            delay.tenant or "",
+        ]
+        for delay in delays
+    ]
+    return table(("DELAY", "START", "LOST", "REQUEST", "TENANT"), rows, "<>><<")
 
 
 def _row(timeline: Timeline) -> list[Part]:

@@ -46,6 +46,15 @@ adminToken:
   # A Secret of yours. Without one, the chart makes a token and keeps it across upgrades.
   existingSecret: ""
   key: admin-token
+# The chart makes these two with the admin token. If that is yours, bring these too.
+# Lets the ServiceMonitor scrape the series by tenant, and exemplars.
+metricsToken:
+  existingSecret: ""
+  key: metrics-token
+# With `tenant_from: api_key`, gives a key the same name on every replica.
+tenantSecret:
+  existingSecret: ""
+  key: tenant-secret
 
 # A claim for incidents. Without one, they outlive the container but not the pod.
 stateClaim: ""

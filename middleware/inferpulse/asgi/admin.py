@@ -14,14 +14,22 @@ from inferpulse.asgi.dashboard import Dashboard
 from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
 from inferpulse.asgi.responses import HttpError, Query, json_response
 from inferpulse.config import Config
-from inferpulse.config.parsers import one_of, parse_duration, parse_switch, whole_number
+from inferpulse.config.parsers import (
+    one_of,
+    parse_duration,
+    parse_positive_duration,
+    parse_switch,
+    whole_number,
+)
 from inferpulse.events.codes import OUTCOMES
 from inferpulse.events.notices import Notices
 from inferpulse.export.node_api import NodeApi
+from inferpulse.export.trace import request_events
 from inferpulse.node.controller import Node
 from inferpulse.node.work import summarize
 from inferpulse.requests.search import Search
-from inferpulse.storage.admin_token import TOKEN_FILE, load_or_create_token
+from inferpulse.steps.usage import usage_json
+from inferpulse.storage.secret_files import TOKEN_FILE, load_or_create_secret
 
 DEFAULT_LISTED = 100
 MAX_LISTED = 1000
@@ -42,11 +50,18 @@ class Admin:
         self._dashboard = Dashboard(config.pulse_path)
         configured = config.admin_token
         self._token = configured.get_secret_value() if configured else None
+        scraping = config.metrics_token
+        self._metrics_token = scraping.get_secret_value() if scraping else None
+        if scraping is not None and scraping == configured:
+            message = "metrics_token is the admin token too, so a scraper could drain this node"
+            notices.warn("metrics_token", message, "node")
         self._routes: dict[str, dict[str, Handler]] = {
             "/state": {"GET": self._state},
             "/events": {"GET": self._events},
             "/requests": {"GET": self._list_requests},
             "/requests/": {"GET": self._one_request},
+            "/usage": {"GET": self._usage},
+            "/trace": {"GET": self._trace},
             "/incidents/": {"GET": self._one_incident},
             "/drain": {"POST": self._drain, "DELETE": self._resume},
         }
@@ -57,7 +72,7 @@ class Admin:
             return
         try:
             self._token, self.token_file = await asyncio.to_thread(
-                load_or_create_token, self._state_dir
+                load_or_create_secret, self._state_dir, TOKEN_FILE
             )
         except OSError as error:
             message = f"no admin token, so /pulse is shut: {error}. Set admin_token or state_dir."
@@ -81,14 +96,16 @@ class Admin:
         except HttpError as error:
             return error.response
 
+    def may_scrape_callers(self, request: Request) -> bool:
+        """Whether `/metrics` may tell it of tenants and of single requests."""
+        return _bears(request, self._token) or _bears(request, self._metrics_token)
+
     async def _authorize(self, request: Request) -> None:
         await self.load_token()
         if self._token is None:
             message = "No admin token could be stored. Set admin_token or a writable state_dir."
             raise HttpError(503, "no_admin_token", message)
-        scheme, _, offered = request.headers.get("authorization", "").strip().partition(" ")
-        matches = secrets.compare_digest(offered.strip().encode(), self._token.encode())
-        if scheme.lower() != "bearer" or not matches:
+        if not _bears(request, self._token):
             raise HttpError(
                 401,
                 "unauthorized",
@@ -106,13 +123,14 @@ class Admin:
         return await self.streams.respond_to(request, self._api)
 
     async def _list_requests(self, request: Request, _: str) -> Response:
-        filters = ("id", "outcome", "model", "client_id", "min_duration")
+        filters = ("id", "outcome", "model", "client_id", "tenant", "min_duration")
         query = Query(request.query_params, (*filters, "sort", "limit"))
         search = Search(
             ids=query.many("id", str),
             outcomes=query.many("outcome", one_of("in_flight", *OUTCOMES)),
             model=query.one("model", str),
             client_id=query.one("client_id", str),
+            tenant=query.one("tenant", str),
             min_duration=query.one("min_duration", parse_duration) or 0,
             slowest_first=query.one("sort", one_of("newest", "slowest")) == "slowest",
             limit=query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED,
@@ -128,6 +146,19 @@ class Admin:
         if silent_workers:
             message += f" But {silent_workers} of the node's workers did not answer."
         raise HttpError(404, "not_found", message)
+
+    async def _usage(self, request: Request, _: str) -> Response:
+        tenant = Query(request.query_params, ("tenant",)).one("tenant", str)
+        return json_response({"tenants": usage_json(await self._api.usage(), tenant)})
+
+    async def _trace(self, request: Request, _: str) -> Response:
+        query = Query(request.query_params, ("last", "tenant"))
+        last, tenant = query.one("last", parse_positive_duration), query.one("tenant", str)
+        since = 0.0 if last is None else (await self._api.state())["time"] - last
+        found = await self._api.search(Search(tenant=tenant, limit=MAX_LISTED))
+        steps = await self._api.step_trace(since)
+        events = steps + await asyncio.to_thread(request_events, found.requests, since)
+        return json_response({"traceEvents": events, "displayTimeUnit": "ms"})
 
     async def _one_incident(self, request: Request, incident_id: str) -> Response:
         Query(request.query_params, ())
@@ -176,3 +207,9 @@ class Admin:
                 "remaining": remaining,
             }
         )
+
+
+def _bears(request: Request, token: str | None) -> bool:
+    scheme, _, offered = request.headers.get("authorization", "").strip().partition(" ")
+    matches = token is not None and secrets.compare_digest(offered.strip().encode(), token.encode())
+    return matches and scheme.lower() == "bearer"

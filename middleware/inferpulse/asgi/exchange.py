@@ -6,6 +6,7 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from inferpulse.admission.callers import tenant_name
 from inferpulse.admission.gate import Ticket
 from inferpulse.admission.policy import RequestDescription
 from inferpulse.asgi.own_response import break_response, send_last
@@ -76,7 +77,7 @@ class Exchange:
         self._own_response: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
         self._outputs = 0
-        self._body: RequestBodyReader | None = RequestBodyReader()
+        self._body: RequestBodyReader | None = RequestBodyReader(services.body_fields)
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
         named, trace_parent = self._headers.get(b"x-request-id"), None
@@ -86,9 +87,16 @@ class Exchange:
                 trace_parent = services.tracing.find_parent(scope.get("headers", ()))
             except Exception as error:
                 services.errors.record("tracing", error)
+        tenant = None
+        if services.callers is not None:
+            try:
+                tenant = services.callers.tenant_of(scope)
+            except Exception as error:
+                services.errors.note("tenant_from", error)
         self._record = record = services.requests.open(
-            clean_text(path) or "/", route.operation, client_id, trace_parent
+            clean_text(path) or "/", route.operation, client_id, trace_parent, tenant
         )
+        services.loop_watch.watch(loop)
         load_format = self._headers.get(b"endpoint-load-metrics-format")
         self._sender = SendWrapper(send, send_chunk, services, record, route.dialect, load_format)
 
@@ -129,16 +137,14 @@ class Exchange:
 
     # What the node asks, from any thread.
 
-    def poll_activity(self, elapsed: float) -> StreamActivity:
+    def poll_activity(self) -> StreamActivity:
         record, response = self._record, self._record.response
         from_engine = record.reporter == "engine"
         outputs = record.progress.engine_updates or response.chunks + response.other_frames
         before, self._outputs = self._outputs, outputs
-        advanced = outputs != before
         was_blocked, blocked = record.http.client_blocked, self._sender.pending_sends > 0
-        if blocked or was_blocked:
-            waited = elapsed if blocked and was_blocked and not advanced else 0
-            self._services.requests.apply(record, http.client_blocked, blocked, waited)
+        if blocked != was_blocked:
+            self._services.requests.apply(record, http.client_blocked, blocked)
         if record.outcome is not None or record.http.admitted_at is None:
             return StreamActivity.UNKNOWN
         if (progress := stream_activity(before, outputs, from_engine=from_engine)) is not None:
@@ -171,6 +177,9 @@ class Exchange:
                 self._services.requests.apply(
                     self._record, http.body_read, body.model, streams, body.choices
                 )
+                if self._services.body_fields.tenant_path:
+                    tenant = tenant_name(body.tenant)
+                    self._services.requests.apply(self._record, http.tenant_read, tenant)
 
     def upload_over_budget(self) -> None:
         if self._ticket is not None and self._ticket.state == "waiting":

@@ -13,6 +13,7 @@ from inferpulse.events.notices import Notices
 from inferpulse.export.metrics.series import Series
 from inferpulse.export.node_api import NodeApi
 from inferpulse.export.prometheus import exposition
+from inferpulse.export.prometheus.openmetrics import to_openmetrics
 
 APP_TIMEOUT_S = 5.0
 _WARNING = "app_metrics"
@@ -20,23 +21,33 @@ _AUTH_REFUSALS = (401, 403, 407)
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 
 
-async def serve_metrics(notices: Notices, api: NodeApi, app: ASGIApp, request: Request) -> Response:
+async def serve_metrics(
+    notices: Notices, api: NodeApi, app: ASGIApp, request: Request, private: bool
+) -> Response:
+    """`private` says that the scrape bears one of our tokens. That is enough for our own series."""
     accept = request.headers.get("accept", "").lower()
     as_openmetrics = "application/openmetrics-text" in accept
     reply = await _fetch_app_metrics(notices, app, request, as_openmetrics)
     app_metrics = b""
+    if private and reply is not None and reply.status in _AUTH_REFUSALS:
+        reply = None
     if reply is not None:
         content_type = reply.headers.get("content-type", "text/plain").lower()
         if reply.status != 200:
             return _relay(reply)
         if content_type.startswith(("text/plain", "application/openmetrics-text")):
             if exposition.is_exposition(reply.body):
+                wants_exemplars = private and as_openmetrics
                 app_metrics, as_openmetrics = bytes(reply.body), "openmetrics" in content_type
+                if wants_exemplars and not as_openmetrics:
+                    converted = await asyncio.to_thread(to_openmetrics, app_metrics)
+                    if converted is not None:
+                        app_metrics, as_openmetrics = converted, True
         elif "json" in content_type and not as_openmetrics and "text/plain" not in accept:
             return _relay(reply)  # not a scraper: it came for the app's own format
     compress = _ACCEPTS_GZIP.search(request.headers.get("accept-encoding", "")) is not None
     ours = await api.series()
-    body = await asyncio.to_thread(_encode, ours, app_metrics, as_openmetrics, compress)
+    body = await asyncio.to_thread(_encode, ours, app_metrics, as_openmetrics, compress, private)
     headers = {
         "content-type": exposition.OPENMETRICS_TYPE if as_openmetrics else exposition.TEXT_TYPE,
         "vary": "accept, accept-encoding",
@@ -88,9 +99,11 @@ async def _fetch(app: ASGIApp, scope: Scope) -> Reply:
 
 
 def _encode(
-    series: list[Series], app_metrics: bytes, as_openmetrics: bool, compress: bool
+    series: list[Series], app_metrics: bytes, as_openmetrics: bool, compress: bool, private: bool
 ) -> bytes:
-    body = exposition.render(series, as_openmetrics=as_openmetrics, app_metrics=app_metrics)
+    body = exposition.render(
+        series, as_openmetrics=as_openmetrics, app_metrics=app_metrics, private=private
+    )
     return gzip.compress(body, compresslevel=1) if compress else body
 
 

@@ -96,8 +96,9 @@ class Middleware:
             if (liveness := self._probes.get(route)) is not None:
                 return await node.readiness.respond(scope, liveness=liveness)
             if route == config.metrics_path:
-                notices = serving.runtime.notices
-                return await serve_metrics(notices, node.parts.api, self.app, Request(scope))
+                notices, request = serving.runtime.notices, Request(scope)
+                private = node.admin.may_scrape_callers(request)
+                return await serve_metrics(notices, node.parts.api, self.app, request, private)
             if route == config.app_health_path:
                 return self.app
         if method in ("GET", "HEAD", "POST") and route == _PING_PATH:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from inferpulse.admission.callers import Callers
 from inferpulse.asgi.upload_budget import UploadBudget
 from inferpulse.config import Config
 from inferpulse.events.clock import Clock
@@ -10,6 +11,8 @@ from inferpulse.export.exporter import Tracing
 from inferpulse.node.controller import Node
 from inferpulse.node.failures import FailureReporter
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.loop_lag import LoopWatch
+from inferpulse.wire.request_body import BodyFields
 
 
 class RequestServices(NamedTuple):
@@ -21,3 +24,6 @@ class RequestServices(NamedTuple):
     node: Node
     tracing: Tracing | None
     upload_budget: UploadBudget
+    callers: Callers | None
+    body_fields: BodyFields
+    loop_watch: LoopWatch

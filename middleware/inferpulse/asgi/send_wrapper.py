@@ -23,9 +23,11 @@ class SendWrapper:
     __slots__ = (
         "_dialect",
         "_load_format",
+        "_loop_watch",
         "_now",
         "_progress",
         "_record",
+        "_response",
         "_send",
         "_send_chunk",
         "_services",
@@ -52,7 +54,9 @@ class SendWrapper:
         self._send_chunk = send_chunk
         self._services = services
         self._record = record
+        self._response = record.response
         self._progress = record.progress
+        self._loop_watch = services.loop_watch
         self._dialect = dialect
         self._load_format = load_format
         # The headers left it open whether the response streams.
@@ -76,6 +80,7 @@ class SendWrapper:
         ends = False
         # Copied to locals, since Python is slow to call an attribute that is not a method.
         reader, clock, send = self.reader, self._now, self._send_chunk
+        now = clock()
         try:
             try:  # cheaper than `get`, and this runs for every token
                 body, more = message["body"], message["more_body"]
@@ -87,10 +92,12 @@ class SendWrapper:
                     return
                 send = self._send
                 message, ends = self._watch_unparsed(message)
-            elif reader.feed(body, now := clock()) or now >= self._progress.due or not more:
+            elif reader.feed(body, now) or now >= self._progress.due or not more:
                 send = send if more else self._send
-                if reader.backlog is None or await self._read_backlog(reader, now):
+                if reader.backlog is None:
                     ends = self._watch_parsed(reader, now, last=not more)
+                elif await self._read_backlog(reader, now):
+                    ends, now = self._watch_parsed(reader, now, last=not more), clock()
                 elif self.state is ResponseState.TAKEN_OVER:
                     return
                 else:
@@ -99,6 +106,7 @@ class SendWrapper:
             send = self._send
             ends = self._stop_reading(message, error)
         self.pending_sends += 1
+        self._response.sending_since, checks = now, self._loop_watch.checks
         try:
             await send(message)
         except OSError:  # how a server that follows ASGI 2.4 says that the client has gone
@@ -106,6 +114,10 @@ class SendWrapper:
             raise
         finally:
             self.pending_sends -= 1
+            # Only a send that let the loop run can have waited. That saves reading the clock.
+            if self._loop_watch.checks != checks and self._record.outcome is None:
+                self._response.note_send(now, clock())
+            self._response.sending_since = None
         if ends:
             self._services.requests.end(self._record)
 

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope
 
 from inferpulse.asgi.admin import Admin
 from inferpulse.asgi.app_health import AppHealth
+from inferpulse.asgi.callers import open_callers
 from inferpulse.asgi.readiness import Readiness
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.server_spans import share_provider
@@ -19,6 +20,7 @@ from inferpulse.engines.discovery import attach_adapter
 from inferpulse.node.agent import serve_agent
 from inferpulse.pulse import Pulse
 from inferpulse.runtime import NodeParts
+from inferpulse.wire.request_body import BodyFields
 
 SUBSCRIBER_FLUSH_S = 0.5
 
@@ -124,6 +126,10 @@ class Lifecycle:
             tracing = runtime.exporters.tracing
             if self._shares_provider and tracing is not None and tracing.is_ours:
                 share_provider(tracing.provider)
+        callers = None
+        if config.tenant_from is not None or config.tenants:
+            with guard("start_up"):
+                callers = await asyncio.to_thread(open_callers, config, runtime.notices)
         services = RequestServices(
             config,
             runtime.clock,
@@ -133,6 +139,9 @@ class Lifecycle:
             parts.node,
             runtime.exporters.tracing,
             UploadBudget(config.max_queued_bytes),
+            callers,
+            BodyFields(callers.body_field if callers else ()),
+            runtime.loop_watch,
         )
         path = config.app_health_path
         app_health = None if path is None else AppHealth(self._app, scope, path)

@@ -16,7 +16,7 @@ from inferpulse.config.parsers import unquote
 from inferpulse.events.catalogue import suggest
 
 PREFIX = "INFERPULSE_"
-_SECRET_FIELDS = ("admin_token", "endpoint")
+_SECRET_FIELDS = ("admin_token", "metrics_token", "tenant_secret", "endpoint")
 
 
 class ConfigError(ValueError):

@@ -5,9 +5,11 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
+from inferpulse.admission.tenants import Tenant
 from inferpulse.config import parsers
 from inferpulse.config.base import PREFIX, Settings, read_environment
 from inferpulse.config.export import ExportConfig
+from inferpulse.config.tenants import TenantFunction, parse_tenant_from, parse_tenants
 from inferpulse.devices.driver import FaultAction
 from inferpulse.events.catalogue import suggest
 
@@ -23,6 +25,10 @@ def _parse_token(value: object) -> SecretStr | None:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise ValueError("printable ASCII with no spaces, since it travels in a header")
     return SecretStr(value)
+
+
+def _parse_secret(value: object) -> object:
+    return None if parsers.is_none(value) else value
 
 
 def _parse_max_queue(value: object) -> int:
@@ -74,6 +80,11 @@ class Config(Settings):
         description="Bearer token for `/pulse/*`. Unset, one is generated into "
         "`state_dir/admin-token`.",
     )
+    metrics_token: Annotated[SecretStr | None, BeforeValidator(_parse_token)] = Field(
+        default=None,
+        description="Bearer token that adds the series by tenant, and exemplars, to a scrape. It "
+        "opens nothing else.",
+    )
     state_dir: parsers.Folder = Field(
         default=None,
         description="Holds the generated token and incidents. Unset, `$XDG_STATE_HOME/inferpulse` "
@@ -98,6 +109,21 @@ class Config(Settings):
     cpu_fallback: parsers.Switch = Field(
         default=True,
         description="With no accelerator, `inferpulse serve` uses its CPU worker. Off, it stops.",
+    )
+
+    tenant_from: Annotated[str | TenantFunction | None, BeforeValidator(parse_tenant_from)] = Field(
+        default=None,
+        description="Where a request's [tenant](tenants.md) is: `header:NAME`, `body:FIELD`, "
+        "`baggage:KEY`, `api_key`, or in Python a function of the ASGI scope.",
+    )
+    tenants: Annotated[dict[str, Tenant], BeforeValidator(parse_tenants)] = Field(
+        default={},
+        description="Each tenant's [own settings](tenants.md#listed-tenants), by name, as JSON.",
+    )
+    tenant_secret: Annotated[SecretStr | None, BeforeValidator(_parse_secret)] = Field(
+        default=None,
+        description="Keys the hash that names an API key. Unset, one is generated into "
+        "`state_dir/tenant-secret`.",
     )
 
     max_concurrent: parsers.Limit = Field(default=None, description="Requests served at once.")

@@ -21,7 +21,7 @@ EMPTY_READINGS = 2
 LOW_MEMORY_BYTES = 256 * 2**20
 
 # A power cap and software thermal limits are ordinary under load.
-_SLOWDOWNS = frozenset({"hardware_slowdown", "hardware_thermal", "power_brake"})
+SLOWDOWNS = frozenset({"hardware_slowdown", "hardware_thermal", "power_brake"})
 
 
 class DeviceHealth:
@@ -82,7 +82,7 @@ class DeviceHealth:
 
     def _follow_slowdown(self, reading: Reading, now: float) -> None:
         """Debounced: a slowdown must last `SLOWDOWN_AFTER_S` to be raised or cleared."""
-        if bool(_SLOWDOWNS.intersection(reading.clock_reasons or ())) == self._slowed:
+        if bool(SLOWDOWNS.intersection(reading.clock_reasons or ())) == self._slowed:
             self._slowdown_changed_at = None
         elif self._slowdown_changed_at is None:
             self._slowdown_changed_at = now

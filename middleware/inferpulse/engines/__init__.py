@@ -3,5 +3,6 @@
 from inferpulse.devices.diagnosis import Diagnosis, diagnose
 from inferpulse.engines.adapter import Adapter, Server
 from inferpulse.engines.engine import Engine
+from inferpulse.steps.log import PeerRequest, StepLog
 
-__all__ = ["Adapter", "Diagnosis", "Engine", "Server", "diagnose"]
+__all__ = ["Adapter", "Diagnosis", "Engine", "PeerRequest", "Server", "StepLog", "diagnose"]

@@ -1,7 +1,8 @@
 """The interface through which an engine reports on itself."""
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,14 +11,19 @@ from inferpulse.devices.diagnosis import Diagnosis, diagnose
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import check_emitted
+from inferpulse.events.clock import on_event_loop
 from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
 from inferpulse.events.notices import Notices
 from inferpulse.events.text import clean_text
 from inferpulse.node.engine import EngineState, Load
 from inferpulse.node.failures import FailureReporter
+from inferpulse.requests.costs import Cause
 from inferpulse.requests.engine_info import Hooks
 from inferpulse.requests.handle import Request, report_tokens
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.attribution import Attribution
+from inferpulse.steps.log import StepLog
+from inferpulse.steps.whole_batches import BatchEntry, WholeBatch, read_rows
 
 
 class EngineParts(NamedTuple):
@@ -27,6 +33,7 @@ class EngineParts(NamedTuple):
     notices: Notices
     state: EngineState
     requests: RequestStore
+    attribution: Attribution
     failures: FailureReporter
     hooks_enabled: bool
     # Whether the process has been told to stop.
@@ -118,18 +125,32 @@ class Engine:
         kv_usage: float | None = None,
         rank: int = 0,
         durations: Sequence[float] | None = None,
+        batch: Iterable[BatchEntry] | None = None,
     ) -> None:
         """Call after every step. From the first call on, work with no step is a stall.
         A value that is not a count, or not from 0 to 1, is taken as unknown.
 
         To report several steps at once, or none, give in `durations` the seconds of each that
-        computed something. `rank` tells apart data-parallel engines."""
+        computed something. `rank` tells apart data-parallel engines.
+
+        `batch` lists the step's sequences, each as (request, its new tokens in this step, its
+        tokens from before it). Delays between requests, and GPU time, follow from that."""
         parts = self._parts()
         try:
             load = Load(_count(running), _count(waiting), _share(kv_usage))
             parts.state.step(load, rank, durations)
+            if batch is not None:
+                _log_batch(parts, batch, load, rank, durations)
         except Exception as error:
             parts.bus.errors.record("engine_hook", error)
+
+    def step_log(self, rank: int = 0) -> StepLog:
+        """In place of `step(batch=)`, for an adapter that reports only what changes."""
+        return self._parts().attribution.ranks.log_for(rank)
+
+    def set_advice(self, advice: Mapping[Cause, str]) -> None:
+        """For each cause of delay, the engine's own setting that would help, as a sentence."""
+        self._parts().attribution.set_advice(advice)
 
     def tokens(self, counts: Iterable[tuple[Request, int, int]]) -> None:
         """`request.tokens(n, index=index)` for each (request, index, n), at less cost."""
@@ -205,6 +226,30 @@ class Engine:
     def failed_to_start(self, error: BaseException | Diagnosis | None = None) -> None:
         """For a process that will never serve. Blocks for up to 4 s to write the incident."""
         self._parts().record_failed_start(_diagnosis(error))
+
+
+def _log_batch(
+    parts: EngineParts,
+    batch: Iterable[BatchEntry],
+    load: Load,
+    rank: int,
+    durations: Sequence[float] | None,
+) -> None:
+    now, step = parts.bus.clock.monotonic(), None
+    try:
+        rows = read_rows(batch)
+        seconds = float(sum(durations)) if durations else None
+    except (TypeError, ValueError):
+        message = (
+            "a step was left out of the log: each entry of its batch must be (request, new "
+            "tokens, context tokens), with two whole numbers that are not negative"
+        )
+        parts.notices.warn("step_batch", message, "engine")
+    else:
+        seconds = seconds if seconds is not None and 0 <= seconds < math.inf else None
+        sizes = load.waiting, parts.state.facts.batch_slots, load.kv_usage
+        step = WholeBatch(now, seconds, rows, on_event_loop(), *sizes)
+    parts.attribution.ranks.add_batch(rank, step)
 
 
 def _diagnosis(error: BaseException | Diagnosis | None) -> Diagnosis:

@@ -10,6 +10,7 @@ from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.export.metrics.request import RequestMetrics
 from inferpulse.export.metrics.series import Series
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.attribution import Attribution
 from inferpulse.steps.windows import StepWindows
 
 Fields = Mapping[str, object]
@@ -28,6 +29,7 @@ class ExportSources(NamedTuple):
     bus: Bus
     health: ExporterHealth
     requests: RequestStore
+    attribution: Attribution
     request_metrics: RequestMetrics
     steps: StepWindows
     collect: Callable[[], list[Series]]

@@ -14,6 +14,7 @@ from inferpulse.events.event import SCHEMA_VERSION
 from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.state import State
 from inferpulse.node.controller import Node
+from inferpulse.steps.ranks import Ranks
 from inferpulse.storage.incidents import Incidents
 from inferpulse.version import __version__
 
@@ -24,6 +25,7 @@ class StateView:
     lock: RLock
     state: State
     node: Node
+    ranks: Ranks
     hardware: Hardware
     incidents: Incidents
     exporter_health: ExporterHealth
@@ -62,6 +64,7 @@ class StateView:
                     "waiting": load.waiting,
                     "cpu_fallback": state.cpu_fallback,
                 },
+                "steps": self.ranks.describe(),
                 "cache": {
                     "usage_ratio": load.kv_usage,
                     "under_pressure": engine.under_pressure,

@@ -144,7 +144,7 @@ class Node:
     def tick(self, now: float) -> None:
         elapsed, self._ticked_at = now - self._ticked_at, now
         # Thousands of streams may be open, so they are asked without the lock.
-        activities = {request.poll_activity(elapsed) for request in list(self._work.tracked)}
+        activities = {request.poll_activity() for request in list(self._work.tracked)}
         with self._lock:
             self._progress.tick(now, activities, self._state.totals().by_outcome["completed"])
             self._rates.update(self.totals().by_outcome, elapsed)

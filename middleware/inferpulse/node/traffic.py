@@ -18,7 +18,7 @@ class StreamActivity(Enum):
 class OpenRequest(Protocol):
     """Its methods may be called from any thread."""
 
-    def poll_activity(self, elapsed: float) -> StreamActivity:
-        """What happened in the `elapsed` seconds since the last call."""
+    def poll_activity(self) -> StreamActivity:
+        """What happened since the last call."""
 
     def cut_off(self, reason: TimeoutReason) -> None: ...

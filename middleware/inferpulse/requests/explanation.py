@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from inferpulse.events.codes import Reason
+from inferpulse.requests.costs import NOTABLE_DELAY_S, Cause, Delay
 from inferpulse.requests.record import Record
 from inferpulse.requests.sequence import Sequence, Stage
 
@@ -41,6 +42,18 @@ _REASONS: dict[Reason, str] = {
     "unavailable": "the node was unavailable",
 }
 
+# Each follows "lost 1.1 s". The waits for admission and after preemption have clauses of their own.
+_LOST_TO: dict[Cause, str] = {
+    "other_prefill": "to other requests' prompts",
+    "batch_full": "to a full batch",
+    "kv_full": "to a full KV cache",
+    "engine_pause": "to a pause in the engine",
+    "server_busy": "to a blocked event loop in the server",
+    "gpu_throttled": "to the GPU's clocks being held down",
+    "slow_client": "because the client read slowly",
+    "unexplained": "for a reason that is not known",
+}
+
 
 def explain(record: Record, now: float) -> str:
     total = record.duration(now)
@@ -51,6 +64,7 @@ def explain(record: Record, now: float) -> str:
         *_waiting(record, last, spent, total),
         *_computing(record, last, spent),
         *_interruptions(record, last, spent, total),
+        *_costs(record),
     ]
     opening = _opening(record, total)
     return f"{opening}: {'; '.join(clauses)}." if clauses else f"{opening}."
@@ -88,7 +102,7 @@ def _waiting(
     if last is not None and "queue" in spent:
         never_left = len(spent.keys() - {"admission", "tokenize", "queue"}) == 0
         if never_left or _notable(spent["queue"], total):
-            behind = _behind(last.ahead) or " in the engine's queue"
+            behind = _behind(last.ahead, last.overtaken_by) or " in the engine's queue"
             yield f"waited {format_seconds(spent['queue'])}{behind}"
 
 
@@ -121,9 +135,7 @@ def _interruptions(
         pressure = f" at {usage:.0%} KV use" if usage else ""
         cost = f", which cost {format_seconds(spent['preempted'])}" if "preempted" in spent else ""
         yield f"preempted {times}{pressure}{cost}"
-    elif _notable(record.http.client_blocked_s, total):
-        yield f"the client read slowly for about {format_seconds(record.http.client_blocked_s)}"
-    else:
+    elif _largest_loss(record) is None:
         gap = last.longest_gap_s if last else record.response.longest_gap_s
         if gap >= NOTABLE_GAP_S and _notable(gap, total):
             yield f"the longest pause was {format_seconds(gap)}"
@@ -131,6 +143,35 @@ def _interruptions(
         tail = record.ended_at - last.ended_at
         if tail >= NOTABLE_GAP_S:
             yield f"the answer ended {format_seconds(tail)} after the engine was done"
+
+
+def _costs(record: Record) -> Iterator[str]:
+    if (delay := _largest_loss(record)) is not None:
+        yield f"lost {format_seconds(delay.seconds)} {_lost_to(delay)}"
+    if (others_s := record.costs.delayed_others_s or 0) >= NOTABLE_DELAY_S:
+        yield f"its prompt delayed other requests by {format_seconds(others_s)} in all"
+
+
+def _largest_loss(record: Record) -> Delay | None:
+    """Without a step log, nothing can be added to what the phases and the longest pause say."""
+    for delay in record.costs.delays:
+        is_news = delay.cause != "unexplained" or record.account is not None
+        if delay.seconds >= NOTABLE_DELAY_S and delay.cause in _LOST_TO and is_news:
+            return delay
+    return None
+
+
+def _lost_to(delay: Delay) -> str:
+    if delay.request_id is not None:
+        size = "" if delay.prompt_tokens is None else f"{delay.prompt_tokens:,}-token "
+        tenant = "" if delay.tenant is None else f", tenant {delay.tenant}"
+        return f"to the {size}prompt of {delay.request_id}{tenant}"
+    if delay.tenant is not None:
+        held = "" if delay.cause == "other_prefill" else "held most by "
+        return f"{_LOST_TO[delay.cause]}, {held}tenant {delay.tenant}"
+    if delay.is_garbage_collection:
+        return "to garbage collection in the server"
+    return _LOST_TO[delay.cause]
 
 
 def _output(record: Record) -> str:
@@ -146,8 +187,11 @@ def _notable(duration: float, total: float) -> bool:
     return duration >= NOTABLE_S and duration >= total * NOTABLE_SHARE
 
 
-def _behind(ahead: int | None) -> str:
-    return f" behind {_count(ahead, 'request')}" if ahead else ""
+def _behind(ahead: int | None, overtaken_by: int = 0) -> str:
+    if ahead is None or not ahead + overtaken_by:
+        return ""
+    later = f" ({overtaken_by} came later, with a higher priority)" if overtaken_by else ""
+    return f" behind {_count(ahead + overtaken_by, 'request')}{later}"
 
 
 def _count(number: int, noun: str) -> str:

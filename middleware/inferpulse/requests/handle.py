@@ -37,6 +37,11 @@ class Request:
         return None if self._record is None else self._record.id
 
     @property
+    def tenant(self) -> str | None:
+        """Who it is for, by the `tenant_from` setting."""
+        return None if self._record is None else self._record.tenant
+
+    @property
     def cancelled(self) -> bool:
         """Nobody waits for more output: the client left, or the request was cut or failed."""
         return self._record is not None and self._record.outcome not in (None, "completed")
@@ -68,6 +73,10 @@ class Request:
     def queued(self, ahead: int | None = None, *, index: int = 0, at: float | None = None) -> None:
         """The request waits in the engine, behind `ahead` unfinished ones."""
         self._report_counts(reports.queued, at, index or 0, ahead)
+
+    def overtaken(self, n: int = 1, *, index: int = 0) -> None:
+        """`n` more requests that came later went before it, by their priority."""
+        self._report_counts(reports.overtaken, None, index or 0, n or 0)
 
     def prefill_started(
         self,

@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 from inferpulse.events.codes import FailReason, FinishReason, StopCondition, Unparsed
 from inferpulse.events.kinds.request import Fault
+from inferpulse.requests.intervals import (
+    LONG_GAP_S,
+    SLOW_SEND_S,
+    Intervals,
+    keeping_longest,
+    keeping_total,
+)
 
 
 # Not a msgspec struct, whose fields are slower to write: two of these are set for each chunk.
@@ -30,6 +37,12 @@ class ParsedResponse:
     first_chunk_at: float | None = None
     last_chunk_at: float = 0.0
     longest_gap_s: float = 0.0
+    long_gaps: Intervals = ()
+    # A gap up to this length changes neither of those two.
+    usual_gap_s: float = 0.0
+    # When the send in progress began, and the earlier ones that waited for the client to read.
+    sending_since: float | None = None
+    slow_sends: Intervals = ()
     # Frames or chunks in a format that we cannot read, unless blank or a plain keep-alive.
     other_frames: int = 0
 
@@ -41,3 +54,15 @@ class ParsedResponse:
     # What the error itself says of that, if there is one.
     fault: Fault | None = None
     unparsed: Unparsed | None = None
+
+    def note_gap(self, now: float) -> None:
+        """A chunk came more than `usual_gap_s` after the last."""
+        self.longest_gap_s = max(self.longest_gap_s, now - self.last_chunk_at)
+        self.usual_gap_s = min(self.longest_gap_s, LONG_GAP_S)
+        start = max(self.last_chunk_at, self.slow_sends[-1][1] if self.slow_sends else 0)
+        if now - start >= LONG_GAP_S:
+            self.long_gaps = keeping_longest(self.long_gaps, start, now)
+
+    def note_send(self, start: float, end: float) -> None:
+        if end - start > SLOW_SEND_S:
+            self.slow_sends = keeping_total(self.slow_sends, start, end)

@@ -8,6 +8,7 @@ import msgspec
 from inferpulse.events.catalogue import OUTCOME_KINDS
 
 MAX_PHASES = 64
+MAX_WAITS = 256
 
 EventData = dict[str, Any]
 # A sequence's index. `None` is the request as a whole.
@@ -27,11 +28,13 @@ class Phase(msgspec.Struct, gc=False):
 class Phases:
     """Each sequence, and the request as a whole, is in at most one phase at a time."""
 
-    __slots__ = ("_engine_queue", "_open", "_preempted", "_resumes_in", "_spent", "listed")
+    __slots__ = ("_engine_queue", "_open", "_preempted", "_resumes_in", "_spent", "listed", "waits")
 
     def __init__(self, *, sees_scheduling: bool = True, sees_resuming: bool = True) -> None:
         """If scheduling or resuming is not reported, the phases are `wait` and `unknown`."""
         self.listed: list[Phase] = []
+        # The latest that are `admission` or `preempted`. Any thread may read it.
+        self.waits: tuple[Phase, ...] = ()
         self._open: dict[Index, Phase] = {}
         # Of the phases that have ended. Unlike `listed`, it leaves none out.
         self._spent: dict[tuple[Index, str], float] = {}
@@ -89,6 +92,8 @@ class Phases:
         phase = self._open[index] = Phase(name, index, at)
         if len(self.listed) < MAX_PHASES:
             self.listed.append(phase)
+        if name == "admission" or name == "preempted":
+            self.waits = (*self.waits[1 - MAX_WAITS :], phase)
 
     def _is_in(self, name: str, index: Index) -> bool:
         return (phase := self._open.get(index)) is not None and phase.name == name

@@ -1,19 +1,22 @@
 """Everything known about one request. Only `transitions/` changes it; all else reads it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import FailReason, Operation, Outcome, Reason, RejectReason
+from inferpulse.requests.costs import NO_COSTS, Costs
 from inferpulse.requests.engine_info import EngineInfo
 from inferpulse.requests.event_log import EventLog
+from inferpulse.requests.intervals import Intervals
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.requests.phases import Phases
-from inferpulse.requests.sequence import Sequence
+from inferpulse.requests.sequence import Sequence, Stage
 
 MAX_SEQUENCES = 256
 
@@ -34,8 +37,17 @@ class Context:
     engine: EngineInfo
     progress_interval: float
     observe_token_gap: Callable[[float, int], None]
+    # Takes the id of a request whose gap could be an exemplar, and its time for each token.
+    note_long_token_gap: Callable[[str, float], None]
     # Progress updates that were superseded before they were published.
     coalesced: int = 0
+
+
+class OutputTimes(NamedTuple):
+    outputs: int
+    first_at: float
+    last_at: float
+    long_gaps: Intervals
 
 
 # The parts of a record are structs, which are made several times as fast as dataclasses.
@@ -53,7 +65,6 @@ class HttpState(Struct, gc=False):
     admitted_at: float | None = None
     # A send is waiting for the client to read.
     client_blocked: bool = False
-    client_blocked_s: float = 0.0
 
 
 class EngineReports(Struct, gc=False):
@@ -65,6 +76,9 @@ class EngineReports(Struct, gc=False):
     expected: bool = False
     tokenized_tokens: int | None = None
     tokens: int = 0
+    # The first time that a sequence was queued, and that one was scheduled.
+    queued_at: float = math.inf
+    prefill_at: float = math.inf
     # These decide the outcome's reason, once the wire shows the end.
     failure: FailReason | None = None
     refusal: RejectReason | None = None
@@ -72,6 +86,12 @@ class EngineReports(Struct, gc=False):
     @property
     def active(self) -> bool:
         return any(sequence.active for sequence in self.sequences.values())
+
+    @property
+    def ended_at(self) -> float:
+        """Infinite until every sequence has ended. Any thread may ask."""
+        ends = [sequence.ended_at for sequence in list(self.sequences.values())]
+        return max((math.inf if end is None else end for end in ends), default=math.inf)
 
 
 class Progress(Struct, gc=False):
@@ -104,6 +124,7 @@ class Record(Struct, eq=False):
     progress: Progress = field(default_factory=Progress)
     events: EventLog = field(default_factory=EventLog)
 
+    tenant: str | None = None
     stage: RequestStage = RequestStage.RECEIVED
     # Who reports prefill and generation: whichever reports first.
     reporter: Literal["wire", "engine"] | None = None
@@ -112,6 +133,10 @@ class Record(Struct, eq=False):
     outcome: Outcome | None = None
     reason: Reason | None = None
     ended_at: float | None = None
+
+    # `steps/` owns these two, and brings `costs` up to date for whoever is about to read it.
+    costs: Costs = NO_COSTS
+    account: object = None
 
     def duration(self, now: float) -> float:
         """So far, for a request in flight."""
@@ -125,6 +150,43 @@ class Record(Struct, eq=False):
     def ttft_s(self) -> float | None:
         at = self.response.first_chunk_at if self.first_token_at is None else self.first_token_at
         return None if at is None else at - self.received_at
+
+    def set_costs(self, costs: Costs) -> None:
+        self.costs = costs
+
+    def set_account(self, account: object) -> None:
+        self.account = account
+
+    def output_times(self) -> OutputTimes | None:
+        """Of the longest sequence, or else of the chunks. Any thread may ask."""
+        sequences, response = list(self.engine.sequences.values()), self.response
+        one = max(sequences, key=lambda sequence: sequence.output_tokens, default=None)
+        if one is not None and one.output_tokens:
+            times = one.first_token_at, one.last_token_at
+            return OutputTimes(one.output_tokens, *times, one.long_gaps)
+        if response.first_chunk_at is None:
+            return None
+        times = response.first_chunk_at, response.last_chunk_at
+        return OutputTimes(response.chunks, *times, response.long_gaps)
+
+    def silent_since(self) -> float | None:
+        """The time of the latest output, if more is due or never came. Any thread may ask."""
+        if self.outcome == "completed":
+            return None
+        if not self.engine.tokens:
+            return None if self.response.first_chunk_at is None else self.response.last_chunk_at
+        sequences = list(self.engine.sequences.values())
+        cut = (s for s in sequences if s.stage is Stage.DECODE or s.finish_reason is None)
+        return max((s.last_token_at for s in cut if s.output_tokens), default=None)
+
+    def longest_gap_s(self, now: float) -> float | None:
+        """Between outputs, in the engine or on the wire. One that is still open counts."""
+        gaps = [s.longest_gap_s for s in self.engine.sequences.values() if s.output_tokens > 1]
+        if self.response.chunks > 1:
+            gaps.append(self.response.longest_gap_s)
+        if (since := self.silent_since()) is not None:
+            gaps.append(min(self.received_at + self.duration(now), self.engine.ended_at) - since)
+        return max(gaps, default=None)
 
     # The response's own `usage` wins over our count: it is what the client was told.
 

@@ -1,4 +1,4 @@
-"""Choosing requests by id, outcome, model, client and duration."""
+"""Choosing requests by id, outcome, model, client, tenant and duration."""
 
 import heapq
 from collections.abc import Iterable
@@ -10,13 +10,14 @@ from inferpulse.requests.record import Record
 
 
 class Search(msgspec.Struct):
-    ids: frozenset[str]
-    outcomes: frozenset[str]
-    model: str | None
-    client_id: str | None
-    min_duration: float
-    slowest_first: bool
     limit: int
+    ids: frozenset[str] = frozenset()
+    outcomes: frozenset[str] = frozenset()
+    model: str | None = None
+    client_id: str | None = None
+    tenant: str | None = None
+    min_duration: float = 0.0
+    slowest_first: bool = False
 
 
 class SearchResult(msgspec.Struct, omit_defaults=True):
@@ -34,6 +35,7 @@ def choose(records: Iterable[Record], search: Search, now: float) -> tuple[list[
         and (not search.outcomes or (record.outcome or "in_flight") in search.outcomes)
         and search.model in (None, record.model)
         and search.client_id in (None, record.client_id)
+        and search.tenant in (None, record.tenant)
         and record.duration(now) >= search.min_duration
     ]
     chosen = heapq.nlargest(

@@ -5,6 +5,7 @@ from enum import Enum, auto
 import msgspec
 
 from inferpulse.events.codes import FinishReason, StopCondition
+from inferpulse.requests.intervals import Intervals
 
 
 class Stage(Enum):
@@ -41,6 +42,8 @@ class Sequence(msgspec.Struct):
     resumed: bool = False
 
     ahead: int | None = None
+    # Those that came later, and went before it.
+    overtaken_by: int = 0
     preemptions: int = 0
     preempted_at_kv_usage: float | None = None
     prompt_tokens: int | None = None
@@ -53,6 +56,7 @@ class Sequence(msgspec.Struct):
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     longest_gap_s: float = 0.0
+    long_gaps: Intervals = ()
     ended_at: float | None = None
     finish_reason: FinishReason | None = None
     media_items: int = 0

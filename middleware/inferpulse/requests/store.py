@@ -73,7 +73,12 @@ class RequestStore:
         self._on_ended.append(callback)
 
     def open(
-        self, path: str, operation: Operation, client_id: str | None, trace_parent: object = None
+        self,
+        path: str,
+        operation: Operation,
+        client_id: str | None,
+        trace_parent: object = None,
+        tenant: str | None = None,
     ) -> Record:
         bus, context = self._bus, self._context
         # An odd multiplier scatters the counter without repeats, so ids differ at a glance.
@@ -93,7 +98,7 @@ class RequestStore:
         )
         with self._lock:
             self._in_flight[request_id] = record
-            http.received(record, now)
+            http.received(record, now, tenant)
         return record
 
     def apply(
@@ -162,6 +167,14 @@ class RequestStore:
         """Oldest first."""
         with self._lock:
             return list(self._in_flight.values())
+
+    def any_in_flight(self) -> bool:
+        return bool(self._in_flight)
+
+    def has_ended(self, record: Record) -> bool:
+        """If so, those who asked to be told have been."""
+        with self._lock:
+            return record.outcome is not None
 
     def all(self) -> list[Record]:
         with self._lock:

@@ -7,12 +7,13 @@ from inferpulse.requests.record import Record
 
 
 def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, Any]:
-    """Call it through `RequestStore.timeline`, which holds the lock."""
-    sequences = record.engine.sequences.values()
+    """Get it from `Attribution.timelines`, which first works out the costs."""
+    sequences, costs = record.engine.sequences.values(), record.costs
     timeline: dict[str, Any] = {
         "id": record.id,
         "client_id": record.client_id,
         "response_id": record.response.response_id,
+        "tenant": record.tenant,
         "received_at": record.unix_offset + record.received_at,
         "path": record.path,
         "operation": record.operation,
@@ -30,7 +31,13 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
         "preemptions": sum(sequence.preemptions for sequence in sequences) if sequences else None,
         "unparsed": record.response.unparsed,
         "phases": record.phases.as_json(record.received_at, now),
+        "longest_gap_s": record.longest_gap_s(now),
+        "delays": [delay.as_json() for delay in costs.delays],
+        "delayed_others_s": costs.delayed_others_s,
+        "gpu_seconds": costs.gpu_seconds,
+        "energy_joules": costs.energy_joules,
         "explanation": explain(record, now),
+        "advice": costs.advice,
     }
     if with_events:
         timeline["events"] = list(record.events.kept)

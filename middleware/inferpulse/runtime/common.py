@@ -1,6 +1,7 @@
 """The parts that every process has, whether it serves alone, is one of several, or trains."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,10 @@ from inferpulse.node.fault_conditions import FaultConditions
 from inferpulse.requests.engine_info import EngineInfo
 from inferpulse.requests.record import Context
 from inferpulse.requests.store import RequestStore
+from inferpulse.runtime.surroundings import read_surroundings
 from inferpulse.runtime.ticker import Ticker
+from inferpulse.steps.attribution import Attribution
+from inferpulse.steps.loop_lag import LoopWatch
 from inferpulse.steps.windows import StepWindows
 from inferpulse.storage.incidents import Incidents
 from inferpulse.storage.journal import Journal
@@ -32,9 +36,13 @@ from inferpulse.storage.journal import Journal
 
 class CommonParts:
     def __init__(
-        self, config: Config, clock: Clock, describe_node: Callable[[], dict[str, Any]]
+        self,
+        config: Config,
+        clock: Clock,
+        describe_node: Callable[[], dict[str, Any]],
+        has_peers: Callable[[], bool],
     ) -> None:
-        """`describe_node` is for incidents, and is not called before this returns."""
+        """`describe_node` is for incidents. Neither function is called before this returns."""
         self.config = config
         self.clock = clock
         # One lock for all parts: an event's consumers run on its publisher's stack and call into
@@ -49,7 +57,8 @@ class CommonParts:
 
         info = EngineInfo()
         self.request_metrics = metrics = RequestMetrics(bus, info)
-        context = Context(bus, info, config.progress_interval, metrics.inter_token.observe)
+        token_gaps = metrics.inter_token.observe, metrics.note_token_gap
+        context = Context(bus, info, config.progress_interval, *token_gaps)
         self.requests = requests = RequestStore(context, lock)
         self.hardware = hardware = Hardware(
             bus, lock, notices, config.gpu_interval, config.devices, config.xid_actions
@@ -71,19 +80,42 @@ class CommonParts:
             bus, lock, self.availability, lambda: hardware.gpus.certain
         )
 
+        in_real_time = clock.monotonic is time.monotonic
+        self.loop_watch = LoopWatch(requests.any_in_flight, in_real_time=in_real_time)
+        self.attribution = attribution = Attribution(
+            bus,
+            requests,
+            self.loop_watch,
+            config.tenants,
+            lambda: read_surroundings(hardware, self.engine, has_peers=has_peers()),
+        )
+
         self.bus_monitor = BusMonitor(bus, lambda: requests.coalesced_updates)
         self.incidents = Incidents(
-            bus, lock, notices, requests, config.state_dir, describe_node, self.availability.holds
+            bus,
+            lock,
+            notices,
+            requests,
+            attribution,
+            config.state_dir,
+            describe_node,
+            self.availability.holds,
         )
         self.exporter_health = health = ExporterHealth(bus, self.log)
         self.exporters = Exporters()
         self.journal = None
         if (folder := config.journal_dir) is not None:
-            self.journal = Journal(bus, health, requests, folder, config.journal_max_bytes)
+            self.journal = Journal(
+                bus, health, requests, attribution, folder, config.journal_max_bytes
+            )
 
         self.ticker = Ticker(bus)
         self.ticker.each_tick(
-            requests.tick, hardware.tick, self.engine.tick, self.fault_conditions.tick
+            requests.tick,
+            hardware.tick,
+            self.engine.tick,
+            self.fault_conditions.tick,
+            attribution.tick,
         )
         self.ticker.each_second(
             self.incidents.update, health.report, self.exporters.report, self.bus_monitor.report

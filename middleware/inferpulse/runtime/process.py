@@ -35,7 +35,7 @@ class Runtime(CommonParts):
     `build_node`, since only a running server can say whether there are any."""
 
     def __init__(self, config: Config, clock: Clock) -> None:
-        super().__init__(config, clock, self._describe_for_incident)
+        super().__init__(config, clock, self._describe_for_incident, self._has_peers)
         self.pid = os.getpid()
         self.loop: asyncio.AbstractEventLoop | None = None
         self.node_parts: NodeParts | None = None
@@ -44,6 +44,7 @@ class Runtime(CommonParts):
             self.notices,
             self.engine,
             self.requests,
+            self.attribution,
             self.failures,
             config.engine_hooks,
             lambda: self.node_parts is not None and self.node_parts.node.drain.stopping,
@@ -73,6 +74,7 @@ class Runtime(CommonParts):
     def serve_on(self, loop: asyncio.AbstractEventLoop) -> None:
         """Async subscribers run there."""
         self.loop = loop
+        self.loop_watch.start()
 
     def open_exporters(self, parts: NodeParts) -> None:
         """Once the app has started. Blocks."""
@@ -112,6 +114,7 @@ class Runtime(CommonParts):
 
     def stop_background(self) -> None:
         self.hardware.stop()
+        self.loop_watch.stop()
         self.ticker.stop()
 
     def flush(self, timeout: float) -> None:
@@ -130,6 +133,9 @@ class Runtime(CommonParts):
             message = f"this worker cannot join the others, and is a node of its own: {error}"
             self.notices.warn("workers", message, "node")
             return None
+
+    def _has_peers(self) -> bool:
+        return self.node_parts is not None and self.node_parts.peer_server is not None
 
     def _node_parts_or_idle(self) -> NodeParts:
         """A process that has not begun to serve is a node with no requests and no peers."""
@@ -155,6 +161,7 @@ class Runtime(CommonParts):
             self.bus,
             self.exporter_health,
             self.requests,
+            self.attribution,
             self.request_metrics,
             self.step_windows,
             collect,

@@ -25,8 +25,12 @@ def build_several_workers(common: CommonParts, supervisor_pid: int, ordinal: int
     peers = TablePeers(bus, table, engine, membership.wake)
     local = build_local_parts(common, peers)
     node = local.node
-    reports = Reports(table, partial(build_worker_report, local.view, local.metrics, hardware))
+    usage = common.attribution.usage
+    reports = Reports(
+        table, partial(build_worker_report, local.view, local.metrics, hardware, usage)
+    )
     common.request_metrics.inherit_labels(reports.inherited_duration_labels())
+    common.attribution.inherit_tenants(*reports.inherited_tenants())
     sync = PeerSync(
         bus,
         common.notices,

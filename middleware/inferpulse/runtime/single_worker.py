@@ -36,10 +36,13 @@ def build_local_parts(common: CommonParts, peers: Peers) -> NodeParts:
     """Their `api` answers for this process alone."""
     bus, lock, state, hardware = common.bus, common.lock, common.state, common.hardware
     node = Node(common.config, bus, lock, state, common.availability, common.engine, peers)
+    requests, attribution = common.requests, common.attribution
     outputs = common.incidents, common.exporter_health, common.bus_monitor
-    view = StateView(bus, lock, state, node, hardware, *outputs, common.ticker.uptime)
-    metrics = MetricsCollector(
-        lock, state, node, common.requests, common.request_metrics, hardware, *outputs
+    view = StateView(
+        bus, lock, state, node, attribution.ranks, hardware, *outputs, common.ticker.uptime
     )
-    api = ProcessApi(bus, view, metrics, common.requests, common.incidents, node.drain)
+    metrics = MetricsCollector(
+        lock, state, node, requests, common.request_metrics, attribution, hardware, *outputs
+    )
+    api = ProcessApi(bus, view, metrics, requests, attribution, common.incidents, node.drain)
     return NodeParts(node, view, metrics, api, metrics.collect, metrics.output_tokens)

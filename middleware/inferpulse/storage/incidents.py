@@ -20,6 +20,7 @@ from inferpulse.events.event import Event
 from inferpulse.events.notices import Notices
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.attribution import Attribution
 from inferpulse.storage.incident_files import MAX_INCIDENTS, IncidentFolder, read_incident
 from inferpulse.storage.incident_summary import CAUSES, primary_trigger, summarize
 from inferpulse.storage.saved_files import FormatError
@@ -63,6 +64,7 @@ class Incidents:
         lock: threading.RLock,
         notices: Notices,
         store: RequestStore,
+        attribution: Attribution,
         state_dir: Path | None,
         describe_node: Callable[[], dict[str, Any]],
         holds_here: Callable[[Condition], bool],
@@ -73,6 +75,7 @@ class Incidents:
         self._lock = lock
         self._notices = notices
         self._store = store
+        self._attribution = attribution
         self._state_dir = state_dir
         self._describe_node = describe_node
         self._holds_here = holds_here
@@ -214,7 +217,7 @@ class Incidents:
             "triggers": triggers,
             "in_flight": incident.in_flight,
             "first_failed_request": incident.first_failed_request,
-            "requests": [self._store.timeline(record) for record in records],
+            "requests": self._attribution.timelines(records, with_events=True, wait=False),
             **incident.context,
         }
         self._list(content, IncidentFolder(self._state_dir).write(content))

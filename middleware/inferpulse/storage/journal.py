@@ -18,6 +18,7 @@ from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.subscription import QUEUE_LIMIT, Subscription
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.attribution import Attribution
 
 NAME = "journal"
 FILES = 8
@@ -27,11 +28,17 @@ RETRY_S = 1.0
 
 class Journal:
     def __init__(
-        self, bus: Bus, health: ExporterHealth, store: RequestStore, folder: Path, max_bytes: int
+        self,
+        bus: Bus,
+        health: ExporterHealth,
+        store: RequestStore,
+        attribution: Attribution,
+        folder: Path,
+        max_bytes: int,
     ) -> None:
         self._bus = bus
         self._health = health
-        self._store = store
+        self._attribution = attribution
         self._files = _Files(folder, max_bytes, bus.instance)
         self._ready = threading.Event()
         self._closing = threading.Event()
@@ -69,7 +76,7 @@ class Journal:
                 self._ready.clear()
                 closing |= self._closing.is_set()
                 while events := self._subscription.take():
-                    if not self._write([self._line(event) for event in events]):
+                    if not self._write(self._lines(events)):
                         return
                 if closing:
                     return
@@ -79,17 +86,19 @@ class Journal:
         finally:
             self._files.close()
 
-    def _line(self, event: Event) -> bytes:
-        line: object = event
-        if event.kind in OUTCOME_KINDS:
-            with self._ended_lock:
-                record = self._ended.pop(event.request_id or "", None)
-            if record is not None:
-                line = {
-                    **asdict(event),
-                    "timeline": self._store.timeline(record, with_events=False),
-                }
-        return msgspec.json.encode(line) + b"\n"
+    def _lines(self, events: list[Event]) -> list[bytes]:
+        ids = [event.request_id or "" for event in events if event.kind in OUTCOME_KINDS]
+        with self._ended_lock:
+            records = [self._ended.pop(one) for one in ids if one in self._ended]
+        found = self._attribution.timelines(records, with_events=False) if records else []
+        timelines = {timeline["id"]: timeline for timeline in found}
+        lines = (
+            {**asdict(event), "timeline": timelines[event.request_id]}
+            if event.kind in OUTCOME_KINDS and event.request_id in timelines
+            else event
+            for event in events
+        )
+        return [msgspec.json.encode(line) + b"\n" for line in lines]
 
     def _write(self, lines: list[bytes]) -> bool:
         """Tries until it works or we close. Meanwhile the queue fills, and counts its losses."""

@@ -1,6 +1,7 @@
-"""What we read from a request's body: the model, whether it asks to stream, and its `n`."""
+"""What we read from a request's body: the model, `stream`, `n`, and perhaps the tenant."""
 
 import re
+from typing import Any
 
 import msgspec
 
@@ -16,16 +17,33 @@ MAX_FIELDS_BYTES = 32 * 1024
 # As in the skimmer, no group is repeated with `*+`.
 _STRING = rb'"(?:[^"\\]++|\\.)*"'
 _VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
-_WHOLE_FIELDS = re.compile(rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%b))*" % (_STRING, _VALUE))
+_FIELDS = rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%%b))*" % _STRING
+_WHOLE_FIELDS = re.compile(_FIELDS % (rb"%b|%b\s*+\}" % (_VALUE, _FIELDS % _VALUE)))
+_ALWAYS_READ = ("model", "stream", "n")
 
 
-class _Wanted(msgspec.Struct, gc=False):
-    model: object = None
-    stream: object = None
-    n: object = None
+class BodyFields:
+    """The top-level fields that are read. The decoder passes over all others."""
+
+    def __init__(self, tenant_path: tuple[str, ...] = ()) -> None:
+        self.tenant_path = tenant_path
+        keys = dict(zip(_ALWAYS_READ, _ALWAYS_READ, strict=True))
+        if tenant_path:
+            keys.setdefault(tenant_path[0], "tenant")
+        self.keys = list(keys)
+        # The attribute that holds the first part of the tenant's path.
+        self.tenant_attribute = keys[tenant_path[0]] if tenant_path else ""
+        self.struct = msgspec.defstruct(
+            "Fields",
+            [(attribute, object, None) for attribute in keys.values()],
+            rename={attribute: key for key, attribute in keys.items()},
+            gc=False,
+        )
+        self.decode = msgspec.json.Decoder(self.struct).decode
+        self.none = self.struct()
 
 
-_decode = msgspec.json.Decoder(_Wanted).decode
+_DEFAULT_FIELDS = BodyFields()
 
 
 class RequestBodyReader:
@@ -37,10 +55,13 @@ class RequestBodyReader:
     # Nothing more will be learnt: the body has ended, is no JSON object, or has too many fields.
     done = False
     _is_object = False
-    _wanted = _Wanted()
     _held: bytearray | None = None
     _skimmer: Skimmer | None = None
     _outline_read = 0
+
+    def __init__(self, fields: BodyFields = _DEFAULT_FIELDS) -> None:
+        self._fields = fields
+        self._wanted: Any = fields.none
 
     @property
     def is_json_object(self) -> bool:
@@ -68,6 +89,15 @@ class RequestBodyReader:
         count = self._wanted.n
         return count if type(count) is int and count > 0 else None
 
+    @property
+    def tenant(self) -> object:
+        if not self.done:
+            self._catch_up()
+        value = getattr(self._wanted, self._fields.tenant_attribute, None)
+        for key in self._fields.tenant_path[1:]:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
     def feed(self, part: bytes, *, last: bool) -> None:
         if self.done:
             return
@@ -80,7 +110,7 @@ class RequestBodyReader:
                 return
             self._held = None
             try:
-                self._wanted = _decode(body)
+                self._wanted = self._fields.decode(body)
             except (ValueError, RecursionError):
                 pass  # the outline is read more leniently, as Python's servers read
             else:
@@ -102,7 +132,8 @@ class RequestBodyReader:
             if part[:1] != b"{":
                 self.done = bool(part)
                 return
-            self._skimmer, self._is_object = Skimmer(MAX_FIELDS_BYTES, max_depth=1), True
+            depth = len(self._fields.tenant_path) or 1
+            self._skimmer, self._is_object = Skimmer(MAX_FIELDS_BYTES, depth), True
         self._skimmer.feed(part)
         if self._skimmer.too_large:
             self._catch_up()
@@ -123,5 +154,5 @@ class RequestBodyReader:
 
     def _read_fields(self, outline: bytes | bytearray) -> bool:
         fields = decode_object(outline)
-        self._wanted = _Wanted(*map((fields or {}).get, _Wanted.__struct_fields__))
+        self._wanted = self._fields.struct(*map((fields or {}).get, self._fields.keys))
         return fields is not None

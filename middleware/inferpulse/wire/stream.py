@@ -70,8 +70,8 @@ class StreamReader(ResponseReader):
         if len(text) != size or 34 in text or 10 in text or 13 in text:
             return self._feed_unusual(chunk, now)
         response = self.response  # `_count`, written out: this runs for every token
-        if now - response.last_chunk_at > response.longest_gap_s:
-            response.longest_gap_s = now - response.last_chunk_at
+        if now - response.last_chunk_at > response.usual_gap_s:
+            response.note_gap(now)
         response.last_chunk_at = now
         response.chunks += 1
         return False
@@ -213,8 +213,8 @@ class StreamReader(ResponseReader):
 
     def _count(self, now: float) -> None:
         response = self.response
-        if now - response.last_chunk_at > response.longest_gap_s:
-            response.longest_gap_s = now - response.last_chunk_at
+        if now - response.last_chunk_at > response.usual_gap_s:
+            response.note_gap(now)
         response.last_chunk_at = now
         response.chunks += 1
 

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from inferpulse.export.metrics.device import is_about_hardware
-from inferpulse.export.metrics.series import Histogram, Metric, Series
+from inferpulse.export.metrics.series import Exemplar, Histogram, Labels, Metric, Series
 
 # Nested dictionaries and lists of numbers, where `None` is unknown.
 Counts = dict[str, Any]
+# With its metric's name and its labels.
+PlacedExemplar = tuple[str, Labels, Exemplar]
 # Label values are printable, so this cannot be in one.
 _SEPARATOR = "\n"
 
@@ -23,7 +25,8 @@ def add_all(parts: Iterable[Counts | None]) -> Counts:
     return functools.reduce(_add, parts, {})
 
 
-def series_from(totals: Counts, like: Series) -> Series:
+def series_from(totals: Counts, like: Series, exemplars: Iterable[PlacedExemplar]) -> Series:
+    """Of the exemplars for one bucket, the last is kept."""
     points: dict[tuple[str, ...], float | Histogram] = {}
     for labels, value in points_of(totals, like.metric).items():
         if isinstance(value, list):
@@ -31,7 +34,19 @@ def series_from(totals: Counts, like: Series) -> Series:
             *histogram.counts, histogram.total = value
         else:
             points[labels] = value
+    for name, labels, exemplar in exemplars:
+        if name == like.metric.name and isinstance(point := points.get(labels), Histogram):
+            point.set_exemplar(exemplar)
     return Series(like.metric, points)
+
+
+def exemplars_of(series: Series) -> list[PlacedExemplar]:
+    return [
+        (series.metric.name, labels, exemplar)
+        for labels, point in series.points.items()
+        if isinstance(point, Histogram)
+        for exemplar in point.exemplars.values()
+    ]
 
 
 def counts_of(series: Series) -> Counts:

@@ -10,8 +10,10 @@ from inferpulse.events.feed import Feed, FeedOptions
 from inferpulse.export.metrics import node as node_metrics
 from inferpulse.export.metrics.series import Series, known
 from inferpulse.export.node_api import NodeApi, Timeline
+from inferpulse.export.trace import FIRST_ENGINE_PROCESS, TraceEvent
 from inferpulse.node.controller import Node
 from inferpulse.requests.search import Search, SearchResult
+from inferpulse.steps.usage import UsageCounts
 from inferpulse.workers import rpc
 from inferpulse.workers.counts import is_additive, series_from
 from inferpulse.workers.feed import MultiWorkerFeed
@@ -62,17 +64,20 @@ class MultiWorkerApi(NodeApi):
         return state
 
     async def series(self) -> list[Series]:
-        await self._server.sync()
+        await self._server.sync(with_usage=True)
+        reports = self._reports.current()
+        exemplars = sorted((one for r in reports for one in r.exemplars), key=lambda one: one[2])
         totals, requests = self._reports.total("series"), self._node.totals()
         exact = [
             *node_metrics.count_requests(requests),
             known(node_metrics.IN_FLIGHT, {(): requests.in_flight}),
             known(node_metrics.EVICTIONS, {(): self._cache_counts().get("evicted_blocks")}),
-            node_metrics.exporters_up(_exporters(self._reports.current())),
+            node_metrics.exporters_up(_exporters(reports)),
         ]
         by_metric = {one.metric: one for one in exact}
         return [
-            by_metric.get(own.metric) or (series_from(totals, own) if is_additive(own) else own)
+            by_metric.get(own.metric)
+            or (series_from(totals, own, exemplars) if is_additive(own) else own)
             for own in await self._own.series()
         ]
 
@@ -93,6 +98,19 @@ class MultiWorkerApi(NodeApi):
             lambda t: (t["duration_s"] if search.slowest_first else 0, t["received_at"]),
         )
         return SearchResult(timelines, sum(part.matched for part in parts), silent)
+
+    async def usage(self) -> UsageCounts:
+        await self._server.sync(with_usage=True)
+        return self._reports.total("usage")
+
+    async def step_trace(
+        self, since: float, process: int = FIRST_ENGINE_PROCESS
+    ) -> list[TraceEvent]:
+        events = await self._own.step_trace(since, process)
+        if self._node.engine.shared:
+            return events
+        theirs, _ = await self._membership.query_peers(rpc.StepTrace(since), list[TraceEvent])
+        return events + [event for part in theirs for event in part]
 
     async def incident(self, incident_id: str) -> dict[str, Any] | None:
         await self._server.sync()

@@ -12,6 +12,7 @@ from typing import Any
 from inferpulse.events.clock import call_on
 from inferpulse.events.internal_errors import InternalErrors
 from inferpulse.export.node_api import NodeApi
+from inferpulse.export.trace import FIRST_ENGINE_PROCESS
 from inferpulse.workers import rpc
 from inferpulse.workers.membership import HEARTBEAT_S, Membership
 from inferpulse.workers.relay import EventSource
@@ -50,9 +51,9 @@ class PeerServer:
             self._membership.table.own.loop_ran_at = time.monotonic()
             asyncio.get_running_loop().call_later(HEARTBEAT_S, self.start_loop_heartbeat)
 
-    async def sync(self) -> None:
+    async def sync(self, *, with_usage: bool = False) -> None:
         """Afterwards every worker that answers has acted on the table, and we have its report."""
-        work = self._sync()
+        work = self._sync(rpc.Sync(with_usage))
         try:
             done = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
         except RuntimeError:  # we have stopped, and the last reports are all there is
@@ -92,8 +93,9 @@ class PeerServer:
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
 
-    async def _sync(self) -> None:
-        await self._membership.query_peers(rpc.Sync(), None)
+    async def _sync(self, request: rpc.Sync) -> None:
+        own = [self._own_api.usage()] if request.with_usage else []
+        await asyncio.gather(self._membership.query_peers(request, None), *own)
         self._update(with_reports=True)
 
     def _update(self, *, with_reports: bool) -> None:
@@ -113,13 +115,18 @@ class PeerServer:
             task.add_done_callback(self._handlers.discard)
         try:
             match await connection.receive(rpc.RpcRequest):
-                case rpc.Sync():
+                case rpc.Sync(with_usage):
+                    if with_usage:
+                        await self._own_api.usage()
                     self._update(with_reports=True)
                     await connection.send(None)
                 case rpc.Find(any_id):
                     await connection.send((await self._own_api.find(any_id))[0])
                 case rpc.List(search):
                     await connection.send(await self._own_api.search(search))
+                case rpc.StepTrace(since):
+                    process = FIRST_ENGINE_PROCESS + 1 + self._membership.table.number
+                    await connection.send(await self._own_api.step_trace(since, process))
                 case rpc.RemainingWork():
                     await connection.send(await self._own_api.remaining_work())
                 case rpc.Follow() as follow:

@@ -3,18 +3,22 @@
 from inferpulse.devices.hardware import Hardware
 from inferpulse.export.metrics.collector import MetricsCollector
 from inferpulse.export.state_view import StateView
-from inferpulse.workers.counts import counts_of, is_additive
+from inferpulse.steps.usage import UsageTable, usage_counts
+from inferpulse.workers.counts import counts_of, exemplars_of, is_additive
 from inferpulse.workers.reports import Report
 
 _CACHE_READINGS = ("usage_ratio", "under_pressure")
 
 
-def build_worker_report(view: StateView, metrics: MetricsCollector, hardware: Hardware) -> Report:
-    state = view.snapshot()
+def build_worker_report(
+    view: StateView, metrics: MetricsCollector, hardware: Hardware, usage: UsageTable
+) -> Report:
+    state, series = view.snapshot(), list(filter(is_additive, metrics.collect()))
     node, instance, events = state["node"], state["instance"], state["events"]
     subscribers = events.pop("subscribers")
     counts = {
-        "series": {s.metric.name: counts_of(s) for s in metrics.collect() if is_additive(s)},
+        "series": {one.metric.name: counts_of(one) for one in series},
+        "usage": usage_counts(usage.rows()),
         "cache": {name: n for name, n in state["cache"].items() if name not in _CACHE_READINGS},
         "events": events,
         "output": metrics.output_tokens()._asdict(),
@@ -30,4 +34,5 @@ def build_worker_report(view: StateView, metrics: MetricsCollector, hardware: Ha
         hardware.gpus.share() if hardware.reporting else [],
         hardware.energy_per_token if hardware.reporting else None,
         [entry for entry in state["incidents"] if entry["id"].endswith(instance)],
+        [exemplar for one in series for exemplar in exemplars_of(one)],
     )

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from inferpulse.devices.device import SharedDevice
+from inferpulse.export.metrics import usage
 from inferpulse.export.metrics.collector import OutputTokens
 from inferpulse.export.metrics.request import DURATION
 from inferpulse.export.metrics.series import Labels
-from inferpulse.workers.counts import Counts, add_all, points_of
+from inferpulse.workers.counts import Counts, PlacedExemplar, add_all, points_of
 from inferpulse.workers.table import WorkerTable
 
 
@@ -30,6 +31,7 @@ class Report(msgspec.Struct):
     devices: list[SharedDevice] = []
     energy_per_token: float | None = None
     incidents: list[dict[str, Any]] = []
+    exemplars: list[PlacedExemplar] = []
 
 
 class Reports:
@@ -46,6 +48,11 @@ class Reports:
 
     def inherited_duration_labels(self) -> list[Labels]:
         return list(points_of(self._inherited.get("series", {}), DURATION))
+
+    def inherited_tenants(self) -> tuple[list[str], list[str]]:
+        """Those with a row of usage, and those with a label."""
+        points = points_of(self._inherited.get("series", {}), usage.REQUESTS)
+        return list(self._inherited.get("usage", {})), [tenant for tenant, _ in points]
 
     def save(self) -> None:
         """Raises `OSError`."""

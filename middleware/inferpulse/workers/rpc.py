@@ -21,6 +21,9 @@ T = TypeVar("T")
 class Sync(msgspec.Struct, tag=True):
     """Act on the table now, and write your report."""
 
+    # First bring your usage up to date.
+    with_usage: bool = False
+
 
 class Find(msgspec.Struct, tag=True):
     any_id: str
@@ -28,6 +31,10 @@ class Find(msgspec.Struct, tag=True):
 
 class List(msgspec.Struct, tag=True):
     search: Search
+
+
+class StepTrace(msgspec.Struct, tag=True):
+    since: float
 
 
 class RemainingWork(msgspec.Struct, tag=True):
@@ -44,7 +51,7 @@ class Follow(msgspec.Struct, tag=True):
     is_host: bool
 
 
-RpcRequest = Sync | Find | List | RemainingWork | Follow
+RpcRequest = Sync | Find | List | StepTrace | RemainingWork | Follow
 
 
 class PeerConnection:

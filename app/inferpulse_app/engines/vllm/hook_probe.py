@@ -14,6 +14,7 @@ from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
+from inferpulse.engines.vllm.step_receiver import StepReceiver
 from inferpulse.events.internal_errors import InternalErrors
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 
@@ -36,11 +37,12 @@ def _try_api_server(patcher: Patcher) -> bool:
         return False
     llm.output_processor = processor
     llm.renderer = patcher.find("vllm.renderers.base", "BaseRenderer")
-    llm.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=True))
+    cache = SimpleNamespace(enable_prefix_caching=True)
+    llm.vllm_config = SimpleNamespace(cache_config=cache, scheduler_config=None)
     engine: Any = None  # only a hook that fires needs one
     hook_prompts(engine, llm, patcher, lambda: False)
     patcher.has_fields(fields.STATS)
-    return SequenceTracker(engine, llm, patcher).working
+    return SequenceTracker(engine, llm, patcher, StepReceiver(engine, 0)).working
 
 
 def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
@@ -52,6 +54,7 @@ def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
     StartupHooks(patcher, core)
     pool = patcher.find("vllm.v1.core.block_pool", "BlockPool")
     scheduler.connector = scheduler.ec_connector = None
+    scheduler.requests = {}
     scheduler.kv_cache_manager = SimpleNamespace(block_pool=pool)
     core.scheduler, core.output_queue = scheduler, Queue()
     hooks = SchedulerHooks(core, errors, MemoryErrorInbox())

@@ -64,7 +64,6 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests on {{ $labels.instance }} fail or time out."
           description: "`inferpulse explain` lists them, each with its reason."
 
-      # The histogram ends at 10 s, so the value is never above that.
       - alert: InferpulseSlowFirstToken
         expr: |
           histogram_quantile(0.95, sum without (gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model) (

@@ -36,8 +36,15 @@
   {{- end -}}
 {{- end -}}
 
+{{- $hashesKeys := regexMatch "(?i)^ *api[-_]key *$" (toString $values.settings.tenant_from) -}}
+{{- if and $hashesKeys (not (include "inferpulse.secretKey" (list . "tenantSecret" "tenant-secret"))) -}}
+{{- fail "Set tenantSecret.existingSecret, or each replica would give an API key another name." -}}
+{{- end -}}
+
 {{- $owned := dict
   "admin_token" "Use adminToken.existingSecret."
+  "metrics_token" "Use metricsToken.existingSecret."
+  "tenant_secret" "Use tenantSecret.existingSecret."
   "state_dir" "Use stateClaim."
   "drain_notice" "Use drain.noticeSeconds."
   "drain_timeout" "Use drain.timeoutSeconds."

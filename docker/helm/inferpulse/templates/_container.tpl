@@ -23,6 +23,16 @@ env:
       secretKeyRef:
         name: {{ include "inferpulse.tokenSecret" . | quote }}
         key: {{ .Values.adminToken.key | quote }}
+  {{- with include "inferpulse.secretKey" (list . "metricsToken" "metrics-token") }}
+  - name: INFERPULSE_METRICS_TOKEN
+    valueFrom:
+      secretKeyRef: {{ . }}
+  {{- end }}
+  {{- with include "inferpulse.secretKey" (list . "tenantSecret" "tenant-secret") }}
+  - name: INFERPULSE_TENANT_SECRET
+    valueFrom:
+      secretKeyRef: {{ . }}
+  {{- end }}
   {{- with .Values.drain }}
   - name: INFERPULSE_DRAIN_NOTICE
     value: {{ int .noticeSeconds | quote }}

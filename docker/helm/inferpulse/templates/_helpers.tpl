@@ -26,6 +26,18 @@ metadata:
 {{- .Values.adminToken.existingSecret | default (include "inferpulse.name" .) -}}
 {{- end -}}
 
+{{/* The name and key of the Secret for `metricsToken` or `tenantSecret`, or nothing if there is
+none. Takes the root, that value's name, and its key in the chart's own Secret. */}}
+{{- define "inferpulse.secretKey" -}}
+{{- $root := index . 0 -}}
+{{- $given := get $root.Values (index . 1) | default dict -}}
+{{- if $given.existingSecret -}}
+{{ dict "name" $given.existingSecret "key" ($given.key | default (index . 2)) | toJson }}
+{{- else if not $root.Values.adminToken.existingSecret -}}
+{{ dict "name" (include "inferpulse.name" $root) "key" (index . 2) | toJson }}
+{{- end -}}
+{{- end -}}
+
 {{/* inferpulse exits by itself within the sum. The rest is for the upstream, which stops after it. */}}
 {{- define "inferpulse.graceSeconds" -}}
 {{- with .Values.drain }}{{ add .noticeSeconds .timeoutSeconds .flushSeconds 10 }}{{ end -}}

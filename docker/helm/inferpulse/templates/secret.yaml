@@ -4,5 +4,7 @@ apiVersion: v1
 kind: Secret
 {{ include "inferpulse.metadata" . }}
 data:
-  {{ .Values.adminToken.key | quote }}: {{ dig "data" .Values.adminToken.key (randAlphaNum 43 | b64enc) $installed | quote }}
+  {{- range list .Values.adminToken.key "metrics-token" "tenant-secret" }}
+  {{ quote . }}: {{ dig "data" . (randAlphaNum 43 | b64enc) $installed | quote }}
+  {{- end }}
 {{- end }}

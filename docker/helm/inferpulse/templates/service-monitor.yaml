@@ -13,4 +13,8 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- with include "inferpulse.secretKey" (list . "metricsToken" "metrics-token") }}
+      authorization:
+        credentials: {{ . }}
+      {{- end }}
 {{- end }}

@@ -26,12 +26,13 @@ export class Request {
   // Events up to this time are already counted in the listed timeline.
   #listedAt = -Infinity;
 
-  constructor(id, clientId, receivedAt) {
-    Object.assign(this, { id, clientId, receivedAt });
+  constructor(id, clientId, receivedAt, tenant) {
+    Object.assign(this, { id, clientId, receivedAt, tenant });
   }
 
   static from(timeline) {
-    const request = new Request(timeline.id, timeline.client_id, timeline.received_at);
+    const { id, client_id, received_at, tenant } = timeline;
+    const request = new Request(id, client_id, received_at, tenant);
     request.setPhases(timeline, 0);
     request.#setCounts(timeline);
     request.#listedAt = timeline.received_at + timeline.duration_s;
@@ -77,6 +78,7 @@ export class Request {
   setPhases(timeline, changes) {
     this.#phasesAsOf = changes;
     if (!timeline) return;
+    this.tenant = timeline.tenant;
     const sequence = timeline.phases.find((phase) => phase.index != null)?.index ?? null;
     this.phases = phasesOf(timeline, sequence);
   }
@@ -139,6 +141,7 @@ export class Request {
   }
 
   #setCounts(fields) {
+    this.tenant = fields.tenant;
     this.reason = fields.reason;
     this.ttft = fields.ttft_s;
     this.inputTokens = fields.input_tokens;

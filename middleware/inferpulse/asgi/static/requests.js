@@ -43,7 +43,7 @@ export class Requests {
   apply(event) {
     const id = event.request_id;
     if (event.kind === "request_received" && !this.find(id)) {
-      this.#keep(new Request(id, event.data.client_id, event.time));
+      this.#keep(new Request(id, event.data.client_id, event.time, event.data.tenant));
     }
     // There are more in flight than the page keeps, and this one's output is in no count.
     if (event.family === "generation" && !this.find(id))

@@ -30,6 +30,7 @@ export function timelineView(timeline) {
     el("p", "subject", el("span", "mono", timeline.id), outcomePill(timeline)),
     el("p", "explanation", timeline.explanation),
     ...sequences(timeline),
+    ...delays(timeline),
     factList({
       "First token": duration(timeline.ttft_s),
       [timeline.outcome ? "Total" : "So far"]: duration(timeline.duration_s),
@@ -38,6 +39,11 @@ export function timelineView(timeline) {
         `${count(cached)} cached${cachedShare === null ? "" : ` (${percent(cachedShare)})`}`,
         `${count(timeline.output_tokens)} out`,
       ),
+      "Longest gap": optional(timeline.longest_gap_s, duration),
+      "GPU time": optional(timeline.gpu_seconds, duration),
+      Energy: optional(timeline.energy_joules, (joules) => `${joules.toFixed(1)} J`),
+      "Delayed others": optional(timeline.delayed_others_s || null, duration),
+      Tenant: timeline.tenant,
       Preemptions: count(timeline.preemptions),
       Model: timeline.model ?? UNKNOWN,
       Route: joined(timeline.path, timeline.status_code && `HTTP ${timeline.status_code}`),
@@ -56,6 +62,20 @@ export function timelineView(timeline) {
     ),
     el("ol", "stacked", ...events),
   ];
+}
+
+function optional(value, show) {
+  return value == null ? null : show(value);
+}
+
+// An incident from an earlier release has no delays.
+function delays({ delays, advice }) {
+  if (!delays?.length) return [];
+  const items = delays.map(({ cause, seconds, request_id, tenant }) =>
+    el("li", "", joined(duration(seconds), words(cause), request_id, tenant && `tenant ${tenant}`)),
+  );
+  const help = advice ? [el("p", "muted", advice)] : [];
+  return [el("h3", "", "Time lost"), el("ol", "stacked delays", ...items), ...help];
 }
 
 function sequences(timeline) {

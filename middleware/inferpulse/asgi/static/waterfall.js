@@ -21,13 +21,14 @@ export class Waterfall {
   #order = [];
   #rows = new Map();
   #selected = null;
+  #tenants = null;
   #now = 0;
   #size = { height: 0, axis: 0 };
 
   constructor(requests, onOpen) {
     this.requests = requests;
     byId("legend").append(...legend(), el("span", "", "– unknown"));
-    for (const id of ["show", "order"]) byId(id).addEventListener("change", () => this.restart());
+    for (const id of ["tenant", "show", "order"]) byId(id).addEventListener("change", () => this.restart());
     byId("newer").addEventListener("click", () => this.restart());
     byId("axis-mode").addEventListener("change", () => this.#drawRows());
     this.#list.addEventListener("scroll", () => this.#drawRows());
@@ -59,7 +60,10 @@ export class Waterfall {
   draw(now) {
     this.#now = now;
     const all = this.requests.all;
-    const matching = all.filter(FILTERS[byId("show").value]);
+    const tenant = this.#drawTenants(all);
+    const matching = all
+      .filter(FILTERS[byId("show").value])
+      .filter((request) => !tenant || request.tenant === tenant);
     let newer = 0;
     if (this.#order.length && (this.#updatePause.active || this.#list.scrollTop > 0)) {
       const shown = new Set(this.#order);
@@ -82,6 +86,21 @@ export class Waterfall {
       setMessage(byId("no-requests"), shown ? null : why);
     }
     this.#drawRows();
+  }
+
+  // Returns the chosen one. The menu is left alone while it has the focus, as it may be open.
+  #drawTenants(requests) {
+    const menu = byId("tenant");
+    const chosen = menu.value;
+    const known = new Set([chosen, ...requests.map(({ tenant }) => tenant)].filter(Boolean));
+    const names = ["", ...[...known].sort()];
+    if (document.activeElement !== menu && names.join("\n") !== this.#tenants) {
+      this.#tenants = names.join("\n");
+      menu.replaceChildren(...names.map((name) => new Option(name || "All tenants", name)));
+      menu.value = chosen;
+      menu.hidden = !known.size;
+    }
+    return chosen;
   }
 
   #drawRows() {

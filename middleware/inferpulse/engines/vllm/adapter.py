@@ -9,6 +9,7 @@ from typing import Any
 from inferpulse.engines import Adapter, Engine, Server
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields, transport
+from inferpulse.engines.vllm.advice import advice_for
 from inferpulse.engines.vllm.core_events import CoreEventHandler
 from inferpulse.engines.vllm.description import describe, describe_capacity
 from inferpulse.engines.vllm.fault_tolerance import FaultWatch
@@ -19,6 +20,7 @@ from inferpulse.engines.vllm.scaling import ScalingWatch, is_retired
 from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.server import find_server, is_shared
 from inferpulse.engines.vllm.startup_hooks import report_startup
+from inferpulse.engines.vllm.step_receiver import StepReceiver
 from inferpulse.engines.vllm.supervisor import refuse_if_supervised
 
 ATTACH_TIMEOUT_S = 30.0
@@ -34,6 +36,7 @@ class VllmAdapter(Adapter):
         self._version: str | None = None
         self._patcher = Patcher(self._on_hook_error)
         self._loads = LoadReporter(engine)
+        self._steps = StepReceiver(engine, 0)
         self._sequences: SequenceTracker | None = None
         self._core: CoreEventHandler | None = None
         self._watches: list[FaultWatch | ScalingWatch] = []
@@ -81,6 +84,7 @@ class VllmAdapter(Adapter):
         engine, llm, patcher = self.engine, self._llm, self._patcher
         engine.describe("vllm", version=self._version)
         describe(engine, llm)
+        engine.set_advice(advice_for(llm.vllm_config))
         self._hook_lifecycle()
         faults = FaultWatch(engine, llm.engine_core)
         self._watches.append(faults)
@@ -88,7 +92,8 @@ class VllmAdapter(Adapter):
             self._watches.append(ScalingWatch(engine, llm, patcher, self._on_scaled))
         shared = is_shared(llm)
         count_ahead = self._loads.count_requests if shared else None
-        sequences = self._sequences = SequenceTracker(engine, llm, patcher, count_ahead)
+        steps = self._steps = StepReceiver(engine, getattr(llm.engine_core, "client_index", 0))
+        sequences = self._sequences = SequenceTracker(engine, llm, patcher, steps, count_ahead)
         if not sequences.working:
             self._fall_back_to_wire()
             return
@@ -122,7 +127,12 @@ class VllmAdapter(Adapter):
         if not transport.is_installed(client):
             return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
         self._core = CoreEventHandler(
-            self.engine, sequences, self._loads, self._on_scheduler_broken, faults.note_cause
+            self.engine,
+            sequences,
+            self._loads,
+            self._steps,
+            self._on_scheduler_broken,
+            faults.note_cause,
         )
         transport.receive_with(client, self._core.receive)
         return await self._attach_cores()
@@ -146,6 +156,10 @@ class VllmAdapter(Adapter):
             self.engine.describe(block_size=reply["block_size"])
             report_startup(self.engine, reply["startup"])
         self._attached_cores = len(replies)
+        self._steps.open_logs([reply["rank"] for reply in replies if reply["logs_steps"]])
+        if any(reply["working"] and not reply["logs_steps"] for reply in replies):
+            message = "delays in the engine are unexplained, and GPU time is unknown"
+            self.engine.fall_back("step_log", f"{message}: hook targets are missing")
         return None if all(reply["working"] for reply in replies) else "hook targets are missing"
 
     async def _on_scaled(self) -> None:
@@ -173,6 +187,7 @@ class VllmAdapter(Adapter):
             is_busy=self._is_busy,
         )
         if not live:
+            self._steps.stop()
             message = (
                 f"queue, prefill and cache events arrive with the first token: {failure_reason}"
             )
@@ -181,6 +196,7 @@ class VllmAdapter(Adapter):
     def _fall_back_to_wire(self) -> None:
         if self._sequences is not None:
             self._sequences.stop()
+        self._steps.stop()
         self.engine.set_hooks(None, is_busy=self._is_busy)
         message = f"vLLM {self._version} cannot be hooked, so events come from the wire only"
         self.engine.fall_back("engine_hooks", message)

@@ -1,5 +1,6 @@
 """Applies the engine core's events in the API server."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,11 @@ import msgspec
 from inferpulse.engines import Diagnosis, Engine
 from inferpulse.engines.vllm.loads import CoreLoad, LoadReporter
 from inferpulse.engines.vllm.sequences import Binding, SequenceTracker
+from inferpulse.engines.vllm.step_receiver import StepReceiver
 from inferpulse.engines.vllm.transport import events_in
+
+# The most that two machines' clocks are taken to drift apart, in seconds a second.
+_DRIFT = 1e-4
 
 
 class CoreEventHandler:
@@ -18,13 +23,17 @@ class CoreEventHandler:
         engine: Engine,
         sequences: SequenceTracker,
         loads: LoadReporter,
+        steps: StepReceiver,
         on_broken: Callable[[str], None],
         on_fault: Callable[[Diagnosis], None],
     ) -> None:
         self._engine = engine
         self._sequences = sequences
         self._loads = loads
+        self._steps = steps
         self._on_broken = on_broken
+        # By rank: our clock less the engine core's, and when that was measured.
+        self._offsets: dict[int, tuple[float, float]] = {}
         self._evicted_blocks = self._evicted_blocks_taken = 0
         self._request_handlers: dict[str, Callable[..., None]] = {
             "scheduled": sequences.scheduled,
@@ -46,6 +55,7 @@ class CoreEventHandler:
         }
         self._engine_handlers: dict[str, Callable[..., object]] = {
             "sample": self._sample,
+            "steps": self._step_reports,
             "reset": lambda rank: engine.report("cache_reset"),
             "paused": lambda rank, paused: engine.asleep() if paused else engine.awake(),
             "broken": lambda rank, target: on_broken(target),
@@ -61,8 +71,7 @@ class CoreEventHandler:
         facts = None
         try:
             if (facts := events_in(message)) is not None:
-                # By age, since the engine core's clock may be another machine's.
-                offset = time.monotonic() - message.timestamp
+                offset = self._measure_offset(message.engine_index, message.timestamp)
                 for name, request_id, at, *values in facts:
                     self._apply(name, request_id, at + offset, message.engine_index, values)
         except Exception as error:
@@ -75,6 +84,18 @@ class CoreEventHandler:
         blocks = self._evicted_blocks - self._evicted_blocks_taken
         self._evicted_blocks_taken += blocks
         return blocks
+
+    def _measure_offset(self, rank: int, sent_at: float) -> float:
+        """The engine core's clock may be another machine's. The fastest message gives the best
+        measure, and a late event loop then moves none of its times."""
+        now = time.monotonic()
+        offset, measured_at = self._offsets.get(rank, (math.inf, now))
+        offset = min(now - sent_at, offset + (now - measured_at) * _DRIFT)
+        self._offsets[rank] = offset, now
+        return offset
+
+    def _step_reports(self, rank: int, number: int, reports: list[Any]) -> None:
+        self._steps.receive(rank, self._offsets[rank][0], number, reports)
 
     def _apply(
         self, name: str, request_id: str | None, at: float, rank: int, values: list[Any]

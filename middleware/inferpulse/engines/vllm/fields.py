@@ -50,6 +50,17 @@ SCHEDULER: Fields = {
     ),
     "vllm.v1.metrics.stats:PrefillStats": _PREFILL_STATS,
 }
+STEP_LOG: Fields = {
+    "vllm.v1.core.sched.scheduler:Scheduler": (
+        *("running", "waiting", "deferred_waiting", "num_waiting_for_streaming_input"),
+        *("max_num_active_reqs", "max_num_scheduled_tokens", "num_spec_tokens"),
+        *("cache_config", "scheduler_config"),
+    ),
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        *("finished_req_ids", "preempted_req_ids", "scheduled_spec_decode_tokens"),
+    ),
+    "vllm.v1.request:Request": ("num_tokens", "trace_headers"),
+}
 KV_TRANSFERS: Fields = {
     "vllm.v1.outputs:ModelRunnerOutput": ("kv_connector_output",),
     "vllm.v1.core.sched.scheduler:Scheduler": ("recompute_kv_load_failures",),

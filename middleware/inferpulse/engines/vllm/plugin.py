@@ -58,6 +58,8 @@ def _install(errors: InternalErrors) -> None:
         return {
             **reply,
             "working": hooks.working,
+            "logs_steps": hooks.steps is not None,
+            "rank": getattr(core, "engine_index", 0),
             "missing": patcher.missing + hooks.missing,
             "startup": startup.events,
             "block_size": reuse_unit(core.scheduler) if hooks.working else None,

@@ -5,6 +5,7 @@ checks at any batch size. They never call the `take_*` methods, which consume vL
 """
 
 from collections import defaultdict
+from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
@@ -13,6 +14,7 @@ from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.failure_hooks import FailureHooks
 from inferpulse.engines.vllm.loads import CoreLoad
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
+from inferpulse.engines.vllm.step_recorder import StepRecorder
 from inferpulse.engines.vllm.transport import CoreEvent, make_sender
 from inferpulse.events.internal_errors import InternalErrors
 
@@ -45,6 +47,7 @@ class SchedulerHooks:
         # As last sent.
         self._counts = (0, 0)
         self._load = CoreLoad(0, 0, 0.0)
+        self.steps: StepRecorder | None = None
 
         patcher = Patcher(self._on_error)
         self.missing = patcher.missing
@@ -69,7 +72,13 @@ class SchedulerHooks:
         patcher.wrap(scheduler, "reset_prefix_cache", after=self._on_reset)
         patcher.wrap(scheduler, "set_pause_state", ["pause_state"], after=self._on_pause)
         if (sentinel := getattr(core, "ft_sentinel", None)) is not None:
-            patcher.wrap(sentinel, "on_fault", after=lambda *_, **__: self._flush(monotonic()))
+            patcher.wrap(sentinel, "on_fault", after=self._on_fault)
+        if patcher.has_fields(fields.STEP_LOG) and patcher.wrap(
+            scheduler, "add_request", ["request"], before=self._on_arrival
+        ):
+            self.steps = StepRecorder(scheduler, monotonic())
+            if getattr(core, "batch_queue", None) is not None:
+                patcher.wrap(core.model_executor, "sample_tokens", after=self._on_submitted)
         pool = getattr(scheduler.kv_cache_manager, "block_pool", scheduler.kv_cache_manager)
         patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
         if scheduler.connector is not None:
@@ -79,13 +88,31 @@ class SchedulerHooks:
     def add_client(self, client_index: int) -> None:
         """An API server that wants the events."""
         self._clients.add(client_index)
+        if self.steps is not None:
+            self.steps.request_snapshot()
+
+    def _on_arrival(self, request: Any, *_: Any, **__: Any) -> None:
+        if self.steps is not None:
+            self.steps.on_arrival(request, monotonic())
+
+    def _on_submitted(self, result: Any, *_: Any, **__: Any) -> None:
+        if self.steps is not None and isinstance(result, Future):
+            self.steps.on_submitted(monotonic(), is_done=result.done())
+
+    def _on_fault(self, *_: Any, **__: Any) -> None:
+        if self.steps is not None:
+            self.steps.lose()
+        self._flush(monotonic())
 
     def _on_schedule(self, output: Any, *_: Any, **__: Any) -> None:
-        self._step_began = self._step_began or monotonic()
+        now, steps = monotonic(), self.steps
+        self._step_began = self._step_began or now
         if output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs:
             self._note_changes(output)
-        if self._pending or self._sample_pending:
-            self._flush(monotonic())
+        if steps is not None:
+            steps.on_schedule(output, now, self._scheduler.get_request_counts())
+        if self._pending or self._sample_pending or (steps is not None and steps.is_urgent):
+            self._flush(now)
 
     def _note_changes(self, output: Any) -> None:
         requests = self._scheduler.requests
@@ -116,6 +143,8 @@ class SchedulerHooks:
         if self._prefilling:
             self._note_prefill_chunks()
         now, counts = monotonic(), self._scheduler.get_request_counts()
+        if (steps := self.steps) is not None:
+            steps.on_output(scheduler_output, now)
         # With no start, it only empties the pipeline. With no tokens, it computed nothing.
         if self._step_began and scheduler_output.total_num_scheduled_tokens:
             self._step_times.append(now - self._step_began)
@@ -129,7 +158,7 @@ class SchedulerHooks:
             self._step_began = 0.0
             news = bool(self._step_times) or self._read_load() != self._load
         # Events must come before the step's tokens.
-        if self._pending or news:
+        if self._pending or news or (steps is not None and steps.is_urgent):
             self._flush(now)
 
     def _read_load(self) -> CoreLoad:
@@ -199,6 +228,8 @@ class SchedulerHooks:
 
     def _on_pause(self, result: None, pause_state: Any) -> None:
         self._step_began = 0.0
+        if self.steps is not None:
+            self.steps.on_pause()
         self._failures.note_working()
         self._send_to_all("paused", pause_state.name != "UNPAUSED")
 
@@ -207,6 +238,7 @@ class SchedulerHooks:
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
+        self.steps = None
         self._prefilling.clear()
         self._preempted.clear()
         if target not in self._broken:
@@ -237,10 +269,12 @@ class SchedulerHooks:
         if times:
             self._sample_due = now + SAMPLE_INTERVAL_S
             self._failures.note_working()
-        sample = ("sample", None, now, times, self._evicted, *load)
+        shared: list[CoreEvent] = [("sample", None, now, times, self._evicted, *load)]
+        if self.steps is not None:
+            shared.append(("steps", None, now, *self.steps.take()))
         self._evicted, self._sample_pending = 0, False
         try:
             for client in self._clients:
-                self._send(client, [sample, *self._pending.get(client, ())])
+                self._send(client, [*shared, *self._pending.get(client, ())])
         finally:
             self._pending.clear()

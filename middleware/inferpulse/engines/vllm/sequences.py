@@ -13,7 +13,9 @@ from weakref import WeakKeyDictionary
 from inferpulse import Request, current_request
 from inferpulse.engines import Engine
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm import fields, transport
+from inferpulse.engines.vllm.priorities import PriorityQueue
+from inferpulse.engines.vllm.step_receiver import StepReceiver
 
 # A connector reports the end of an export after the request has finished.
 MAX_FINISHED_BINDINGS = 4096
@@ -21,6 +23,8 @@ MAX_FINISHED_BINDINGS = 4096
 
 @dataclass(slots=True)
 class Binding:
+    # vLLM's own id for the sequence.
+    key: str
     request: Request
     index: int
     prompt_index: int
@@ -37,6 +41,7 @@ class SequenceTracker:
         engine: Engine,
         llm: Any,
         patcher: Patcher,
+        steps: StepReceiver,
         count_ahead: Callable[[], int | None] | None = None,
     ) -> None:
         """`count_ahead` is for an engine that also has other API servers' requests."""
@@ -44,6 +49,8 @@ class SequenceTracker:
         # Scheduling is reported live by the engine core; or else dated back from here.
         self.scheduler_reports = self.replays_scheduling = False
         self._engine = engine
+        self._steps = steps
+        self._is_shared = count_ahead is not None
         self._count_ahead = count_ahead or self._count_own_requests
         self._bindings: dict[str, Binding] = {}
         self._finished: OrderedDict[str, Binding] = OrderedDict()
@@ -52,6 +59,8 @@ class SequenceTracker:
         config = llm.vllm_config
         self._keeps_finished = getattr(config, "kv_transfer_config", None) is not None
         self._caching = self._keeps_finished or bool(config.cache_config.enable_prefix_caching)
+        by_priority = getattr(config.scheduler_config, "policy", None) == "priority"
+        self._priorities = PriorityQueue() if by_priority else None
         targets = {
             "add_request": ["request", "prompt", "parent_req", "request_index"],
             "process_outputs": ["engine_core_outputs", "engine_core_timestamp"],
@@ -103,15 +112,28 @@ class SequenceTracker:
         handle = current_request()
         if handle.id is None or not self.working or request.request_id in self._bindings:
             return
+        if self.scheduler_reports:
+            self._steps.note_sent(request.request_id, handle, now := time.monotonic())
+            if self._is_shared:
+                transport.add_label(request, handle.id, handle.tenant, now)
         # vLLM adds a prompt's choices together and in order, so this counts as `choices` does.
         index = self._sequence_counts.get(handle, 0)
         self._sequence_counts[handle] = index + 1
         token_ids = request.prompt_token_ids
         prompt_tokens = None if token_ids is None else len(token_ids)
         self._bindings[request.request_id] = Binding(
-            handle, index, index - request_index, prompt_tokens
+            request.request_id, handle, index, index - request_index, prompt_tokens
         )
-        handle.queued(self._count_ahead(), index=index)
+        ahead = self._count_ahead()
+        if self._priorities is not None:
+            passed = self._priorities.add(request.request_id, request.priority)
+            # Other API servers' priorities are not known here.
+            ahead = None if ahead is None or self._is_shared else ahead - passed
+        handle.queued(ahead, index=index)
+
+    def _leave_queue(self, binding: Binding) -> None:
+        if self._priorities is not None and (count := self._priorities.remove(binding.key)):
+            binding.request.overtaken(count, index=binding.index)
 
     def _count_own_requests(self) -> int:
         return int(self._processor.get_num_unfinished_requests()) - 1
@@ -153,6 +175,7 @@ class SequenceTracker:
 
     def _on_first_output(self, binding: Binding, output: Any) -> None:
         binding.has_output = True
+        self._leave_queue(binding)
         request, index, stats = binding.request, binding.index, output.prefill_stats
         if stats is not None and not binding.scheduled:
             prompt, cached, external = self._prompt_counts(binding, stats)
@@ -191,6 +214,7 @@ class SequenceTracker:
         external_tokens: int | None,
     ) -> None:
         binding.scheduled = True
+        self._leave_queue(binding)
         binding.request.prefill_started(
             prompt_tokens,
             cached_tokens,
@@ -232,6 +256,8 @@ class SequenceTracker:
 
     def _release(self, request_id: str) -> Binding | None:
         binding = self._bindings.pop(request_id, None)
+        if binding is not None:
+            self._leave_queue(binding)
         if binding is not None and self._keeps_finished:
             self._finished[request_id] = binding
             if len(self._finished) > MAX_FINISHED_BINDINGS:

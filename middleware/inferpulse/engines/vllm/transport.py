@@ -4,6 +4,7 @@ That keeps them in order with the tokens, takes them to the right API server, an
 A batch is an output with a reserved request id, and is taken out before vLLM counts it.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,12 @@ from typing import Any
 CoreEvent = tuple[Any, ...]
 
 EVENTS_REQUEST_ID = "__inferpulse__"
-PROTOCOL = 3
+PROTOCOL = 4
 ATTACH_METHOD = "inferpulse_attach"
 # Set on vLLM's client class once it takes our batches out, and on a client once they have a reader.
 _INSTALLED = "_inferpulse_installed"
 _RECEIVER = "_inferpulse_receiver"
+_LABEL = "inferpulse"
 
 
 def make_sender(core: Any) -> Callable[[int, list[CoreEvent]], None]:
@@ -59,3 +61,20 @@ def events_in(message: Any) -> list[CoreEvent] | None:
     if outputs and outputs[0].request_id == EVENTS_REQUEST_ID:
         return list(outputs[0].kv_transfer_params["facts"])
     return None
+
+
+def add_label(request: Any, request_id: str, tenant: str | None, sent_at: float) -> None:
+    """Lets the other API servers name this request. Trace headers are the one field that reaches
+    the scheduler and affects nothing there."""
+    label = json.dumps([request_id, tenant, sent_at])
+    request.trace_headers = {**(request.trace_headers or {}), _LABEL: label}
+
+
+def take_label(request: Any) -> Any:
+    """In the engine core. It leaves the headers as the client sent them."""
+    if not request.trace_headers or _LABEL not in request.trace_headers:
+        return None
+    headers = dict(request.trace_headers)
+    label = json.loads(headers.pop(_LABEL))
+    request.trace_headers = headers or None
+    return label

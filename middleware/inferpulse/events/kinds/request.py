@@ -18,11 +18,13 @@ Fault = Literal["caller", "overload", "node", "unknown"]
 
 @kind("state", "wire")
 class RequestReceived(Payload):
-    """An inference route was called. `client_id` is the caller's `X-Request-Id`."""
+    """An inference route was called. `client_id` is the caller's `X-Request-Id`. A `tenant` that
+    is read from the body is not known yet."""
 
     path: str | None = None
     operation: Operation | None = None
     client_id: str | None = None
+    tenant: str | None = None
 
 
 @kind("state", "node", "engine")
@@ -69,6 +71,7 @@ class RequestEnded(Payload):
     output_tokens: int | None = None
     cached_tokens: int | None = None
     unparsed: Unparsed | None = None
+    tenant: str | None = None
 
 
 @kind("terminal", "wire", "node", "engine")

@@ -12,8 +12,10 @@ from inferpulse.export.metrics import node as node_metrics
 from inferpulse.export.metrics.device import collect_devices
 from inferpulse.export.metrics.request import RequestMetrics
 from inferpulse.export.metrics.series import Series
+from inferpulse.export.metrics.usage import collect_usage
 from inferpulse.node.controller import Node
 from inferpulse.requests.store import RequestStore
+from inferpulse.steps.attribution import Attribution
 from inferpulse.storage.incidents import Incidents
 
 
@@ -31,17 +33,20 @@ class MetricsCollector:
     node: Node
     requests: RequestStore
     request_metrics: RequestMetrics
+    attribution: Attribution
     hardware: Hardware
     incidents: Incidents
     exporter_health: ExporterHealth
     bus_monitor: BusMonitor
 
     def collect(self) -> list[Series]:
+        usage = collect_usage(self.attribution)
         with self.lock:
             cache = self.node.engine.known_counts(self.state.cache)
             return [
                 *node_metrics.count_requests(self.state.totals()),
                 *self.request_metrics.collect(),
+                *usage,
                 *node_metrics.collect_node(self.node, cache, self.bus_monitor),
                 node_metrics.last_incident_times(self.incidents.listed.values()),
                 *self.collect_process(),

@@ -8,7 +8,7 @@ from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.codes import Unparsed
 from inferpulse.events.event import Event
-from inferpulse.export.metrics.series import Histogram, Labels, Metric, Series
+from inferpulse.export.metrics.series import Exemplar, Histogram, Labels, Metric, Series
 from inferpulse.requests.engine_info import EngineInfo
 
 MAX_MODEL_LABELS = 32
@@ -91,6 +91,7 @@ INTER_TOKEN = Metric(
 
 class RequestMetrics:
     def __init__(self, bus: Bus, engine: EngineInfo) -> None:
+        self._bus = bus
         self._engine = engine
         self.inter_token = Histogram(INTER_TOKEN.bounds)
         self._on_sample: list[Callable[[Metric, Labels, float], None]] = []
@@ -127,15 +128,19 @@ class RequestMetrics:
             series.append(Series(metric, {key: value.copy() for key, value in points.items()}))
         return series
 
+    def note_token_gap(self, request_id: str, seconds: float) -> None:
+        now = self._bus.unix_time(self._bus.clock.monotonic())
+        self.inter_token.set_exemplar(Exemplar(now, seconds, request_id))
+
     def inherit_labels(self, durations: Iterable[Labels]) -> None:
         """Those of the worker that this one replaces count towards its limit."""
         self._models.update({labels[2] for labels in durations} - {"", "other"})
 
     def _on_execution(self, event: Event) -> None:
-        self._observe(QUEUE, (), event.data["queue_s"])
+        self._observe(QUEUE, (), event.data["queue_s"], event)
 
     def _on_prefill(self, event: Event) -> None:
-        self._observe(PREFILL, (), event.data["duration_s"])
+        self._observe(PREFILL, (), event.data["duration_s"], event)
 
     def _on_outcome(self, event: Event) -> None:
         outcome, data = OUTCOME_KINDS[event.kind], event.data
@@ -145,10 +150,10 @@ class RequestMetrics:
         model = self._model_label(data["model"], trusted=completed)
         labels = data["operation"], self.provider, model
         error_type = "" if completed else data["reason"] or outcome
-        self._observe(DURATION, (*labels, error_type), data["duration_s"])
+        self._observe(DURATION, (*labels, error_type), data["duration_s"], event)
         if completed:
-            self._observe(FIRST_TOKEN, labels, data["ttft_s"])
-            self._observe(PER_TOKEN, labels, data["time_per_output_token_s"])
+            self._observe(FIRST_TOKEN, labels, data["ttft_s"], event)
+            self._observe(PER_TOKEN, labels, data["time_per_output_token_s"], event)
         for kind, field in _TOKEN_FIELDS:
             if (count := data[field]) is not None:
                 self._tokens[kind, model] += count
@@ -170,12 +175,14 @@ class RequestMetrics:
         self._models.add(model)
         return model
 
-    def _observe(self, metric: Metric, labels: Labels, value: float | None) -> None:
+    def _observe(self, metric: Metric, labels: Labels, value: float | None, event: Event) -> None:
         if value is None or value < 0:
             return
         points = self._histograms[metric.name]
         if (histogram := points.get(labels)) is None:
             histogram = points[labels] = Histogram(metric.bounds)
         histogram.observe(value)
+        if event.request_id is not None:
+            histogram.set_exemplar(Exemplar(event.time, value, event.request_id))
         for notify in self._on_sample:
             notify(metric, labels, value)

@@ -12,22 +12,35 @@ from typing import Literal, NamedTuple
 Labels = tuple[str, ...]
 
 
+class Exemplar(NamedTuple):
+    # Unix time. It comes first, so that the newest of two is the larger.
+    time: float
+    value: float
+    request_id: str
+
+
 class Histogram:
-    __slots__ = ("bounds", "counts", "total")
+    __slots__ = ("bounds", "counts", "exemplars", "total")
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
+        # The newest of each bucket, by its place in `counts`.
+        self.exemplars: dict[int, Exemplar] = {}
 
     def observe(self, total: float, samples: int = 1) -> None:
         """Record `samples` equal values that add up to `total`."""
         self.counts[bisect_left(self.bounds, total / samples)] += samples
         self.total += total
 
+    def set_exemplar(self, exemplar: Exemplar) -> None:
+        self.exemplars[bisect_left(self.bounds, exemplar.value)] = exemplar
+
     def copy(self) -> "Histogram":
         twin = Histogram(self.bounds)
         twin.counts, twin.total = list(self.counts), self.total
+        twin.exemplars = dict(self.exemplars)
         return twin
 
 
@@ -40,6 +53,8 @@ class Metric:
     help: str
     labels: Labels = ()
     bounds: tuple[float, ...] = ()
+    # It tells of other callers, so a scrape needs a token for it.
+    is_private: bool = False
 
 
 class Series(NamedTuple):

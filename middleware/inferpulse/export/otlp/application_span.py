@@ -35,6 +35,8 @@ KINDS = frozenset(
         "available_stage_set_changed",
     }
 )
+# Secrets, the digests of keys, and what may be a function.
+_NOT_EXPORTED = ("admin_token", "metrics_token", "tenant_secret", "tenants", "tenant_from")
 
 
 class ApplicationSpan:
@@ -43,9 +45,9 @@ class ApplicationSpan:
         self._bus = bus
         self._steps = steps
         steps.enable()
-        settings = config.model_dump(
-            mode="json", exclude={"admin_token": True, "export": {"endpoint"}}
-        )
+        hidden = dict.fromkeys(_NOT_EXPORTED, True)
+        settings = config.model_dump(mode="json", exclude={**hidden, "export": {"endpoint"}})
+        settings["tenant_from"] = "function" if callable(config.tenant_from) else config.tenant_from
         self._settings = flatten(settings, "inferpulse.config.")
         self._first: Context | None = None
 

@@ -144,6 +144,8 @@ class OtlpExporter(Exporter):
             self._senders["logs"].add(records)
 
     def _build_metrics(self, events: list[Event]) -> None:
+        if self._closing.is_set():
+            self._sources.attribution.catch_up()
         if self._app_meter is not None:
             self._app_meter.record(self._sources.collect())
         elif "metrics" in self._senders:

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import Exemplar
 from opentelemetry.sdk.metrics import export as data
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from inferpulse.export.metrics.request import RequestMetrics
 from inferpulse.export.metrics.series import Histogram, Labels, Metric, Series
-from inferpulse.export.otlp.attributes import SCOPE
+from inferpulse.export.otlp.attributes import SCOPE, nanoseconds
 from inferpulse.version import __version__
 
 MAX_WAITING_SAMPLES = 65536
@@ -39,7 +40,14 @@ def _points(series: Series, times: tuple[int, int]) -> data.Sum | data.Gauge | d
         if isinstance(point, Histogram):
             shape: Any = sum(point.counts), point.total, point.counts, point.bounds
             extremes: Any = None, None  # not kept, and optional in OTLP
-            histograms.append(data.HistogramDataPoint(attributes, *times, *shape, *extremes))
+            exemplars = [
+                Exemplar(
+                    {"inferpulse.request.id": one.request_id}, one.value, nanoseconds(one.time)
+                )
+                for one in point.exemplars.values()
+            ]
+            fields: Any = *times, *shape, *extremes, exemplars
+            histograms.append(data.HistogramDataPoint(attributes, *fields))
         elif math.isfinite(point):
             numbers.append(data.NumberDataPoint(attributes, *times, point))
     if metric.kind == "histogram":

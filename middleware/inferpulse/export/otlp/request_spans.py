@@ -49,6 +49,10 @@ def plan_spans(record: Record, provider: str) -> list[PlannedSpan]:
 
     attributes = _attributes(record, provider, windows, ended_at)
     attributes["inferpulse.explanation"] = explain(record, ended_at)
+    if delays := [delay.as_json() for delay in record.costs.delays]:
+        # The largest has attributes of its own, by which traces can be searched.
+        attributes.update(flatten(delays[0], "inferpulse.delay."))
+        attributes["inferpulse.delays"] = msgspec.json.encode(delays).decode()
     request = PlannedSpan("request", at(record.received_at), at(ended_at), attributes, [])
     if record.outcome in ("failed", "timed_out"):
         request.error = record.reason or ""
@@ -71,7 +75,7 @@ def _attributes(
     def seconds_in(name: str) -> float | None:
         return (windows[name][1] - windows[name][0]) / 1e9 if name in windows else None
 
-    completed = record.outcome == "completed"
+    completed, costs = record.outcome == "completed", record.costs
     return flatten(
         {
             "gen_ai.operation.name": record.operation,
@@ -96,6 +100,12 @@ def _attributes(
             "error.type": record.reason if record.outcome in ("failed", "timed_out") else None,
             "inferpulse.request.id": record.id,
             "inferpulse.request.client_id": record.client_id,
+            "inferpulse.tenant": record.tenant,
+            "inferpulse.longest_gap_s": record.longest_gap_s(ended_at),
+            "inferpulse.lost_s": sum(delay.seconds for delay in costs.delays) or None,
+            "inferpulse.delayed_others_s": costs.delayed_others_s,
+            "inferpulse.gpu_seconds": costs.gpu_seconds,
+            "inferpulse.energy_joules": costs.energy_joules,
             "inferpulse.outcome": record.outcome,
             "inferpulse.reason": record.reason,
         }

@@ -92,8 +92,11 @@ class Traces:
     def record_requests(self, *, may_encode: bool) -> list[bytes]:
         """Returns the spans that did not go through the tracer."""
         encoded: list[bytes] = []
-        for _ in range(len(self._ended)):
-            record = self._ended.popleft()
+        ended = list(self._ended.copy())
+        if ended:
+            self._sources.attribution.update_costs(ended)
+        for record in ended:
+            self._ended.popleft()
             planned = plan_spans(record, self._sources.request_metrics.provider)
             parent = record.trace_parent if isinstance(record.trace_parent, SpanContext) else None
             if may_encode and self._may_skip_sdk:

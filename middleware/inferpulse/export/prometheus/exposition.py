@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client import CollectorRegistry, exposition
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.openmetrics import exposition as openmetrics
+from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
 from inferpulse.export.metrics.series import Histogram, Metric, Series
@@ -38,15 +39,23 @@ def is_exposition(body: bytes | bytearray) -> bool:
     return _FIRST_LINE.match(body) is not None
 
 
-def render(series: Iterable[Series], *, as_openmetrics: bool, app_metrics: bytes = b"") -> bytes:
+def render(
+    series: Iterable[Series],
+    *,
+    as_openmetrics: bool,
+    app_metrics: bytes = b"",
+    private: bool = False,
+) -> bytes:
     """A repeated family would fail the scrape. One that the app declares stays the app's, unless
-    it comes from another inferpulse behind our proxy, whose counts are not this node's."""
+    it comes from another inferpulse behind our proxy, whose counts are not this node's.
+    `private` adds what tells of callers: the series by tenant, and exemplars."""
     series = list(series)
     if _IS_INFERPULSE in app_metrics:
         counted = (one for one in series if one.points or one.metric.kind != "gauge")
         app_metrics = _without(app_metrics, {family_name(one.metric).encode() for one in counted})
     taken = {name.decode(errors="replace") for name in _DECLARED.findall(app_metrics)}
-    ours = [_family(one) for one in series if family_name(one.metric) not in taken]
+    shown = (one for one in series if private or not one.metric.is_private)
+    ours = [_family(one, private) for one in shown if family_name(one.metric) not in taken]
     registry = CollectorRegistry(auto_describe=False)
     registry.register(_StaticCollector(ours))
     app_metrics = app_metrics.rstrip().removesuffix(b"# EOF").rstrip()
@@ -67,7 +76,7 @@ class _StaticCollector:
         return iter(self._families)
 
 
-def _family(series: Series) -> Family:
+def _family(series: Series, with_exemplars: bool) -> Family:
     metric, name = series.metric, family_name(series.metric)
     family = Family(name, metric.help, "gauge" if metric.kind == "updown" else metric.kind)
     for values, point in series.points.items():
@@ -75,8 +84,11 @@ def _family(series: Series) -> Family:
         labels = {label.replace(".", "_"): value for label, value in pairs if value}
         if isinstance(point, Histogram):
             bounds = [*map(floatToGoString, point.bounds), "+Inf"]
-            for bound, count in zip(bounds, itertools.accumulate(point.counts), strict=True):
-                family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
+            for place, count in enumerate(itertools.accumulate(point.counts)):
+                one = point.exemplars.get(place) if with_exemplars else None
+                exemplar = one and Exemplar({"request_id": one.request_id}, one.value, one.time)
+                bucket = {**labels, "le": bounds[place]}
+                family.add_sample(f"{name}_bucket", bucket, count, exemplar=exemplar)
             family.add_sample(f"{name}_count", labels, sum(point.counts))
             family.add_sample(f"{name}_sum", labels, point.total)
         else:

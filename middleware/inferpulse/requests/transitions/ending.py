@@ -45,6 +45,8 @@ def end(record: Record, at: float, verdict: Verdict) -> None:
     if verdict.outcome != "rejected":
         http.start_executing(record)
     advance_request(record, "ended")
+    if record.response.sending_since is not None:
+        record.response.note_send(record.response.sending_since, at)
     record.outcome, record.reason, record.ended_at = verdict.outcome, verdict.reason, at
     record.http.status_code = record.http.status_code or verdict.status_code
     drop_progress(record)
@@ -149,6 +151,7 @@ def _outcome_event(record: Record, at: float, outcome: Outcome) -> request.Reque
         record.output_tokens,
         record.cached_tokens,
         record.response.unparsed,
+        record.tenant,
         record.reason,
     )
     if isinstance(event, request.RequestFailed):

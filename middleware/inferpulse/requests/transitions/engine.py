@@ -7,6 +7,7 @@ from inferpulse.events.kinds import generation, kv_cache, prefill
 from inferpulse.events.kinds.diagnostic import InvariantProtocolViolation
 from inferpulse.events.kinds.request import RequestExecutionStarted, RequestQueued, RequestResumed
 from inferpulse.requests import cache_use
+from inferpulse.requests.intervals import LONG_GAP_S, keeping_longest
 from inferpulse.requests.record import MAX_SEQUENCES, Record
 from inferpulse.requests.sequence import FINISH_REASONS, Sequence, Stage
 from inferpulse.requests.transitions.http import admission_wait
@@ -54,7 +55,13 @@ def queued(record: Record, at: float, index: int, ahead: int | None) -> None:
     if sequence := _sequence_for(record, at, index, "queued"):
         if advance_sequence(sequence, "queued") is Stage.NEW:
             sequence.ahead = ahead
+            record.engine.queued_at = min(record.engine.queued_at, at)
         emit(record, RequestQueued("engine", ahead, False, index), "engine", at)
+
+
+def overtaken(record: Record, at: float, index: int, count: int) -> None:
+    if (sequence := record.engine.sequences.get(index)) is not None:
+        sequence.overtaken_by += count
 
 
 def prefill_started(
@@ -69,6 +76,7 @@ def prefill_started(
     if not (sequence := _sequence_for(record, at, index, "prefill_started")):
         return
     advance_sequence(sequence, "prefill_started")
+    record.engine.prefill_at = min(record.engine.prefill_at, at)
     waiting = record.phases.current(index)
     _start_executing(record, at, None if waiting is None else max(waiting.duration(at), 0))
     emit(record, prefill.PrefillStarted(index, prompt_tokens, cached_tokens), "engine", at)
@@ -130,8 +138,8 @@ def tokens(record: Record, at: float, index: int, count: int) -> None:
         if at < sequence.last_token_at:
             at = sequence.last_token_at
         gap = at - sequence.last_token_at
-        if gap > sequence.longest_gap_s:
-            sequence.longest_gap_s = gap
+        if gap > sequence.longest_gap_s or gap >= LONG_GAP_S:
+            _note_gap(record, at, sequence, count)
         record.context.observe_token_gap(gap, count)
         if sequence.preempted and _token_shows_resuming(record, sequence):
             _end_preemption(record, at, sequence)
@@ -258,6 +266,14 @@ def _start_executing(record: Record, at: float, engine_wait: float | None) -> No
     if advance_request(record, "execution_started"):
         waits = [wait for wait in (engine_wait, admission_wait(record, at)) if wait is not None]
         emit(record, RequestExecutionStarted(sum(waits) if waits else None), "engine", at)
+
+
+def _note_gap(record: Record, at: float, sequence: Sequence, tokens: int) -> None:
+    gap = at - sequence.last_token_at
+    sequence.longest_gap_s = max(sequence.longest_gap_s, gap)
+    record.context.note_long_token_gap(record.id, gap / tokens)
+    if gap >= LONG_GAP_S:
+        sequence.long_gaps = keeping_longest(sequence.long_gaps, sequence.last_token_at, at)
 
 
 def _token_shows_resuming(record: Record, sequence: Sequence) -> bool:

@@ -15,8 +15,14 @@ from inferpulse.requests.transitions.table import advance_request
 ENGINE_REPORT_WAIT_S = 0.25
 
 
-def received(record: Record, at: float) -> None:
-    emit(record, RequestReceived(record.path, record.operation, record.client_id), "wire", at)
+def received(record: Record, at: float, tenant: str | None) -> None:
+    record.tenant = tenant
+    event = RequestReceived(record.path, record.operation, record.client_id, tenant)
+    emit(record, event, "wire", at)
+
+
+def tenant_read(record: Record, at: float, tenant: str | None) -> None:
+    record.tenant = tenant
 
 
 def body_read(
@@ -68,10 +74,8 @@ def reader_failed(record: Record, at: float) -> None:
     record.response.unparsed = "internal_error"
 
 
-def client_blocked(record: Record, at: float, blocked: bool, waited_s: float) -> None:
-    """`waited_s` is the time since the last report in which the client read nothing."""
+def client_blocked(record: Record, at: float, blocked: bool) -> None:
     record.http.client_blocked = blocked
-    record.http.client_blocked_s += waited_s
 
 
 def time_passed(record: Record, now: float) -> None:

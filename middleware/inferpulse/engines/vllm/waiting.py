@@ -1,0 +1,34 @@
+"""Why vLLM's scheduler left requests waiting. It does not say, so this follows its own tests."""
+
+from typing import Any
+
+# Blocks are whole, and some are held back, so a prompt is refused before the cache is quite full.
+_KV_MARGIN = 0.05
+
+
+def why_blocked(scheduler: Any, output: Any, counts: tuple[int, int]) -> str:
+    """Just after `schedule`, with the numbers of running and waiting requests."""
+    running, waiting = counts
+    if output.preempted_req_ids:
+        return "kv_full"
+    # Those that it passed over wait for a grammar, a LoRA slot or another node's blocks.
+    if waiting <= len(scheduler.deferred_waiting):
+        return "other"
+    if running + scheduler.num_waiting_for_streaming_input >= scheduler.max_num_active_reqs:
+        return "batch_full"
+    budget_left = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
+    if budget_left <= scheduler.num_spec_tokens:
+        return "token_budget"
+    if not scheduler.waiting:
+        return "other"
+    tokens, cache = scheduler.waiting.peek_request().num_tokens, scheduler.cache_config
+    capacity = getattr(cache, "kv_cache_size_tokens", None)
+    capacity = capacity or (cache.num_gpu_blocks or 0) * scheduler.block_size
+    free = (1 - scheduler.get_kv_cache_usage() - _KV_MARGIN) * capacity
+    if tokens + scheduler.block_size > free:
+        return "kv_full"
+    # It cannot be cut, or only at a block's end.
+    is_cut = (
+        scheduler.scheduler_config.enable_chunked_prefill and budget_left >= scheduler.block_size
+    )
+    return "token_budget" if tokens > budget_left and not is_cut else "other"

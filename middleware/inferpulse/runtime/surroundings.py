@@ -1,0 +1,34 @@
+"""Tells attribution what the GPUs are doing."""
+
+from collections.abc import Iterable
+
+from inferpulse.devices.hardware import Hardware
+from inferpulse.devices.health import SLOWDOWNS
+from inferpulse.node.engine import EngineState
+from inferpulse.steps.attribution import Surroundings
+from inferpulse.steps.split import Clocks
+
+
+def read_surroundings(hardware: Hardware, engine: EngineState, *, has_peers: bool) -> Surroundings:
+    counted_by_peer, devices = engine.shared and not hardware.reporting, hardware.gpus.devices
+    if not devices or not hardware.gpus.certain:
+        return Surroundings(counted_by_peer=counted_by_peer)
+    readings = [device.reading for device in devices]
+    reasons = {reason for reading in readings for reason in reading.clock_reasons or ()}
+    # A card's counter cannot be divided among workers with an engine each, or among MIG slices.
+    is_ours = (engine.shared or not has_peers) and not any(d.identity.parent for d in devices)
+    counters = _all_known(reading.energy_joules for reading in readings) if is_ours else None
+    watts = _all_known(reading.power_watts for reading in readings)
+    return Surroundings(_clocks(reasons), counters, sum(watts or ()) or None, counted_by_peer)
+
+
+def _clocks(reasons: set[str]) -> Clocks:
+    if reasons & SLOWDOWNS or "software_thermal" in reasons:
+        return "held"
+    return "capped" if "software_power_cap" in reasons else "free"
+
+
+def _all_known(values: Iterable[float | None]) -> tuple[float, ...] | None:
+    listed = list(values)
+    known = tuple(value for value in listed if value is not None)
+    return known if len(known) == len(listed) else None

@@ -1,0 +1,149 @@
+"""Gives each moment of a request's life at most one cause. The first cause to claim it keeps it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from inferpulse.requests.costs import Cause
+from inferpulse.requests.intervals import LONG_GAP_S, SLOW_SEND_S, Interval
+from inferpulse.requests.record import Record
+from inferpulse.steps.account import Account, Member
+from inferpulse.steps.losses import Loss, LossLog
+from inferpulse.steps.rank import Losses, Rank
+from inferpulse.steps.tally import Tally
+
+# A gap between outputs is a delay if it is this many times the request's usual gap.
+_UNUSUAL_GAP = 3
+
+
+class Evidence(NamedTuple):
+    """What is known of the node at `now`."""
+
+    now: float
+    loop_lag: LossLog
+    # The loop has been late since then, and still is.
+    loop_late_since: float | None
+    # Of each engine that is in a long step or silent, what it has cost so far.
+    unfinished: Mapping[Rank, Losses]
+
+
+class DelayFinder:
+    """Finds one request's delays from `start` to `end`, and adds them to `tally`."""
+
+    def __init__(
+        self, evidence: Evidence, tally: Tally, start: float, end: float, *, blames: bool
+    ) -> None:
+        """With `blames`, culprits are charged too. That must happen only once for each moment."""
+        self._evidence = evidence
+        self._tally = tally
+        self._blames = blames
+        self._start, self._end = start, end
+        self._unclaimed = [(start, end)] if start < end else []
+
+    def find(self, record: Record | None, account: Account | None, members: list[Member]) -> None:
+        """Another worker's request has no `record`. Without a step log there are no `members`."""
+        left_engine_at = math.inf if record is None else record.engine.ended_at
+        for phase in () if record is None else record.phases.waits:
+            end = math.inf if phase.ended_at is None else phase.ended_at
+            cause: Cause = "admission" if phase.name == "admission" else "preempted"
+            self._claim([Loss(phase.started_at, end, cause)])
+        for member in members:
+            end = min(member.started_at, member.removed_at, left_engine_at)
+            self._claim_for_engine(account, member.rank, member.queued_at, end, waiting=True)
+        if record is not None and record.http.stream and members:
+            # The engine's tokens wait for the server and the client, whatever the engine does.
+            apart = (member.decoding_at for member in members if not member.rank.shares_loop)
+            self._claim(self._loop_lag(), since=min(apart, default=math.inf))
+            self._claim(self._slow_client(record))
+        for member in members:
+            end = min(member.removed_at, left_engine_at)
+            self._claim_for_engine(account, member.rank, member.started_at, end, waiting=False)
+        if record is not None:
+            self._claim(self._loop_lag())
+            self._claim(self._slow_client(record))
+            if not members:
+                self._claim(_unexplained(record, self._evidence.now))
+
+    def _claim(self, losses: Iterable[Loss], since: float = -math.inf) -> None:
+        for loss in losses:
+            for start, end in self._take(max(loss.start, since), loss.end):
+                self._tally.add(loss, start, end)
+
+    def _claim_for_engine(
+        self, account: Account | None, rank: Rank, since: float, until: float, *, waiting: bool
+    ) -> None:
+        """All of that time is taken: where the log shows no loss, there was none."""
+        kept, unfinished = rank.losses, self._evidence.unfinished.get(rank)
+        logs = [(one.waiting if waiting else one.running) for one in (kept, unfinished) if one]
+        for start, end in self._take(since, until):
+            for loss in itertools.chain(*(log.between(start, end) for log in logs)):
+                if (culprit := loss.culprit) is not None and culprit is account:
+                    continue
+                first, last = max(loss.start, start), min(loss.end, end)
+                self._tally.add(loss, first, last)
+                if culprit is not None and self._blames:
+                    culprit.delayed_others_s += last - first
+
+    def _take(self, start: float, end: float) -> list[Interval]:
+        """The parts of that time that nothing has claimed yet."""
+        taken, left = [], []
+        for free_start, free_end in self._unclaimed:
+            first, last = max(start, free_start), min(end, free_end)
+            if first >= last:
+                left.append((free_start, free_end))
+                continue
+            taken.append((first, last))
+            if free_start < first:
+                left.append((free_start, first))
+            if last < free_end:
+                left.append((last, free_end))
+        self._unclaimed = left
+        return taken
+
+    def _loop_lag(self) -> Iterator[Loss]:
+        evidence = self._evidence
+        yield from evidence.loop_lag.between(self._start, self._end, forgotten=False)
+        if evidence.loop_late_since is not None:
+            yield Loss(evidence.loop_late_since, evidence.now, "server_busy")
+
+    def _slow_client(self, record: Record) -> Iterator[Loss]:
+        since, now = record.response.sending_since, self._evidence.now
+        yield from (Loss(*one, "slow_client") for one in record.response.slow_sends)
+        if since is not None and now - since > SLOW_SEND_S:
+            yield Loss(since, now, "slow_client")
+
+
+def may_have_delays(record: Record, evidence: Evidence) -> bool:
+    """A quick test for a request that has ended and is in no step log."""
+    return bool(
+        record.phases.waits
+        or record.response.slow_sends
+        or record.response.long_gaps
+        or record.engine.sequences
+        or record.outcome != "completed"
+        or evidence.loop_late_since is not None
+        or evidence.loop_lag.last_end > record.received_at
+    )
+
+
+def _unexplained(record: Record, now: float) -> Iterator[Loss]:
+    """With no step log, it can be seen that a request waited or stopped, but not why."""
+    for phase in list(record.phases.listed):
+        if phase.name == "queue":
+            yield Loss(phase.started_at, phase.started_at + phase.duration(now), "unexplained")
+    if (output := record.output_times()) is None:
+        return
+    gaps = list(output.long_gaps)
+    short_gaps = output.outputs - 1 - len(gaps)
+    short_s = output.last_at - output.first_at - sum(end - start for start, end in gaps)
+    if short_gaps > 0:
+        usual = max(short_s, 0) / short_gaps
+    else:
+        usual = min((end - start for start, end in gaps), default=0) if len(gaps) > 1 else 0
+    until = min(record.received_at + record.duration(now), record.engine.ended_at)
+    if (since := record.silent_since()) is not None and until - since >= LONG_GAP_S:
+        gaps.append((since, until))
+    for start, end in gaps:
+        if end - start > _UNUSUAL_GAP * usual:
+            yield Loss(start + usual, end, "unexplained")

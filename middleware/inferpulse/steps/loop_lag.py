@@ -1,0 +1,92 @@
+"""Notices when the server's event loop is late, and whether garbage collection held it up."""
+
+import asyncio
+import contextvars
+import gc
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from inferpulse.requests.intervals import Interval
+from inferpulse.steps.losses import MAX_LOSSES, Loss
+
+CHECK_S = 0.025
+LATE_S = 0.05
+_LONG_COLLECTION_S = 0.005
+_MAX_COLLECTIONS = 64
+
+
+class LoopWatch:
+    """A timer on the loop, which runs only while there are requests."""
+
+    def __init__(self, has_requests: Callable[[], bool], *, in_real_time: bool) -> None:
+        """Lateness is in real time, so it is not noted beside a clock that is moved by hand."""
+        self.checks = 0
+        self._has_requests = has_requests
+        self._in_real_time = in_real_time
+        self._stopped = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._due = 0.0
+        self._late: deque[Loss] = deque(maxlen=MAX_LOSSES)
+        self._collections: deque[Interval] = deque(maxlen=_MAX_COLLECTIONS)
+        self._collecting_since = 0.0
+        self._forget_callback: Callable[[], object] | None = None
+
+    def start(self) -> None:
+        if self._in_real_time and self._forget_callback is None:
+            # By weak reference, since a server with no lifespan never says that it has stopped.
+            method = weakref.WeakMethod(self._on_collection)
+
+            def on_collection(phase: str, info: object) -> None:
+                if (bound := method()) is not None:
+                    bound(phase)
+
+            gc.callbacks.append(on_collection)
+            self._forget_callback = weakref.finalize(self, gc.callbacks.remove, on_collection)
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._forget_callback is not None:
+            self._forget_callback()
+
+    def watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Call on that loop, with each request."""
+        if loop is not self._loop and not self._stopped:
+            self._set_timer(loop, time.monotonic())
+            self._loop = loop
+
+    def late_since(self) -> float | None:
+        """If it is late now. Ask before `take_late`, so that one of the two has each delay."""
+        loop, due = self._loop, self._due
+        is_late = loop is not None and loop.is_running() and time.monotonic() - due > LATE_S
+        return due if is_late and self._in_real_time else None
+
+    def take_late(self) -> list[Loss]:
+        return [self._late.popleft() for _ in range(len(self._late))]
+
+    def _set_timer(self, loop: asyncio.AbstractEventLoop, now: float) -> None:
+        self._due = now + CHECK_S
+        # With an empty context, or the timer would keep a request's alive.
+        loop.call_later(CHECK_S, self._check, loop, context=contextvars.Context())
+
+    def _check(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is not self._loop:
+            return
+        now, due = time.monotonic(), self._due
+        self.checks += 1
+        if now - due > LATE_S and self._in_real_time:
+            overlaps = (min(end, now) - max(start, due) for start, end in self._collections.copy())
+            collecting_s = sum(overlap for overlap in overlaps if overlap > 0)
+            self._late.append(Loss(due, now, "server_busy", collecting=collecting_s / (now - due)))
+        if not self._stopped and self._has_requests():
+            self._set_timer(loop, now)
+        else:
+            self._loop = None
+
+    def _on_collection(self, phase: str) -> None:
+        now = time.monotonic()
+        if phase == "start":
+            self._collecting_since = now
+        elif self._collecting_since and now - self._collecting_since >= _LONG_COLLECTION_S:
+            self._collections.append((self._collecting_since, now))

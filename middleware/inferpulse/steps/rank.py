@@ -1,0 +1,206 @@
+"""One engine's steps: who was in each, what it should have taken, and who lost time to whom."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from inferpulse.requests.costs import Cause
+from inferpulse.steps.account import Account, Member, TokenKind
+from inferpulse.steps.batch import Batch
+from inferpulse.steps.history import Blocked, LoggedChange, LoggedStep, StepHistory
+from inferpulse.steps.losses import Loss, LossLog
+from inferpulse.steps.model import PAUSE_S, Estimate, StepTimeModel
+from inferpulse.steps.split import Clocks, StepParts, split_step
+from inferpulse.steps.work import Work
+
+# Steps are reported in groups, so a shorter silence says nothing.
+REPORT_LAG_S = 0.5
+_CAPPED_STEPS = 3
+
+# A sequence's key, its new tokens in the step, the tokens cached before it, and what they are.
+Change = tuple[Hashable, int, int, TokenKind]
+
+
+class Losses(NamedTuple):
+    """What a sequence loses at each moment, if it has started and if it has not."""
+
+    running: LossLog
+    waiting: LossLog
+
+
+class Rank:
+    """Pure: each report brings its time."""
+
+    def __init__(self, number: int, charge: Callable[[Member], None], *, announces: bool) -> None:
+        """`charge` takes a member's share. With `announces`, a step is reported when it begins."""
+        self.number = number
+        self.announces = announces
+        # Its steps run on the server's event loop, which they make late.
+        self.shares_loop = False
+        self.members: dict[Hashable, Member] = {}
+        self.batch = Batch()
+        self.model = StepTimeModel()
+        self.history = StepHistory()
+        self.losses = Losses(LossLog(), LossLog())
+        # The end of the last step.
+        self.logged_until = -math.inf
+        self.lost_since: float | None = None
+        self.busy_s = 0.0
+        self.steps = self.times_lost = 0
+        self._charge = charge
+        self._started_at = -math.inf
+        self._blocked: Blocked | None = None
+        self._changes: list[LoggedChange] = []
+        self._slow_steps = 0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether steps after `logged_until` are still to be reported."""
+        if self.announces:
+            return len(self.batch) > 0
+        return any(m.new_tokens and m.account.record for m in self.members.values())
+
+    def add(self, key: Hashable, account: Account, queued_at: float) -> None:
+        self.remove(key, queued_at)
+        member = self.members[key] = Member(key, account, self, queued_at)
+        account.is_logged = True
+        if account.request_id is not None and account.final_delays is None:
+            account.members.append(member)
+
+    def remove(self, key: Hashable, at: float) -> None:
+        if (member := self.members.pop(key, None)) is not None:
+            if member.new_tokens:
+                self._set(member, 0, 0, member.kind)
+            member.removed_at = at
+            self._charge(member)
+
+    def begin_step(self, at: float, changes: Iterable[Change], blocked: Blocked | None) -> None:
+        """Not needed for a step that follows the last at once, and is like it."""
+        start = self._started_at = max(at, self.logged_until)
+        self._blocked = blocked
+        if self.lost_since is not None or start - self.logged_until > PAUSE_S:
+            self._add_silence(self.losses, start)
+        was_lost, self.lost_since = self.lost_since is not None, None
+        for key, new_tokens, context, kind in changes:
+            if (member := self.members.get(key)) is None:
+                continue
+            self._set(member, new_tokens, context, kind)
+            if new_tokens:
+                # It began, unseen, while reports were missing.
+                member.account.misses_steps |= was_lost and context > 0
+                member.started_at = min(member.started_at, start)
+                member.charged_until = min(member.charged_until, start)
+                if kind == "decode":
+                    member.decoding_at = min(member.decoding_at, start)
+
+    def end_step(self, at: float, clocks: Clocks) -> None:
+        if self.lost_since is not None or not self.batch:
+            return
+        batch, start, end = self.batch, self._started_at, max(at, self._started_at)
+        seconds, (work, decode) = end - start, batch.work()
+        estimate = self._estimate(work, decode, clocks)
+        self._slow_steps = self._slow_steps + 1 if seconds > estimate.limit_s else 0
+        throttled = clocks == "held" or (clocks == "capped" and self._slow_steps >= _CAPPED_STEPS)
+        parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=throttled)
+        prefills = self._divide_prefill(work, parts)
+        if prefills or parts.excess or self._blocked:
+            self._add_losses(self.losses, end, parts, prefills)
+        excess_s = seconds - parts.decode_s - parts.prefill_s
+        is_modelled = not (work.prefills and batch.has_media)
+        batch.finish_step(self.model.curve, decode, parts.decode_s, prefills, excess_s)
+        # A node that is slowed from its start has nothing else to learn from.
+        if is_modelled and not (throttled and estimate.in_range):
+            self.model.learn(work, seconds, estimate, end)
+
+        expected_s = estimate.expected_s if is_modelled and estimate.expected_s else None
+        sizes = work.tokens, work.sequences, work.context, work.prefills
+        changes, self._changes = tuple(self._changes), []
+        self.history.add(LoggedStep(start, end, expected_s, *sizes, self._blocked, changes))
+        self.logged_until = self._started_at = end
+        self.busy_s += seconds
+        self.steps += 1
+
+    def lose(self, at: float) -> None:
+        """Reports are missing. Until the next `begin_step` nothing is known, and it starts from an
+        empty batch."""
+        if self.lost_since is None:
+            self.lost_since = at
+            self.times_lost += 1
+        for member in self.members.values():
+            member.account.misses_steps = True
+            self.batch.set(member, 0, 0, member.kind)
+        self._changes = []
+
+    def losses_so_far(self, now: float, clocks: Clocks) -> Losses | None:
+        """Since the last step, as if the present one ended now. They are not kept."""
+        seconds = now - self._started_at
+        if seconds < REPORT_LAG_S and self.lost_since is None:
+            return None
+        losses = Losses(LossLog(), LossLog())
+        if self.lost_since is not None or not (self.announces and self.batch):
+            self._add_silence(losses, now, is_known=self.announces)
+            return losses
+        work, decode = self.batch.work()
+        estimate = self._estimate(work, decode, clocks)
+        parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=False)
+        self._add_losses(losses, now, parts, self._divide_prefill(work, parts))
+        return losses
+
+    def _set(self, member: Member, new_tokens: int, context: int, kind: TokenKind) -> None:
+        self.batch.set(member, new_tokens, context, kind)
+        account = member.account
+        change = LoggedChange(account.request_id, account.tenant, new_tokens, context, kind)
+        self._changes.append(change)
+
+    def _estimate(self, work: Work, decode: Work, clocks: Clocks) -> Estimate:
+        # A slowdown is read late, and by then the drift has followed it.
+        estimate = self.model.estimate(work, decode, with_drift=clocks != "held")
+        if work.prefills and self.batch.has_media:
+            return estimate._replace(limit_s=math.inf, in_range=False)
+        return estimate
+
+    def _divide_prefill(self, work: Work, parts: StepParts) -> list[tuple[Member, float]]:
+        if not work.prefills:
+            return []
+        shares = self.batch.prefill_shares(self.model.curve, work)
+        return [(member, share * parts.prefill_s) for member, share in shares]
+
+    def _add_silence(self, losses: Losses, until: float, *, is_known: bool = True) -> None:
+        is_pause = is_known and self.lost_since is None
+        for log in losses:
+            log.add(Loss(self.logged_until, until, "engine_pause" if is_pause else "unexplained"))
+
+    def _add_losses(
+        self, losses: Losses, end: float, parts: StepParts, prefills: list[tuple[Member, float]]
+    ) -> None:
+        """The parts are laid end to end: decoding, each prompt, and then the excess."""
+        start, blocked = self._started_at, self._blocked
+        work_end = start + parts.decode_s + parts.prefill_s if parts.excess else end
+        if blocked == "token_budget" and parts.prefill_s:
+            at, scale = start, (work_end - start) / parts.prefill_s
+            for member, seconds in prefills:
+                losses.waiting.add(_prefill_loss(member, at, at := at + seconds * scale))
+        elif blocked == "other":
+            losses.waiting.add(Loss(start, work_end, "unexplained"))
+        elif blocked is not None:
+            of_kv = blocked == "kv_full"
+            holder = self.batch.largest_holder(of_kv=of_kv)
+            cause: Cause = "kv_full" if of_kv else "batch_full"
+            losses.waiting.add(Loss(start, work_end, cause, None, holder))
+        at = start + parts.decode_s
+        for member, seconds in prefills:
+            for log in losses if blocked is None else (losses.running,):
+                log.add(_prefill_loss(member, at, at + seconds))
+            at += seconds
+        for cause, seconds in parts.excess:
+            for log in losses:
+                log.add(Loss(at, at + seconds, cause))
+            at += seconds
+
+
+def _prefill_loss(member: Member, start: float, end: float) -> Loss:
+    account = member.account
+    account.blamed_until = max(account.blamed_until, end)
+    return Loss(
+        start, end, "other_prefill", account if account.request_id else None, account.tenant
+    )

@@ -1,0 +1,54 @@
+"""The step-time model learns whatever it is shown."""
+
+import random
+import statistics
+
+import pytest
+
+from inferpulse.steps import history
+from inferpulse.steps.model import StepTimeModel
+from inferpulse.steps.work import Work, attention_pairs
+from tests.support.step_times import TIMINGS
+
+
+def random_step(rng):
+    rows = [(1, rng.randrange(50, 3000), False) for _ in range(rng.randrange(1, 64))]
+    decode = Work(len(rows), len(rows), sum(context for _, context, _ in rows))
+    if rng.random() > 0.2:
+        return rows, decode, decode
+    new, context = int(2 ** rng.uniform(3, 13)), rng.choice([0, 0, 8192])
+    work = Work(len(rows) + new, len(rows) + 1, decode.context, attention_pairs(new, context), 1)
+    return [*rows, (new, context, True)], work, decode
+
+
+def run(model, timing, steps, *, now=0.0, pauses=0.0):
+    """The errors of the predictions for the second half."""
+    rng, errors = random.Random(1), []
+    for _ in range(steps):
+        rows, work, decode = random_step(rng)
+        estimate, true_s = model.estimate(work, decode), timing(rows)
+        seconds = true_s * rng.uniform(0.98, 1.02) + (rng.random() < pauses)
+        model.learn(work, seconds, estimate, now := now + seconds)
+        errors.append(abs(estimate.expected_s / true_s - 1))
+    return statistics.mean(errors[steps // 2 :])
+
+
+@pytest.mark.parametrize("pauses", [0, 0.03])
+@pytest.mark.parametrize("timing", TIMINGS.values(), ids=TIMINGS)
+def test_each_shape_is_learnt_despite_noise_and_pauses(timing, pauses):
+    assert run(StepTimeModel(), timing, 3000, pauses=pauses) < 0.04
+
+
+def test_a_lasting_change_of_speed_becomes_the_new_normal():
+    model, card = StepTimeModel(), TIMINGS["card"]
+    run(model, card, 2000)
+    assert run(model, lambda rows: 2 * card(rows), 20_000, now=1000) < 0.06
+
+
+@pytest.mark.parametrize("changes", [0, 300])
+def test_the_history_is_bounded_in_steps_and_in_changes(changes):
+    kept, change = history.StepHistory(), history.LoggedChange("id", None, 1, 1, "decode")
+    for number in range(2 * history.MAX_STEPS):
+        kept.add(history.LoggedStep(number, number, None, 1, 1, 1, 0, None, (change,) * changes))
+    assert len(kept.steps) == (history.MAX_CHANGES // changes if changes else history.MAX_STEPS)
+    assert kept.steps[-1].start == number

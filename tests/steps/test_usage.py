@@ -1,0 +1,97 @@
+"""GPU time and energy, by request and by tenant."""
+
+import pytest
+
+import inferpulse
+from tests.support.step_times import TIMINGS
+from tests.support.waiting import wait_until
+
+
+@pytest.mark.parametrize("timing", TIMINGS.values(), ids=TIMINGS)
+def test_shares_add_up_to_the_busy_time_with_cancelled_work_and_idle_spells(
+    start_engine, clock, timing
+):
+    engine, jobs = start_engine(timing=timing), []
+    for _ in range(2):
+        jobs += [engine.send(300, 80, "chat"), engine.send(300, 10_000, "leaver")]
+        engine.step(30)
+        jobs.append(engine.send(20_000, 3, "batch"))
+        engine.step(20)
+        engine.leave(jobs[-2])
+        engine.run_until_done(jobs[-1], jobs[-3])
+        clock.advance(60)
+    node, timelines = engine.node, [engine.timeline(job) for job in jobs]
+    assert sum(timeline["gpu_seconds"] for timeline in timelines) == pytest.approx(engine.busy_s)
+    assert node.metric("inferpulse_engine_busy_time_seconds_total") == pytest.approx(engine.busy_s)
+    usage = node.usage()
+    assert set(usage) == {"batch", "chat", "leaver"}
+    assert list(usage) == sorted(usage, key=lambda tenant: -usage[tenant]["gpu_seconds"])
+    for tenant, row in usage.items():
+        own = [timeline for timeline in timelines if timeline["tenant"] == tenant]
+        assert row == {
+            "tenant": tenant,
+            "requests": 2,
+            "input_tokens": sum(timeline["input_tokens"] for timeline in own),
+            "output_tokens": sum(timeline["output_tokens"] for timeline in own),
+            "cached_tokens": None,
+            "gpu_seconds": pytest.approx(sum(timeline["gpu_seconds"] for timeline in own)),
+            "energy_joules": None,
+        }
+        metric = "inferpulse_tenant_gpu_time_seconds_total"
+        assert node.metric(metric, with_token=True, tenant=tenant) == pytest.approx(
+            row["gpu_seconds"]
+        )
+    assert usage["batch"]["gpu_seconds"] == pytest.approx(
+        jobs[2].added_s + jobs[5].added_s, rel=0.06
+    )
+    filtered = node.admin.get("/pulse/usage?tenant=chat").json()
+    assert filtered == {"tenants": [usage["chat"]]}
+
+
+def test_a_long_context_costs_more_than_a_short_one_for_the_same_tokens(start_engine):
+    def timing(rows):
+        return 0.002 + sum(1e-5 * new + 1e-6 * context for new, context, _ in rows)
+
+    engine = start_engine(timing=timing, budget=100_000)
+    for size in (100, 3_000, 10_000, 30_000):
+        engine.run_until_done(engine.send(size, 300))
+    short, long = engine.send(100), engine.send(20_000)
+    engine.step(10)
+    before = [engine.timeline(job)["gpu_seconds"] for job in (short, long)]
+    engine.step(100)
+    after = [engine.timeline(job)["gpu_seconds"] for job in (short, long)]
+    assert after[0] - before[0] == pytest.approx(100 * (0.001 + 160e-6), rel=0.25)
+    assert after[1] - before[1] == pytest.approx(100 * (0.001 + 20_060e-6), rel=0.05)
+
+
+def test_work_that_no_request_owns_has_a_row_with_no_tenant(start_engine, clock):
+    engine = start_engine()
+    clock.advance(1)
+    engine.node.pulse.engine.step(batch=[(inferpulse.Request(), 1, 5)], durations=[0.5])
+    assert engine.node.usage()[None]["gpu_seconds"] == pytest.approx(0.5)
+
+
+def test_energy_is_shared_as_time_is_and_idle_is_kept_apart(fake_driver, start_engine, clock):
+    fake_driver.set(cards=1)
+    engine = start_engine(gpu_interval=0.1, timing=lambda rows: 0.1)
+    node, gpu = engine.node, fake_driver.gpus[0]
+
+    def use(joules):
+        gpu.energy_mj += joules * 1000
+        total = gpu.energy_mj / 1000
+        wait_until(lambda: [d["energy_joules"] for d in node.state()["devices"]] == [total])
+        node.usage()
+
+    use(0)
+    clock.advance(10)
+    use(1_000)
+    long, short = engine.send(1, 50, "long"), engine.send(1, 20, "short")
+    engine.run_until_done(long, short)
+    clock.advance(5)
+    use(5 * 600 + 5 * 100)
+    clock.advance(2)
+    assert engine.timeline(short)["energy_joules"] == pytest.approx(1 * 600, rel=0.02)
+    assert engine.timeline(long)["energy_joules"] == pytest.approx(4 * 600, rel=0.02)
+    charged = sum(row["energy_joules"] for row in node.usage().values())
+    idle = node.metric("inferpulse_idle_energy_joules_total")
+    assert (idle, charged + idle) == (pytest.approx(1_500), pytest.approx(4_500))
