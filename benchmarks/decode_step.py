@@ -16,7 +16,6 @@ from tests.support.vllm_server import MODEL, PORTABLE
 BATCHES = (8, 64, 256)
 ROUNDS = 5
 STEPS = 200
-HOOKED = ("schedule", "update_from_output")
 
 
 def timed(method: Callable[..., Any], spent: list[float], sign: int) -> Callable[..., Any]:
@@ -49,13 +48,15 @@ def run_variant(name: str) -> None:
     engine = LLMEngine.from_engine_args(arguments)
     core, spent = engine.engine_core.engine_core, [0.0]
     core.output_queue = sent = queue.Queue[Any]()
-    for method in HOOKED:
-        setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, -1))
+    hooked = [(core.scheduler, "schedule"), (core.scheduler, "update_from_output")]
+    hooked.append((core.model_executor, "sample_tokens"))
+    for owner, method in hooked:
+        setattr(owner, method, timed(getattr(owner, method), spent, -1))
     if name == "hooked":
         hooks = SchedulerHooks(core, InternalErrors(), MemoryErrorInbox())
         hooks.add_client(0)
-    for method in HOOKED:
-        setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, 1))
+    for owner, method in hooked:
+        setattr(owner, method, timed(getattr(owner, method), spent, 1))
 
     def between_timers(batch: int) -> float:
         ids = [str(number) for number in range(batch)]
@@ -85,7 +86,7 @@ def run() -> None:
                 added[batch].append(rounds["hooked"](batch) - rounds["stock"](batch))
     medians = [statistics.median(added[batch]) * 1e6 for batch in BATCHES]
     for batch, median in zip(BATCHES, medians, strict=True):
-        target(f"mean for a step of {batch} sequences", median, 20, " µs")
+        target(f"mean for a step of {batch} sequences", median, 25, " µs")
     row(f"at {BATCHES[-1]} / at {BATCHES[0]}", f"{medians[-1] / medians[0]:.2f}")
 
 

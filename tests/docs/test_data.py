@@ -42,6 +42,12 @@ def test_the_event_fits_the_schema_and_has_the_keys_of_a_real_one(block, serve):
     assert shown["source"] == real["source"]
 
 
+@covers("key_sha256", "docs/tenants.md")
+def test_the_listed_key_gets_its_name(block, serve):
+    node = serve(tenant_from="api_key", tenants=block.text)
+    assert node.ended(node.post(request_headers={"x-api-key": "foo"}))["tenant"] == "search"
+
+
 @covers("inferpulse status=", "docs/export.md")
 def test_the_console_line_is_what_one_request_prints(block, capsys, serve):
     node, printed = serve(export=inferpulse.ExportConfig(console=True, export_interval=0.05)), []

@@ -66,6 +66,16 @@ def test_an_engine_of_ones_own_reports_its_phases_and_tokens(block, serve_as_it_
     assert (timeline["input_tokens"], timeline["output_tokens"]) == (2, 3)
 
 
+@covers("pulse.engine.step(", "docs/engines.md")
+def test_a_listed_batch_is_charged_its_steps(block, serve, clock):
+    node = serve(clock=clock)
+    for cached in range(3):
+        clock.advance(0.5)
+        job = SimpleNamespace(request=inferpulse.Request(), new_tokens=1, cached_tokens=cached)
+        block.execute(pulse=node.pulse, batch=[job], queue=[])
+    assert node.usage()[None]["gpu_seconds"] == pytest.approx(1)
+
+
 @covers("class MyAdapter", "docs/engines.md")
 def test_an_adapter_hooks_its_engine_and_no_other(block):
     pulse, app = inferpulse.Pulse(), FastAPI()

@@ -30,6 +30,7 @@ _TITLES = {
 }
 _HEADER = ("ID", "RECEIVED", "OUTCOME", "TOTAL", "TTFT", "CLIENT ID")
 MAX_BAR_CELLS = 100
+MAX_DELAYS = 10
 
 # By list, each timeline with the node that it is on, where there are several.
 TimelinesWithNode = Mapping[str, Sequence[tuple[Timeline, str | None]]]
@@ -112,9 +113,13 @@ def _delays(delays: list[Delay]) -> list[Text]:
             ((delay.request_id or "")[:40], "cyan"),
             delay.tenant or "",
         ]
-        for delay in delays
+        for delay in delays[:MAX_DELAYS]
     ]
-    return table(("DELAY", "START", "LOST", "REQUEST", "TENANT"), rows, "<>><<")
+    lines = table(("DELAY", "START", "LOST", "REQUEST", "TENANT"), rows, "<>><<")
+    if rest := delays[MAX_DELAYS:]:
+        seconds = values.seconds(sum(delay.seconds for delay in rest))
+        lines.append(line((f"And {seconds} in {len(rest)} more, which --json lists.", "dim")))
+    return lines
 
 
 def _row(timeline: Timeline) -> list[Part]:

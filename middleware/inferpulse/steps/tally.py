@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from inferpulse.steps.account import Account
 
 # A timeline names this many requests, and as many tenants besides.
-MAX_NAMED = 24
+MAX_NAMED = 64
 SHORTEST_DELAY_S = 0.01
-_MAX_ENTRIES = 6 * MAX_NAMED
+_MAX_ENTRIES = 3 * MAX_NAMED
 
 _Key = tuple[Cause, "Account | None", str | None]
 
