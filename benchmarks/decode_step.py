@@ -16,6 +16,7 @@ from tests.support.vllm_server import MODEL, PORTABLE
 BATCHES = (8, 64, 256)
 ROUNDS = 5
 STEPS = 200
+HOOKED = ("schedule", "update_from_output")
 
 
 def timed(method: Callable[..., Any], spent: list[float], sign: int) -> Callable[..., Any]:
@@ -48,15 +49,13 @@ def run_variant(name: str) -> None:
     engine = LLMEngine.from_engine_args(arguments)
     core, spent = engine.engine_core.engine_core, [0.0]
     core.output_queue = sent = queue.Queue[Any]()
-    hooked = [(core.scheduler, "schedule"), (core.scheduler, "update_from_output")]
-    hooked.append((core.model_executor, "sample_tokens"))
-    for owner, method in hooked:
-        setattr(owner, method, timed(getattr(owner, method), spent, -1))
+    for method in HOOKED:
+        setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, -1))
     if name == "hooked":
         hooks = SchedulerHooks(core, InternalErrors(), MemoryErrorInbox())
         hooks.add_client(0)
-    for owner, method in hooked:
-        setattr(owner, method, timed(getattr(owner, method), spent, 1))
+    for method in HOOKED:
+        setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, 1))
 
     def between_timers(batch: int) -> float:
         ids = [str(number) for number in range(batch)]

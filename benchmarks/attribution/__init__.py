@@ -27,7 +27,7 @@ SETTINGS = {"tenant_from": "header:x-team", "strict": 0, "console": "off"}
 
 def run() -> None:
     row("load", traces.describe())
-    for name in os.environ.get("TIMINGS", ",".join(TIMINGS)).split(","):
+    for name in os.environ.get("TIMINGS", "card,other_coefficients,other_shape").split(","):
         print(f"\n  Step times: {name}")
         with tempfile.TemporaryDirectory() as folder:
             measure(name, Path(folder))

@@ -13,9 +13,10 @@ from inferpulse.admission.policy import (
     Limits,
     NodeStatus,
     Occupancy,
-    RequestDescription,
-    decide,
+    find_shortage,
+    refusal_for,
 )
+from inferpulse.admission.ticket import RequestDescription
 from inferpulse.node.peers import Peers
 from inferpulse.testing import ManualClock
 
@@ -27,7 +28,7 @@ class Bench:
 
     def __init__(self, **limits):
         self.clock, self.status = ManualClock(), OPEN
-        self.max_requests = self.usage = None
+        self.max_requests = self.usage = self.context_tokens = None
         self.woken, self.load_reports = [], 0
         self.gate = Gate(
             Limits(**limits),
@@ -58,22 +59,21 @@ def states(tickets):
 @pytest.mark.parametrize(
     ("status", "limits", "occupancy", "decision"),
     [
-        (OPEN, Limits(), Occupancy(Demand(10_000)), "admit"),
+        (OPEN, Limits(), Occupancy(Demand(10_000)), None),
         (OPEN, Limits(2), Occupancy(Demand(1), Demand(1)), "overloaded"),
-        (OPEN, Limits(2, 1), Occupancy(Demand(1), Demand(1)), "wait"),
-        (OPEN, Limits(2, 1), Occupancy(Demand(1), Demand(1, 1)), "overloaded"),
+        (OPEN, Limits(2), Occupancy(Demand(1), Demand(0, 1)), None),
         # The free slot is for the other worker, whose request came first.
-        (OPEN, Limits(2, 5), Occupancy(Demand(1), Demand(0, 1, earlier=1)), "wait"),
+        (OPEN, Limits(2, 5), Occupancy(Demand(1), Demand(0, 1, earlier=1)), "overloaded"),
         (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(1), kv_usage=0.9), "kv_pressure"),
-        (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(0), kv_usage=0.99), "admit"),
-        (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(1), kv_usage=None), "admit"),
+        (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(0), kv_usage=0.99), None),
+        (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(1), kv_usage=None), None),
         (NodeStatus(True, math.inf), Limits(), Occupancy(), "unavailable"),
         (NodeStatus(True, 5), Limits(), Occupancy(), "draining"),
-        (NodeStatus(False, 5.1), Limits(), Occupancy(), "admit"),
+        (NodeStatus(False, 5.1), Limits(), Occupancy(), None),
     ],
 )
 def test_the_policy_decides_on_a_request_received_at_five(status, limits, occupancy, decision):
-    assert decide(RequestDescription(5, "chat"), status, limits, occupancy) == decision
+    assert (refusal_for(5, status) or find_shortage(limits, occupancy)) == decision
 
 
 def test_the_queue_is_served_in_order_and_a_leaver_frees_its_place():

@@ -160,7 +160,13 @@ def test_the_keyboard_alone_reaches_a_timeline(serve, dashboard):
 
 
 def test_the_list_is_filtered_by_tenant_and_a_requests_delays_are_shown(serve, dashboard, clock):
-    node = serve(clock=clock, tenant_from="header:x-team", max_concurrent=1, max_queue=1)
+    node = serve(
+        clock=clock,
+        tenant_from="header:x-team",
+        max_concurrent=1,
+        max_queue=1,
+        tenants={"*": {"first_token_target": 1}},
+    )
     board = dashboard(node)
     menu = board.page.get_by_label("Tenant")
     expect(menu).to_be_hidden()
@@ -176,3 +182,5 @@ def test_the_list_is_filtered_by_tenant_and_a_requests_delays_are_shown(serve, d
     board.row("second").click()
     expect(board.details.locator(".delays")).to_have_text("2.00 s · admission")
     expect(board.details).to_contain_text("Raise max_concurrent")
+    expect(board.details).to_contain_text("missed · admission")
+    expect(board.page.locator(".tile", has_text="On target")).to_contain_text("0%")

@@ -17,6 +17,7 @@ def test_every_alerts_query_is_empty_on_a_healthy_node_and_finds_a_real_fault(
         export=collector.export(export_timeout=0.5),
         gpu_interval=0.1,
         clock=clock,
+        first_token_target=1,
         prepare=lambda pulse: pulse.add_check("weights", lambda: checks["weights"]),
     )
 
@@ -38,7 +39,7 @@ def test_every_alerts_query_is_empty_on_a_healthy_node_and_finds_a_real_fault(
         prometheus.wait_for_data([*healthy, "inferpulse_exporter_up"], lambda: answer_after(0.1))
         assert [name for name, query in queries.items() if prometheus.query(query)] == []
 
-        expect("SlowFirstToken", meanwhile=lambda: answer_after(8))
+        expect("SlowFirstToken", "TargetsBurning", meanwhile=lambda: answer_after(8))
         expect("HighFailureRate", meanwhile=lambda: node.post(json={}, status=500))
         node.post(before=[{"raise": "CUDA out of memory. Tried to allocate 2.00 GiB."}])
         expect("OutOfMemory")

@@ -40,6 +40,7 @@ GOOD, BAD = ended("completed", "stop"), ended("failed", "server_error")
 REFUSED, LEFT = ended("rejected", "bad_request"), ended("cancelled", "client_disconnected")
 ELSEWHERE = ended("completed", "stop", instance="b:8000")
 EXPORTER = series("inferpulse_exporter_up", exporter="otlp_traces")
+MET, MISSED = (series("inferpulse_target_requests_total", result=r) for r in ("met", "missed"))
 UP = series("up")
 
 # For each alert: what happens, its series, the minute at which we look, and whether it fires.
@@ -81,6 +82,13 @@ CASES = {
         ("clients send nonsense", {GOOD: "0+9x20", REFUSED: "0+99x20"}, 12, False),
         ("clients leave", {GOOD: "0+9x20", LEFT: "0+99x20"}, 12, False),
         ("no traffic", {GOOD: "50x20", BAD: "50x20"}, 12, False),
+    ],
+    "InferpulseTargetsBurning": [
+        ("a fifth misses", {MET: "0+80x70", MISSED: "0+20x70"}, 65, True),
+        ("a tenth misses", {MET: "0+90x70", MISSED: "0+10x70"}, 65, False),
+        ("a short burst", {MET: "0+100x70", MISSED: "0x60 0+100x9"}, 66, False),
+        ("it has stopped", {MET: "0+50x70", MISSED: "0+50x55 2750x15"}, 68, False),
+        ("too few to judge", {MET: "0+0.1x70", MISSED: "0+0.1x70"}, 65, False),
     ],
     "InferpulseSlowFirstToken": [
         ("a tenth is slow", first_tokens(90, 10), 15, True),

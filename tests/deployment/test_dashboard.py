@@ -18,7 +18,14 @@ def test_every_query_of_the_dashboard_and_the_autoscaler_returns_data(
     command = [BIN / "inferpulse", "serve", MODEL, *SCRIPTED]
     with_gpus = serve(export=collector.export(), gpu_interval=0.1)
     with (
-        VllmServer(command, tmp_path, tenant_from="api_key", metrics_token=METRICS_TOKEN) as vllm,
+        VllmServer(
+            command,
+            tmp_path,
+            tenant_from="api_key",
+            metrics_token=METRICS_TOKEN,
+            first_token_target=60,
+            admission="adaptive",
+        ) as vllm,
         Prometheus(tmp_path, vllm.port, with_gpus.port) as prometheus,
     ):
         vllm.wait_until_ready()

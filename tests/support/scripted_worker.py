@@ -78,8 +78,8 @@ class ScriptedWorker(BatchWorker):
                 time.sleep(0.005)
             return compile_(*args, **kwargs)
 
-        def take_reports(recorder, take=StepRecorder.take):
-            number, reports = take(recorder)
+        def take_reports(recorder, now, take=StepRecorder.take):
+            number, reports = take(recorder, now)
             if self.read("drop_step_reports"):
                 return self.reports_sent, []
             self.reports_sent = number + len(reports)

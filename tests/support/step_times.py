@@ -33,4 +33,9 @@ def other_shape(rows):
     return (4 + 0.12 * padded + 0.11 * tokens**0.82 + slow_path + attention) / 1000
 
 
-TIMINGS = {timing.__name__: timing for timing in (card, other_coefficients, other_shape)}
+def slow_prefill(rows):
+    tokens, context, pairs = totals(rows)
+    return (max(12, 0.06 * tokens) + 3e-5 * context + 2e-6 * pairs) / 1000
+
+
+TIMINGS = {one.__name__: one for one in (card, other_coefficients, other_shape, slow_prefill)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import socket
 import threading
 
 from tests.support.client import lost
@@ -10,6 +11,7 @@ from tests.support.vllm_server import MODEL
 from tests.support.waiting import wait_until
 
 _numbers = itertools.count(1)
+CALLS = []
 
 
 class Call:
@@ -25,6 +27,7 @@ class Call:
         )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+        CALLS.append(self)
 
     def _read(self):
         self._socket.settimeout(None)
@@ -44,14 +47,24 @@ class Call:
     def ended(self):
         return self.node.ended(self.name)
 
-    def leave(self):
-        self._socket.shutdown(2)
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._reader.join()
         self._socket.close()
+
+    def leave(self):
+        self.close()
         return self.ended()
 
     def true_steps(self, worker):
         return [step for step in worker.true_steps() if any(self.name in key for key in step.rows)]
+
+
+def close_all():
+    """So that a test which failed leaves no load for the next."""
+    while CALLS:
+        CALLS.pop().close()
 
 
 def assert_blamed(timeline, culprit, worker):

@@ -8,7 +8,7 @@ from tests.support.client import lost
 from tests.support.servers import BIN
 from tests.support.vllm_server import LONG_CONTEXT, LONG_CONTEXT_ENV, MODEL, VllmServer
 from tests.support.waiting import wait_until
-from tests.vllm.interference import Call, assert_blamed
+from tests.vllm.interference import Call, assert_blamed, close_all
 
 SLOTS = 6
 KV_TOKENS = 33_024
@@ -26,6 +26,7 @@ def server(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _idle_and_clean_afterwards(server):
     yield
+    close_all()
     wait_until(server.is_idle)
     server.assert_clean()
 

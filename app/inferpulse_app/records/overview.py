@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, to_builtins
 
-from inferpulse_app.records.schema import Timeline
+from inferpulse_app.records.attainment import AttainmentBuilder
+from inferpulse_app.records.schema import Attainment, Timeline
 
 MAX_KEPT = 10_000
 K = TypeVar("K")
@@ -42,6 +43,7 @@ class Overview(Struct):
     culprits: list[Culprit]
     tenants: list[CulpritTenant]
     advice: str | None
+    targets: list[Attainment]
 
 
 def overview_json(overview: Overview | None) -> Any:
@@ -69,6 +71,7 @@ class OverviewBuilder:
     def __init__(self) -> None:
         self._requests = 0
         self._duration_s = 0.0
+        self._attainment = AttainmentBuilder()
         self._causes: _Totals[str] = _Totals()
         self._culprits: _Totals[tuple[str, str | None]] = _Totals()
         self._tenants: _Totals[str] = _Totals()
@@ -89,6 +92,7 @@ class OverviewBuilder:
         if (delays := timeline.delays) is None:  # written by a release that knew of none
             return
         self._requests += 1
+        self._attainment.add(timeline)
         self._duration_s += timeline.duration_s or 0
         self._causes.add_request((delay.cause, delay.seconds) for delay in delays)
         self._tenants.add_request((d.tenant, d.seconds) for d in delays if d.tenant)
@@ -122,7 +126,16 @@ class OverviewBuilder:
         ]
         advice = next((self._advice[c.cause] for c in causes if c.cause in self._advice), None)
         lost_s = sum(cause.seconds for cause in causes)
-        return Overview(self._requests, self._duration_s, lost_s, causes, culprits, tenants, advice)
+        return Overview(
+            self._requests,
+            self._duration_s,
+            lost_s,
+            causes,
+            culprits,
+            tenants,
+            advice,
+            self._attainment.build(),
+        )
 
 
 def overview_of(timelines: Iterable[Timeline], limit: int) -> Overview | None:

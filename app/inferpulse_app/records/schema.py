@@ -65,6 +65,7 @@ class RequestFields(Struct, kw_only=True):
 
     client_id: str | None = None
     tenant: str | None = None
+    met_targets: bool | None = None
     path: str | None = None
     model: str | None = None
     status_code: Count | None = None
@@ -91,6 +92,9 @@ class Timeline(RequestFields):
     outcome: str | None = None
     preemptions: Count | None = None
     phases: list[Phase] = []
+    priority: str | None = None
+    predicted_ttft_s: Seconds | None = None
+    miss_cause: str | None = None
     longest_gap_s: Seconds | None = None
     delays: list[Delay] | None = None
     delayed_others_s: Seconds | None = None
@@ -145,6 +149,32 @@ class Capacity(Struct):
     limited_by: str | None = None
     max_concurrent: Count | None = None
     queued: Count | None = None
+
+
+class Admission(Struct):
+    mode: str | None = None
+    signal: str | None = None
+    reserved_slots: Count | None = None
+    prediction_error_ratio: Number | None = None
+
+
+class Misses(Struct):
+    cause: str
+    requests: Count
+
+
+class Attainment(Struct):
+    tenant: str | None = None
+    met: Count = 0
+    missed: Count = 0
+    attainment_ratio: Number | None = None
+    goodput_requests_per_s: Number | None = None
+    misses: list[Misses] = []
+
+
+class Targets(Attainment):
+    window_s: Seconds | None = None
+    tenants: list[Attainment] = []
 
 
 class Engine(Struct):
@@ -213,6 +243,8 @@ class State(Struct):
     totals: dict[str, Count] = {}
     workers: list[Worker] = []
     capacity: Capacity = field(default_factory=Capacity)
+    admission: Admission = field(default_factory=Admission)
+    targets: Targets = field(default_factory=Targets)
     engine: Engine = field(default_factory=Engine)
     cache: Cache = field(default_factory=Cache)
     devices: list[Device] = []

@@ -6,10 +6,17 @@ from rich.text import Text
 
 from inferpulse.events.codes import OUTCOMES
 from inferpulse.storage.incident_summary import format_bytes
-from inferpulse_app.records.schema import Device, Reading, State
+from inferpulse_app.records.schema import Attainment, Device, Reading, State
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, labelled, line
+from inferpulse_app.views.overview import misses_text
 
+_SIGNALS = {
+    "scheduler": "by the scheduler",
+    "first_tokens": "by first-token times",
+    "lost": "with no signal, so all are let in",
+}
+_TENANTS_SHOWN = 4
 _HOOKS = {"scheduler": "scheduler hooks", "api": "API hooks only"}
 
 
@@ -49,6 +56,7 @@ def state_lines(state: State) -> Iterator[Text]:
                 (f"{number:,} {outcome.replace('_', ' ')}", values.styled_status(outcome)[1]),
             ]
     yield labelled("Requests", *totals)
+    yield from _admission_lines(state)
     for device in state.devices:
         yield labelled(f"GPU {values.count(device.index)}", device_text(device))
         if device.sm_activity_ratio is not None:
@@ -58,6 +66,29 @@ def state_lines(state: State) -> Iterator[Text]:
         yield labelled("Host", f"{used} memory used")
     for problem in problems(state):
         yield labelled("Warning", (problem, "yellow"))
+
+
+def _admission_lines(state: State) -> Iterator[Text]:
+    admission, targets = state.admission, state.targets
+    if admission.mode == "adaptive":
+        kept = f", {admission.reserved_slots} slots kept free" if admission.reserved_slots else ""
+        error = f", predictions off by {values.percent(admission.prediction_error_ratio)}"
+        yield labelled(
+            "Admission", f"adaptive {_SIGNALS.get(admission.signal or '', '')}{kept}{error}"
+        )
+    if targets.attainment_ratio is None:
+        return
+    yield labelled(
+        "Targets", _attainment_text(targets, f" in the last {values.age(targets.window_s)}")
+    )
+    for one in sorted(targets.tenants, key=lambda one: -one.missed)[:_TENANTS_SHOWN]:
+        yield labelled("", f"{one.tenant}: {_attainment_text(one)}")
+
+
+def _attainment_text(one: Attainment, when: str = "") -> str:
+    share = f"{values.percent(one.attainment_ratio)} of {one.met + one.missed:,} met{when}"
+    missed = f"; missed: {misses_text(one)}" if one.misses else ""
+    return f"{share}, goodput {one.goodput_requests_per_s or 0:.1f}/s{missed}"
 
 
 def device_text(device: Device) -> Text:

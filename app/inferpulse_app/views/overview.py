@@ -5,14 +5,42 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inferpulse_app.records.overview import Overview
+from inferpulse_app.records.schema import Attainment
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, heading, labelled, line, table
+
+MAX_TENANTS = 20
 
 
 def overview_lines(overview: Overview | None) -> Iterator[Text]:
     """It begins with an empty line, as each heading does."""
-    if overview is None:
-        return
+    if overview is not None:
+        yield from _delays(overview)
+        yield from _targets(overview.targets)
+
+
+def _targets(targets: list[Attainment]) -> Iterator[Text]:
+    rows = [
+        [
+            *map(values.count, (one.met, one.missed)),
+            values.percent(one.attainment_ratio),
+            values.UNKNOWN if (rate := one.goodput_requests_per_s) is None else f"{rate:.2f}/s",
+            one.tenant or "",
+            misses_text(one),
+        ]
+        for one in targets[:MAX_TENANTS]
+    ]
+    if rows:
+        yield from heading("Targets")
+        header = "MET", "MISSED", "SHARE", "GOODPUT", "TENANT", "WHY MISSED"
+        yield from table(header, rows, ">>>><<")
+
+
+def misses_text(attainment: Attainment) -> str:
+    return ", ".join(f"{one.cause} {one.requests:,}" for one in attainment.misses[:3])
+
+
+def _delays(overview: Overview) -> Iterator[Text]:
     requests = values.pluralize(overview.requests, "request")
     if not overview.causes:
         yield from heading("Where the time went", f"no delays in {requests}")

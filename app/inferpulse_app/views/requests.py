@@ -46,7 +46,10 @@ def timeline_lines(timeline: Timeline, width: int, *, with_events: bool) -> Iter
     path = f" on {timeline.path}" if timeline.path else ""
     yield labelled("Received", values.date_and_time(timeline.received_at), path)
     if timeline.tenant is not None:
-        yield labelled("Tenant", timeline.tenant)
+        unusual = timeline.priority not in (None, "normal")
+        yield labelled(
+            "Tenant", timeline.tenant, f", {timeline.priority} priority" if unusual else ""
+        )
     yield labelled("Model", timeline.model or values.UNKNOWN)
     tokens = timeline.input_tokens, timeline.cached_tokens, timeline.output_tokens
     yield labelled("Tokens", "{} in ({} cached), {} out".format(*map(values.count, tokens)))
@@ -54,6 +57,13 @@ def timeline_lines(timeline: Timeline, width: int, *, with_events: bool) -> Iter
     gap = timeline.longest_gap_s
     longest = "" if gap is None else f", longest gap {values.seconds(gap)}"
     yield labelled("Time", "{} to the first token, {} in all".format(*times), longest)
+    if timeline.predicted_ttft_s is not None:
+        yield labelled(
+            "Predicted", f"{values.seconds(timeline.predicted_ttft_s)} to the first token"
+        )
+    if timeline.met_targets is not None:
+        missed = f"missed ({timeline.miss_cause or values.UNKNOWN})", "red"
+        yield labelled("Targets", ("met", "green") if timeline.met_targets else missed)
     if timeline.gpu_seconds is not None:
         yield labelled("Cost", *_cost(timeline))
     if timeline.phases:

@@ -1,25 +1,12 @@
-"""Whether a request is admitted, waits or is refused. Pure: no clock, lock or state."""
+"""Whether the fixed limits let a request start. Pure: no clock, lock or state."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from inferpulse.events.codes import Operation
-
-Refusal = Literal["draining", "unavailable", "overloaded", "kv_pressure"]
-Decision = Literal["admit", "wait"] | Refusal
+from inferpulse.admission.ticket import Refusal
 
 MIN_KV_RELEASE = 4
-
-
-class RequestDescription(msgspec.Struct, gc=False):
-    """What is known of a request when it asks to be admitted."""
-
-    received_at: float
-    operation: Operation
-    # From its body, which is read first only when some limit is set.
-    model: str | None = None
-    stream: bool | None = None
 
 
 class NodeStatus(msgspec.Struct, gc=False):
@@ -33,12 +20,19 @@ class Limits(NamedTuple):
     max_concurrent: int | None = None
     max_queue: int = 0
     max_kv_usage: float | None = None
+    limits_a_tenant: bool = False
+    # There is no `queue_timeout` to answer a request that others keep passing.
+    refuses_starved: bool = False
+
+    @property
+    def any(self) -> bool:
+        return bool(self.max_concurrent or self.max_kv_usage is not None or self.limits_a_tenant)
 
 
 class Demand(NamedTuple):
     active: int = 0
     queued: int = 0
-    # Workers whose first waiting request came earlier than the one asked about.
+    # Workers whose first waiting request goes before the one asked about.
     earlier: int = 0
 
 
@@ -46,19 +40,6 @@ class Occupancy(NamedTuple):
     own: Demand = Demand()
     peers: Demand = Demand()
     kv_usage: float | None = None
-
-
-def decide(
-    request: RequestDescription, status: NodeStatus, limits: Limits, occupancy: Occupancy
-) -> Decision:
-    if (refusal := refusal_for(request.received_at, status)) is not None:
-        return refusal
-    shortage = find_shortage(limits, occupancy)
-    if shortage is None and not occupancy.own.queued:
-        return "admit"
-    if occupancy.own.queued + occupancy.peers.queued < limits.max_queue:
-        return "wait"
-    return shortage or "overloaded"
 
 
 def refusal_for(received_at: float, status: NodeStatus) -> Refusal | None:
@@ -71,7 +52,7 @@ def refusal_for(received_at: float, status: NodeStatus) -> Refusal | None:
 def find_shortage(limits: Limits, occupancy: Occupancy) -> Refusal | None:
     """What keeps this worker's next request from starting now."""
     own, peers, kv_usage = occupancy
-    # A slot is left for each worker whose request came first, and no more: it may be hung.
+    # A slot is left for each worker whose request goes first, and no more: it may be hung.
     taken = own.active + peers.active + peers.earlier
     if limits.max_concurrent is not None and taken >= limits.max_concurrent:
         return "overloaded"

@@ -1,9 +1,11 @@
 """What the operator has set for a tenant."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Priority = Literal["high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+MAX_TENANTS = 256
 # The entry for every tenant that has none of its own.
 EVERYBODY_ELSE = "*"
 

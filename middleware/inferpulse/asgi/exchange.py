@@ -6,9 +6,9 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from inferpulse.admission.callers import tenant_name
-from inferpulse.admission.gate import Ticket
-from inferpulse.admission.policy import RequestDescription
+from inferpulse.admission.gateway import dropped_reason
+from inferpulse.admission.ticket import RequestDescription, Ticket
+from inferpulse.asgi.caller import Caller
 from inferpulse.asgi.own_response import break_response, send_last
 from inferpulse.asgi.receive_wrapper import ReceiveWrapper
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
@@ -35,12 +35,14 @@ _WANTED_HEADERS = {b"x-request-id", b"origin", b"expect", b"endpoint-load-metric
 class Exchange:
     __slots__ = (
         "_body",
+        "_caller",
         "_cancelled_app",
         "_client_left",
         "_headers",
         "_loop",
         "_outputs",
         "_own_response",
+        "_read_body",
         "_receiver",
         "_record",
         "_route",
@@ -78,6 +80,8 @@ class Exchange:
         self._cancelled_app = self._client_left = False
         self._outputs = 0
         self._body: RequestBodyReader | None = RequestBodyReader(services.body_fields)
+        # Kept past its end, until the gate has seen it.
+        self._read_body: RequestBodyReader | None = self._body
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
         named, trace_parent = self._headers.get(b"x-request-id"), None
@@ -87,15 +91,13 @@ class Exchange:
                 trace_parent = services.tracing.find_parent(scope.get("headers", ()))
             except Exception as error:
                 services.errors.record("tracing", error)
-        tenant = None
-        if services.callers is not None:
-            try:
-                tenant = services.callers.tenant_of(scope)
-            except Exception as error:
-                services.errors.note("tenant_from", error)
+        self._caller = caller = Caller(services, scope) if services.has_terms else None
+        tenant = None if caller is None else caller.tenant
         self._record = record = services.requests.open(
             clean_text(path) or "/", route.operation, client_id, trace_parent, tenant
         )
+        if caller is not None:
+            caller.note_terms(record)
         services.loop_watch.watch(loop)
         load_format = self._headers.get(b"endpoint-load-metrics-format")
         self._sender = SendWrapper(send, send_chunk, services, record, route.dialect, load_format)
@@ -177,9 +179,8 @@ class Exchange:
                 self._services.requests.apply(
                     self._record, http.body_read, body.model, streams, body.choices
                 )
-                if self._services.body_fields.tenant_path:
-                    tenant = tenant_name(body.tenant)
-                    self._services.requests.apply(self._record, http.tenant_read, tenant)
+                if self._caller is not None:
+                    self._caller.read_body(self._record, body)
 
     def upload_over_budget(self) -> None:
         if self._ticket is not None and self._ticket.state == "waiting":
@@ -203,10 +204,9 @@ class Exchange:
                 return False
         elif not expects_continue:
             receiver.watch()
-        description = RequestDescription(
-            record.received_at, record.operation, record.http.requested_model, record.http.stream
-        )
-        self._ticket = ticket = gate.enter(description, self._wake)
+        self._ticket = ticket = gate.enter(self._describe(), self._wake)
+        if ticket.predicted_ttft_s is not None:
+            services.requests.apply(record, http.predicted, ticket.predicted_ttft_s)
         if ticket.state == "waiting":
             services.requests.apply(record, http.queued, ticket.ahead)
             timeout = services.config.queue_timeout
@@ -217,6 +217,15 @@ class Exchange:
         elif ticket.state != "waiting" and ticket.state != "left":
             self._send_own_response("rejected", ticket.state)
         return record.outcome is None
+
+    def _describe(self) -> RequestDescription:
+        services, record = self._services, self._record
+        body, self._read_body = self._read_body, None
+        if body is not None and services.node.gate.has_limit:
+            with services.errors.guard("admission"):
+                caller = self._caller or Caller(services, self._scope)
+                return caller.describe(record, body, self._receiver.size)
+        return RequestDescription(record.received_at, record.operation)
 
     def _wake(self) -> None:
         self._on_loop(self._receiver.notify)
@@ -277,12 +286,15 @@ class Exchange:
         self._own_response = asyncio.create_task(send_last(sending, self._receiver.discard_rest))
 
     async def _send_problem(self, problem: Problem) -> None:
+        headers = self._sender.our_headers()
+        if self._services.config.gateway is not None:
+            headers += dropped_reason(problem.code)
         await send_problem(
             self._send,
             self._route.dialect,
             problem,
-            self._sender.our_headers(),
-            retry_after_s=self._services.node.gate.retry_after_s(),
+            headers,
+            retry_after_s=self._services.node.gate.retry_after_s(self._ticket),
             origin=self._headers.get(b"origin"),
             can_close=self._scope.get("http_version", "1.1").startswith("1"),
         )

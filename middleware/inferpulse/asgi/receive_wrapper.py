@@ -44,9 +44,9 @@ class ReceiveWrapper:
         "_reader",
         "_reader_check",
         "_receive",
-        "_size",
         "_waiting_app",
         "arrived",
+        "size",
     )
 
     def __init__(
@@ -60,7 +60,7 @@ class ReceiveWrapper:
         self._listener: ReceiveListener | None = listener
         self._loop = loop
         self._buffered: list[Message] = []
-        self._size = 0
+        self.size = 0
         self._closed: Message | None = None
         self._error: Exception | None = None
         self._changed: list[asyncio.Future[None]] = []
@@ -107,7 +107,7 @@ class ReceiveWrapper:
     async def discard_rest(self) -> None:
         """After `close`: read an upload that has begun to its end."""
         with suppress(Exception):  # the server's own, about a request that is over
-            while self._size and not self._body_ended:
+            while self.size and not self._body_ended:
                 self._body_ended = not (await self._receive()).get("more_body")
 
     async def receive(self) -> Message:
@@ -196,8 +196,8 @@ class ReceiveWrapper:
             listener.client_left()
         elif not self._body_ended:
             part, self._body_ended = message.get("body", b""), not message.get("more_body")
-            self._size += len(part)
-            self.arrived = self._body_ended or self._size > ADMIT_AFTER_BYTES
+            self.size += len(part)
+            self.arrived = self._body_ended or self.size > ADMIT_AFTER_BYTES
             listener.body_part_arrived(part, last=self._body_ended)
             if self._budget is not None:
                 self._budgeted += len(part)

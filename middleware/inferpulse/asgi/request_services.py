@@ -25,5 +25,7 @@ class RequestServices(NamedTuple):
     tracing: Tracing | None
     upload_budget: UploadBudget
     callers: Callers | None
+    # There are tenants or targets, so each request's are worked out.
+    has_terms: bool
     body_fields: BodyFields
     loop_watch: LoopWatch

@@ -210,8 +210,11 @@ class SendWrapper:
             headers = [header for header in headers if header[0].lower() != REQUEST_ID_HEADER]
             del found[REQUEST_ID_HEADER]
         ours = self.our_headers()
-        if ours[-1][0] in found:  # the app reports its load by itself
-            ours.pop()
+        if (name := ours[-1][0]) in found:  # the app reports its load by itself
+            if services.node.gate.adaptive is None:
+                ours.pop()
+            else:  # but cannot see the backlog, which is here
+                headers = [header for header in headers if header[0].lower() != name]
         return {**message, "headers": headers + ours}
 
     def _stop_reading(self, message: Message, error: Exception) -> bool:

@@ -8,12 +8,12 @@ from starlette.types import ASGIApp, Receive, Scope
 
 from inferpulse.asgi.admin import Admin
 from inferpulse.asgi.app_health import AppHealth
-from inferpulse.asgi.callers import open_callers
 from inferpulse.asgi.readiness import Readiness
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.server_spans import share_provider
 from inferpulse.asgi.servers import find_supervisor, find_uvicorn, is_exiting
 from inferpulse.asgi.shutdown import Shutdown, StartupDeadline
+from inferpulse.asgi.tenant_source import open_callers
 from inferpulse.asgi.upload_budget import UploadBudget
 from inferpulse.engines import Engine, Server
 from inferpulse.engines.discovery import attach_adapter
@@ -140,7 +140,10 @@ class Lifecycle:
             runtime.exporters.tracing,
             UploadBudget(config.max_queued_bytes),
             callers,
-            BodyFields(callers.body_field if callers else ()),
+            bool(callers or config.gateway or parts.node.terms.has_targets),
+            BodyFields(
+                callers.body_field if callers else (), for_admission=parts.node.gate.has_limit
+            ),
             runtime.loop_watch,
         )
         path = config.app_health_path

@@ -31,6 +31,12 @@ def _parse_secret(value: object) -> object:
     return None if parsers.is_none(value) else value
 
 
+def _parse_gateway(value: object) -> str:
+    if str(value).strip().lower() not in ("llm-d", "llm_d", "llmd"):
+        raise ValueError("llm-d")
+    return "llm-d"
+
+
 def _parse_max_queue(value: object) -> int:
     if parsers.is_none(value):
         raise ValueError(
@@ -126,9 +132,31 @@ class Config(Settings):
         "`state_dir/tenant-secret`.",
     )
 
+    gateway: Annotated[Literal["llm-d"] | None, parsers.optional(_parse_gateway)] = Field(
+        default=None,
+        description="`llm-d`, if that [gateway](sharing.md#behind-a-gateway) sets each request's "
+        "tenant, priority and targets. Unset, its headers are ignored.",
+    )
+    first_token_target: parsers.Deadline = Field(
+        default=None,
+        description="[Target](sharing.md#targets) for the time from receipt to the first token.",
+    )
+    token_time_target: parsers.Deadline = Field(
+        default=None, description="Target for the mean time between a request's tokens."
+    )
+
+    admission: Annotated[
+        Literal["fixed", "adaptive"], BeforeValidator(parsers.one_of("fixed", "adaptive"))
+    ] = Field(
+        default="fixed",
+        description="`adaptive` [finds its own limits](admission.md#adaptive-admission). Those "
+        "below apply too, if set.",
+    )
     max_concurrent: parsers.Limit = Field(default=None, description="Requests served at once.")
     max_queue: Annotated[int, BeforeValidator(_parse_max_queue)] = Field(
-        default=0, description="Requests that may wait for a slot."
+        default=0,
+        description="Requests that may wait for a slot. If it is not given, adaptive admission "
+        "lets 1,024 wait.",
     )
     max_kv_usage: Annotated[float | None, parsers.optional(parsers.parse_ratio)] = Field(
         default=None, description="KV-cache use at which new requests wait or are refused."

@@ -5,15 +5,14 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any
 
-from inferpulse.admission.tenants import EVERYBODY_ELSE, Priority, Tenant
+from inferpulse.admission.tenants import EVERYBODY_ELSE, MAX_TENANTS, PRIORITIES, Tenant
 from inferpulse.config import parsers
 from inferpulse.config.base import ConfigError
 from inferpulse.events.catalogue import suggest
 from inferpulse.events.text import MAX_TEXT_LENGTH, clean_text
 
-MAX_TENANTS = 1000
 TenantFunction = Callable[[Any], object]
 
 _TOKEN = r"[\w!#$%&'*+.^`|~-]+"
@@ -128,7 +127,7 @@ def _parse_digests(value: object) -> tuple[str, ...]:
 
 
 _FIELDS: dict[str, Callable[[object], object]] = {
-    "priority": parsers.one_of(*get_args(Priority)),
+    "priority": parsers.one_of(*PRIORITIES),
     "weight": _parse_weight,
     "max_concurrent": parsers.whole_number(1),
     "first_token_target": parsers.parse_positive_duration,

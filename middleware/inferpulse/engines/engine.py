@@ -3,10 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from inferpulse.admission.terms import PriorityOrder
 from inferpulse.devices.diagnosis import Diagnosis, diagnose
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
@@ -67,16 +68,30 @@ class Engine:
         version: str | None = None,
         stages: Sequence[str] | None = None,
         shared: bool | None = None,
+        step_tokens: int | None = None,
+        chunk_tokens: int | None = None,
+        priority_order: PriorityOrder | None = None,
+        priority_header: str | None = None,
     ) -> None:
         """Give the engine's sizes, from which context limits and capacity are worked out.
         `block_size` is the unit in which it reuses a cached prefix. `max_requests` caps
-        `max_concurrent`. `shared` says that other workers feed it too."""
+        `max_concurrent`. `shared` says that other workers feed it too.
+
+        `step_tokens` is the most tokens in a step, and `chunk_tokens` the most of one prompt.
+        `priority_order` says that it schedules by the body's `priority`, or by `priority_header`
+        before that, and which end goes first."""
+        if priority_order not in (None, *get_args(PriorityOrder)):
+            raise ValueError(
+                f"priority_order must be lower_first or higher_first, not {priority_order!r}."
+            )
         sizes = {
             "context_tokens": context_tokens,
             "block_size": block_size,
             "kv_capacity_tokens": kv_capacity_tokens,
             "batch_slots": batch_slots,
             "max_requests": max_requests,
+            "step_tokens": step_tokens,
+            "chunk_tokens": chunk_tokens,
         }
         for field, size in sizes.items():
             if size is not None and not _count(size):
@@ -86,6 +101,8 @@ class Engine:
             "version": clean_text(version),
             "stages": None if stages is None else _names(stages),
             "shared": shared,
+            "priority_order": priority_order,
+            "priority_header": priority_header.lower().encode() if priority_header else None,
             **{field: _count(size) for field, size in sizes.items()},
         }
         self._facts.update((field, value) for field, value in given.items() if value is not None)

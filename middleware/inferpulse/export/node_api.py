@@ -69,6 +69,7 @@ class ProcessApi(NodeApi):
         self._drain = drain
 
     async def state(self) -> dict[str, Any]:
+        await self._attribution.run(self._attribution.catch_up, False)
         return self._view.snapshot()
 
     async def series(self) -> list[Series]:

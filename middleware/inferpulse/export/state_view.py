@@ -14,7 +14,8 @@ from inferpulse.events.event import SCHEMA_VERSION
 from inferpulse.events.exporter_health import ExporterHealth
 from inferpulse.events.state import State
 from inferpulse.node.controller import Node
-from inferpulse.steps.ranks import Ranks
+from inferpulse.steps.attainment import describe_attainment
+from inferpulse.steps.attribution import Attribution
 from inferpulse.storage.incidents import Incidents
 from inferpulse.version import __version__
 
@@ -25,7 +26,7 @@ class StateView:
     lock: RLock
     state: State
     node: Node
-    ranks: Ranks
+    attribution: Attribution
     hardware: Hardware
     incidents: Incidents
     exporter_health: ExporterHealth
@@ -52,6 +53,8 @@ class StateView:
                     "fallbacks": dict(state.fallbacks),
                 },
                 "capacity": node.capacity(),
+                "admission": node.gate.describe(),
+                "targets": describe_attainment(self.attribution.recent_attainment(), self.uptime()),
                 "in_flight": totals.in_flight,
                 "totals": totals.by_outcome,
                 "workers": node.workers(),
@@ -64,7 +67,7 @@ class StateView:
                     "waiting": load.waiting,
                     "cpu_fallback": state.cpu_fallback,
                 },
-                "steps": self.ranks.describe(),
+                "steps": self.attribution.ranks.describe(),
                 "cache": {
                     "usage_ratio": load.kv_usage,
                     "under_pressure": engine.under_pressure,

@@ -41,6 +41,8 @@ def measure(health: Health, gate: Gate, facts: EngineFacts, load: Load) -> Capac
     demand, limit = gate.demand(), gate.limits.max_concurrent
     if limit is not None:
         usage["requests"] = demand.active / limit
+    if (room := gate.adaptive_room()) is not None:
+        usage["requests"] = max(usage.get("requests", 0), room.usage_ratio)
     if facts.batch_slots and load.running is not None:
         free_slots = max(facts.batch_slots - load.running, 0)
         usage["batch_slots"] = load.running / facts.batch_slots

@@ -6,12 +6,12 @@ from threading import RLock
 
 from msgspec.structs import replace
 
-from inferpulse.admission.gate import Gate
-from inferpulse.admission.policy import Limits, NodeStatus
+from inferpulse.admission.policy import NodeStatus
 from inferpulse.config import Config
 from inferpulse.events.bus import Bus
 from inferpulse.events.kinds.node import NodeStopped
 from inferpulse.events.state import RequestTotals, State
+from inferpulse.node.admission import build_gate, build_terms
 from inferpulse.node.availability import Availability
 from inferpulse.node.capacity import Capacity, CapacityEvents, measure
 from inferpulse.node.conditions import Health
@@ -24,6 +24,7 @@ from inferpulse.node.rates import RequestRates
 from inferpulse.node.traffic import OpenRequest
 from inferpulse.node.work import UntrackedRequest, Work
 from inferpulse.requests.engine_info import EngineFacts
+from inferpulse.steps.ranks import Ranks
 
 
 class Node:
@@ -35,6 +36,7 @@ class Node:
         state: State,
         availability: Availability,
         engine: EngineState,
+        ranks: Ranks,
         peers: Peers,
     ) -> None:
         self.availability = availability
@@ -48,8 +50,8 @@ class Node:
         self.drain = Drain(
             bus, lock, availability, self._work, self.totals, peers.busy, config.drain_notice
         )
-        limits = Limits(config.max_concurrent, config.max_queue, config.max_kv_usage)
-        self.gate = Gate(limits, self._status, engine, peers, bus.clock.monotonic, lock)
+        self.terms, now = build_terms(config), bus.clock.monotonic
+        self.gate = build_gate(config, self.terms, self._status, engine, ranks, peers, now, lock)
         self._rates = RequestRates(self.totals().by_outcome)
         self._capacity_events = CapacityEvents(bus)
         self._progress = ProgressWatch(availability, engine, config.stall_timeout)
@@ -148,6 +150,7 @@ class Node:
         with self._lock:
             self._progress.tick(now, activities, self._state.totals().by_outcome["completed"])
             self._rates.update(self.totals().by_outcome, elapsed)
+        self.gate.tick(now)
         self.recheck()
 
     def recheck(self) -> None:

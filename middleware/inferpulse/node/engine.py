@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from threading import RLock
 from typing import Any, NamedTuple
 
+from inferpulse.admission.adaptive.step_times import Chunking
+from inferpulse.admission.terms import PriorityOrder
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Condition
@@ -56,6 +58,10 @@ class EngineState:
         # Other workers feed the same engine, so our having no work says nothing of its load.
         self.shared = False
         self.max_requests: int | None = None
+        self.chunking = Chunking()
+        # Set if it schedules by each request's own priority.
+        self.priority_order: PriorityOrder | None = None
+        self.priority_header: bytes | None = None
         self.devices: DeviceSelection | None = None
         self.under_pressure = False
         self.load_reports = 0
@@ -73,11 +79,23 @@ class EngineState:
         self._every_step: bool | None = None
         self._steps = self._wakes = 0
         self._busy_since: float | None = None
+        self._on_step: list[Callable[[], None]] = []
         bus.consume(["cache_trim"], self._on_preemption)
 
     @property
     def facts(self) -> EngineFacts:
         return self._info.facts
+
+    @property
+    def context_tokens(self) -> int | None:
+        return self.facts.context_tokens
+
+    def sizes(self) -> tuple[int | None, int | None]:
+        return self.facts.batch_slots, self.facts.kv_capacity_tokens
+
+    def on_step(self, callback: Callable[[], None]) -> None:
+        """It is called after each report of the load, on the engine's thread."""
+        self._on_step.append(callback)
 
     @property
     def reports_steps(self) -> bool:
@@ -111,6 +129,12 @@ class EngineState:
     def describe(self, **facts: Any) -> None:
         self.shared = facts.pop("shared", self.shared)
         self.max_requests = facts.pop("max_requests", self.max_requests)
+        self.chunking = Chunking(
+            facts.pop("step_tokens", self.chunking.step_tokens),
+            facts.pop("chunk_tokens", self.chunking.chunk_tokens),
+        )
+        self.priority_order = facts.pop("priority_order", self.priority_order)
+        self.priority_header = facts.pop("priority_header", self.priority_header)
         self._stages = facts.pop("stages", self._stages)
         self._info.describe(**facts)
 
@@ -145,6 +169,8 @@ class EngineState:
             self._availability.set("engine_stalled", False)
         if not self.under_pressure and (load.kv_usage or 0) >= KV_HIGH_MARK:
             self._cross(CachePressureCrossed(load.kv_usage, "usage"))
+        for notify in self._on_step:
+            notify()
 
     def set_asleep(self, asleep: bool) -> None:
         self._wakes += 1

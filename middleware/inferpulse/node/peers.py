@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from inferpulse.admission.policy import Demand
+from inferpulse.admission.peers import GatePeers
 from inferpulse.events.state import RequestTotals
 from inferpulse.node.engine import Load
 
@@ -22,14 +22,8 @@ class Worker(msgspec.Struct):
     hung: bool = False
 
 
-_NO_DEMAND = Demand()
-
-
-class Peers:
+class Peers(GatePeers):
     """The default, for a single worker: no peers. Called under the lock, so nothing may block."""
-
-    def demand(self, waiting_since: float | None = None) -> Demand:
-        return _NO_DEMAND
 
     def busy(self) -> bool:
         """Whether any has work that a drain must wait for."""
@@ -46,9 +40,6 @@ class Peers:
     def workers(self) -> list[Worker]:
         """The others that are alive."""
         return []
-
-    def publish_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
-        """This worker's slots and queue."""
 
     def publish_busy(self, busy: bool, *, draining: bool) -> None:
         """Whether this worker has work that a drain must wait for."""

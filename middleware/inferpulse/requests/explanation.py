@@ -7,6 +7,7 @@ from inferpulse.events.codes import Reason
 from inferpulse.requests.costs import NOTABLE_DELAY_S, Cause, Delay
 from inferpulse.requests.record import Record
 from inferpulse.requests.sequence import Sequence, Stage
+from inferpulse.requests.targets import cause_of_miss
 
 # A wait or a pause is mentioned if it is at least this long, and this share of the whole.
 NOTABLE_S = 0.005
@@ -65,6 +66,7 @@ def explain(record: Record, now: float) -> str:
         *_computing(record, last, spent),
         *_interruptions(record, last, spent, total),
         *_costs(record),
+        *_missed_target(record),
     ]
     opening = _opening(record, total)
     return f"{opening}: {'; '.join(clauses)}." if clauses else f"{opening}."
@@ -150,6 +152,15 @@ def _costs(record: Record) -> Iterator[str]:
         yield f"lost {format_seconds(delay.seconds)} {_lost_to(delay)}"
     if (others_s := record.costs.delayed_others_s or 0) >= NOTABLE_DELAY_S:
         yield f"its prompt delayed other requests by {format_seconds(others_s)} in all"
+
+
+def _missed_target(record: Record) -> Iterator[str]:
+    """With no answer, the outcome has said why."""
+    if record.miss in ("first_token", "token_time"):
+        target = record.targets[record.miss == "token_time"] or 0
+        cause = cause_of_miss(record)
+        why = "with no delay" if cause == "own_work" else f"mostly by {cause}"
+        yield f"missed its {format_seconds(target)} {record.miss.replace('_', '-')} target, {why}"
 
 
 def _largest_loss(record: Record) -> Delay | None:

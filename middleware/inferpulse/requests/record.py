@@ -17,6 +17,7 @@ from inferpulse.requests.intervals import Intervals
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.requests.phases import Phases
 from inferpulse.requests.sequence import Sequence, Stage
+from inferpulse.requests.targets import NO_TARGETS, Miss, Targets
 
 MAX_SEQUENCES = 256
 
@@ -125,6 +126,11 @@ class Record(Struct, eq=False):
     events: EventLog = field(default_factory=EventLog)
 
     tenant: str | None = None
+    priority: str | None = None
+    targets: Targets = NO_TARGETS
+    predicted_ttft_s: float | None = None
+    met_targets: bool | None = None
+    miss: Miss | None = None
     stage: RequestStage = RequestStage.RECEIVED
     # Who reports prefill and generation: whichever reports first.
     reporter: Literal["wire", "engine"] | None = None

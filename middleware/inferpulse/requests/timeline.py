@@ -4,6 +4,7 @@ from typing import Any
 
 from inferpulse.requests.explanation import explain
 from inferpulse.requests.record import Record
+from inferpulse.requests.targets import cause_of_miss
 
 
 def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, Any]:
@@ -14,6 +15,7 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
         "client_id": record.client_id,
         "response_id": record.response.response_id,
         "tenant": record.tenant,
+        "priority": record.priority,
         "received_at": record.unix_offset + record.received_at,
         "path": record.path,
         "operation": record.operation,
@@ -23,6 +25,9 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
         "outcome": record.outcome,
         "reason": record.reason,
         "ttft_s": record.ttft_s,
+        "predicted_ttft_s": record.predicted_ttft_s,
+        "met_targets": record.met_targets,
+        "miss_cause": cause_of_miss(record),
         "duration_s": record.duration(now),
         "input_tokens": record.input_tokens,
         "output_tokens": record.output_tokens,

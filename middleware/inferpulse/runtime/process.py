@@ -21,6 +21,7 @@ from inferpulse.export.console import summarize_node
 from inferpulse.export.exporter import ExportSources, Summary
 from inferpulse.export.metrics.series import Series
 from inferpulse.node import work
+from inferpulse.node.admission import wake_on_engine_news
 from inferpulse.runtime.common import CommonParts
 from inferpulse.runtime.several_workers import build_several_workers
 from inferpulse.runtime.single_worker import NodeParts, build_single_worker
@@ -67,8 +68,11 @@ class Runtime(CommonParts):
                 parts = self._join_workers(supervisor_pid, ordinal)
         self.node_parts = parts = parts or build_single_worker(self)
         self.availability.on_change(parts.node.health_changed)
+        wake_on_engine_news(parts.node.gate, self.engine, self.bus)
         self.ticker.each_tick(parts.node.tick)
         self.ticker.each_second(parts.node.report_capacity, partial(self._note_output, parts))
+        if parts.node.gate.adaptive is not None:
+            self.ticker.each_tick(lambda now: self._warn_of_lost_signal(parts))
         return parts
 
     def serve_on(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -177,6 +181,13 @@ class Runtime(CommonParts):
         self.exporters.close(deadline)
         if self.journal is not None:
             self.journal.join(max(deadline - time.monotonic(), 0))
+
+    def _warn_of_lost_signal(self, parts: NodeParts) -> None:
+        if (adaptive := parts.node.gate.adaptive) is not None and adaptive.signal.source == "lost":
+            message = "adaptive admission sees no progress, so it lets every request in"
+            self.notices.warn("admission_signal", message, "node")
+        else:
+            self.notices.clear("admission_signal", "node")
 
     def _note_output(self, parts: NodeParts) -> None:
         if self.hardware.reporting and self.hardware.gpus.devices:

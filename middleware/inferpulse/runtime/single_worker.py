@@ -35,12 +35,11 @@ def build_single_worker(common: CommonParts) -> NodeParts:
 def build_local_parts(common: CommonParts, peers: Peers) -> NodeParts:
     """Their `api` answers for this process alone."""
     bus, lock, state, hardware = common.bus, common.lock, common.state, common.hardware
-    node = Node(common.config, bus, lock, state, common.availability, common.engine, peers)
+    ranks = common.attribution.ranks
+    node = Node(common.config, bus, lock, state, common.availability, common.engine, ranks, peers)
     requests, attribution = common.requests, common.attribution
     outputs = common.incidents, common.exporter_health, common.bus_monitor
-    view = StateView(
-        bus, lock, state, node, attribution.ranks, hardware, *outputs, common.ticker.uptime
-    )
+    view = StateView(bus, lock, state, node, attribution, hardware, *outputs, common.ticker.uptime)
     metrics = MetricsCollector(
         lock, state, node, requests, common.request_metrics, attribution, hardware, *outputs
     )

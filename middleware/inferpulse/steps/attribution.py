@@ -16,6 +16,7 @@ from inferpulse.requests.store import RequestStore
 from inferpulse.steps.account import Account
 from inferpulse.steps.accounts import Accounts, account_of
 from inferpulse.steps.advice import ADVICE, FOR_GARBAGE_COLLECTION
+from inferpulse.steps.attainment import RecentCounts
 from inferpulse.steps.delays import Evidence
 from inferpulse.steps.energy import EnergyShares
 from inferpulse.steps.history import LoggedStep
@@ -104,10 +105,15 @@ class Attribution:
         """Runs one of the blocking methods below, for a caller on an event loop."""
         return await asyncio.wrap_future(self._executor.submit(work, *args))
 
-    def catch_up(self) -> None:
+    def recent_attainment(self) -> RecentCounts:
+        return self.usage.recent.counts(self._bus.clock.monotonic())
+
+    def catch_up(self, wait: bool = True) -> None:
         """Afterwards the totals hold every request that had ended, and every logged step."""
-        self._wait_for_last_steps(None)
+        if wait:
+            self._wait_for_last_steps(None)
         with self._mutex, self._bus.errors.guard("attribution"):
+            self._update()
             self._charge_all()
 
     def update_costs(self, records: Sequence[Record], wait: bool = True) -> None:
@@ -166,18 +172,21 @@ class Attribution:
         for record in ended:
             if self._settlement.open_account(record) is not None:
                 self._closing[record] = seen
-            elif delays := self._settlement.delays_so_far(record, evidence):
-                record.set_costs(Costs(delays, self._advice_for(delays)))
-                self.usage.count_delays(record, delays)
             else:
-                record.set_costs(NO_COSTS)
+                self._count_delays(record, self._settlement.delays_so_far(record, evidence))
             self.usage.count_request(record)
         for record in list(self._closing):
             account, waited = self._accounts.of_record(record), now - (record.ended_at or 0)
             if waited >= self._time_to_close(account, late_step_s):
                 del self._closing[record]
-                self.usage.count_delays(record, self._settlement.close(account, evidence))
+                self._count_delays(record, self._settlement.close(account, evidence))
         return evidence
+
+    def _count_delays(self, record: Record, delays: tuple[Delay, ...]) -> None:
+        if delays or record.costs is not NO_COSTS:
+            record.set_costs(self._costs(record, account_of(record), delays))
+        if delays or record.miss:
+            self.usage.count_delays(record, delays)
 
     def _time_to_close(self, account: Account, late_step_s: float) -> float:
         if not any(rank.announces for rank in self.ranks.all()):

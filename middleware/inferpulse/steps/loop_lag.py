@@ -13,6 +13,9 @@ from inferpulse.steps.losses import MAX_LOSSES, Loss
 
 CHECK_S = 0.025
 LATE_S = 0.05
+# A delay is seen only from the timer's due time on, so a busy loop is checked more often.
+_BUSY_CHECK_S = 0.005
+_BUSY_FOR_S = 0.5
 _LONG_COLLECTION_S = 0.005
 _MAX_COLLECTIONS = 64
 
@@ -27,7 +30,7 @@ class LoopWatch:
         self._in_real_time = in_real_time
         self._stopped = False
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._due = 0.0
+        self._due = self._busy_until = 0.0
         self._late: deque[Loss] = deque(maxlen=MAX_LOSSES)
         self._collections: deque[Interval] = deque(maxlen=_MAX_COLLECTIONS)
         self._collecting_since = 0.0
@@ -66,15 +69,18 @@ class LoopWatch:
         return [self._late.popleft() for _ in range(len(self._late))]
 
     def _set_timer(self, loop: asyncio.AbstractEventLoop, now: float) -> None:
-        self._due = now + CHECK_S
+        delay = _BUSY_CHECK_S if now < self._busy_until else CHECK_S
+        self._due = now + delay
         # With an empty context, or the timer would keep a request's alive.
-        loop.call_later(CHECK_S, self._check, loop, context=contextvars.Context())
+        loop.call_later(delay, self._check, loop, context=contextvars.Context())
 
     def _check(self, loop: asyncio.AbstractEventLoop) -> None:
         if loop is not self._loop:
             return
         now, due = time.monotonic(), self._due
         self.checks += 1
+        if now - due > CHECK_S / 2:
+            self._busy_until = now + _BUSY_FOR_S
         if now - due > LATE_S and self._in_real_time:
             overlaps = (min(end, now) - max(start, due) for start, end in self._collections.copy())
             collecting_s = sum(overlap for overlap in overlaps if overlap > 0)

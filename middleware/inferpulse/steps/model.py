@@ -56,7 +56,8 @@ class StepTimeModel:
     def __init__(self) -> None:
         self.curve = Curve()
         self._buckets: OrderedDict[tuple[int, ...], _Bucket] = OrderedDict()
-        self._largest = Work()
+        # Of each count, the most in any step that was fitted.
+        self.largest = Work()
         # Recent decode steps over what the buckets say, as the host's load comes and goes.
         self._drift = 1.0
         self._last_decode: Work | None = None
@@ -74,6 +75,10 @@ class StepTimeModel:
         """`None` until a step has been learnt."""
         return self._predict(work, self._buckets.get(work.bucket)) if self._fits else None
 
+    def usual_s(self, decode: Work) -> float:
+        """Of a step with no prompt, or 0 until one has been seen. Any thread may ask."""
+        return 0.0 if self._last_decode is None else (self.predict(decode) or 0.0) * self._drift
+
     def estimate(self, work: Work, decode: Work, *, with_drift: bool = True) -> Estimate:
         """`decode` is the part of `work` that is not prompts."""
         if not self._fits:
@@ -89,7 +94,7 @@ class StepTimeModel:
         if bucket is not None and len(bucket.samples) >= KNOWN_SAMPLES:
             return Estimate(decode_s, expected, expected * tolerance, True)
         bound = self._bound(work)
-        if any(n > _RANGE_MARGIN * most for n, most in zip(work[:4], self._largest, strict=False)):
+        if any(n > _RANGE_MARGIN * most for n, most in zip(work[:4], self.largest, strict=False)):
             return Estimate(min(decode_s, bound), min(expected, bound), bound, False)
         limit = (decode_s + _RANGE_MARGIN * prefill_s) * tolerance
         return Estimate(min(decode_s, bound), min(expected, bound), min(limit, bound), True)
@@ -161,7 +166,7 @@ class StepTimeModel:
         for bucket in buckets:
             own = ratios[start : (start := start + len(bucket.samples))]
             bucket.correction = statistics.median_low(own) if len(own) >= KNOWN_SAMPLES else 1.0
-        self._largest = Work(*map(max, zip(*(work for work, _ in samples), strict=True)))
+        self.largest = Work(*map(max, zip(*(work for work, _ in samples), strict=True)))
         self._fits += 1
         # What the new curve has learnt is no longer drift.
         if latest is not None and before and (after := self.predict(latest)):

@@ -7,6 +7,7 @@ from typing import Any
 from inferpulse.steps.account import Member
 from inferpulse.steps.accounts import Accounts
 from inferpulse.steps.log import PeerRequest, StepLog
+from inferpulse.steps.model import StepTimeModel
 from inferpulse.steps.rank import Rank
 from inferpulse.steps.split import Clocks
 from inferpulse.steps.whole_batches import WholeBatch, WholeBatches
@@ -31,6 +32,9 @@ class Ranks:
 
     def all(self) -> list[Rank]:
         return list(self._ranks.values())
+
+    def models(self) -> list[StepTimeModel]:
+        return [rank.model for rank in self.all()]
 
     def describe(self) -> dict[str, Any]:
         """`steps` in `/pulse/state`."""

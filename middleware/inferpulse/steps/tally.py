@@ -50,7 +50,9 @@ class Tally:
 
     def to_delays(self, received_at: float) -> tuple[Delay, ...]:
         """Largest first. It uses the tally up."""
-        self._merge_small_ones(NOTABLE_DELAY_S)
+        # Beside one that is named, a somewhat smaller one is worth naming too.
+        names_one = any(key[1] and e.seconds >= NOTABLE_DELAY_S for key, e in self._entries.items())
+        self._merge_small_ones(NOTABLE_DELAY_S / (2 if names_one else 1))
         return tuple(
             Delay(
                 cause,

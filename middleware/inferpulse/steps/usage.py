@@ -7,6 +7,8 @@ from typing import Any
 
 from inferpulse.requests.costs import Cause, Delay
 from inferpulse.requests.record import Record
+from inferpulse.requests.targets import cause_of_miss
+from inferpulse.steps.attainment import RecentAttainment
 
 # Besides the listed tenants: those with a row of their own, and the first of them, with a label.
 MAX_UNLISTED = 1000
@@ -34,6 +36,11 @@ class TenantUsage:
     outcomes: Counter[str] = field(default_factory=Counter)
     lost_s: dict[Cause, float] = field(default_factory=dict)
     delayed_others_s: float = 0.0
+    met_targets: int = 0
+    missed_targets: int = 0
+    # The output tokens of those that met them.
+    good_tokens: int | None = None
+    misses: Counter[str] = field(default_factory=Counter)
 
 
 class UsageTable:
@@ -45,6 +52,7 @@ class UsageTable:
         }
         self._rest = "*" if "other" in self._rows else "other"
         self._unlisted = self._labels = 0
+        self.recent = RecentAttainment()
 
     def rows(self) -> dict[str | None, TenantUsage]:
         return self._rows.copy()
@@ -70,6 +78,9 @@ class UsageTable:
 
     def count_delays(self, record: Record, delays: Iterable[Delay]) -> None:
         row = self._row_of(record)
+        if (cause := cause_of_miss(record)) is not None:
+            row.misses[cause] += 1
+            self.recent.add(record.ended_at or 0, row.label, f"missed:{cause}")
         for delay in delays:
             row.lost_s[delay.cause] = row.lost_s.get(delay.cause, 0) + delay.seconds
             if delay.tenant is not None:
@@ -78,6 +89,8 @@ class UsageTable:
     def count_request(self, record: Record) -> None:
         row = self._row_of(record)
         row.outcomes[record.outcome or ""] += 1
+        if record.met_targets is not None:
+            self._count_attainment(record, row)
         if record.outcome == "rejected":
             return
         row.requests += 1
@@ -87,6 +100,15 @@ class UsageTable:
             row.output_tokens = (row.output_tokens or 0) + tokens
         if (tokens := record.cached_tokens) is not None:
             row.cached_tokens = (row.cached_tokens or 0) + tokens
+
+    def _count_attainment(self, record: Record, row: TenantUsage) -> None:
+        at, met = record.ended_at or 0, bool(record.met_targets)
+        row.met_targets += met
+        row.missed_targets += not met
+        self.recent.add(at, row.label, "met" if met else "missed")
+        if met and (tokens := record.output_tokens) is not None:
+            row.good_tokens = (row.good_tokens or 0) + tokens
+            self.recent.add(at, row.label, "tokens", tokens)
 
     def _row_of(self, record: Record) -> TenantUsage:
         served = record.outcome == "completed" or record.ttft_s is not None

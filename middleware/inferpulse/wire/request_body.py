@@ -1,4 +1,4 @@
-"""What we read from a request's body: the model, `stream`, `n`, and perhaps the tenant."""
+"""What we read from a request's body: the model, `stream`, `n`, and what admission needs."""
 
 import re
 from typing import Any
@@ -20,14 +20,16 @@ _VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
 _FIELDS = rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%%b))*" % _STRING
 _WHOLE_FIELDS = re.compile(_FIELDS % (rb"%b|%b\s*+\}" % (_VALUE, _FIELDS % _VALUE)))
 _ALWAYS_READ = ("model", "stream", "n")
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 
 
 class BodyFields:
     """The top-level fields that are read. The decoder passes over all others."""
 
-    def __init__(self, tenant_path: tuple[str, ...] = ()) -> None:
+    def __init__(self, tenant_path: tuple[str, ...] = (), *, for_admission: bool = False) -> None:
         self.tenant_path = tenant_path
-        keys = dict(zip(_ALWAYS_READ, _ALWAYS_READ, strict=True))
+        names = (*_ALWAYS_READ, *(("priority", *_OUTPUT_LIMITS) if for_admission else ()))
+        keys = {name: name for name in names}
         if tenant_path:
             keys.setdefault(tenant_path[0], "tenant")
         self.keys = list(keys)
@@ -88,6 +90,19 @@ class RequestBodyReader:
             self._catch_up()
         count = self._wanted.n
         return count if type(count) is int and count > 0 else None
+
+    @property
+    def priority(self) -> object:
+        if not self.done:
+            self._catch_up()
+        return getattr(self._wanted, "priority", None)
+
+    @property
+    def max_tokens(self) -> int | None:
+        if not self.done:
+            self._catch_up()
+        limits = (getattr(self._wanted, name, None) for name in _OUTPUT_LIMITS)
+        return next((limit for limit in limits if type(limit) is int and 0 < limit < 2**48), None)
 
     @property
     def tenant(self) -> object:

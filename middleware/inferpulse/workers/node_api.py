@@ -13,9 +13,10 @@ from inferpulse.export.node_api import NodeApi, Timeline
 from inferpulse.export.trace import FIRST_ENGINE_PROCESS, TraceEvent
 from inferpulse.node.controller import Node
 from inferpulse.requests.search import Search, SearchResult
+from inferpulse.steps.attainment import describe_attainment
 from inferpulse.steps.usage import UsageCounts
 from inferpulse.workers import rpc
-from inferpulse.workers.counts import is_additive, series_from
+from inferpulse.workers.counts import add_all, is_additive, series_from
 from inferpulse.workers.feed import MultiWorkerFeed
 from inferpulse.workers.membership import Membership
 from inferpulse.workers.peer_server import PeerServer
@@ -56,6 +57,8 @@ class MultiWorkerApi(NodeApi):
             warnings={key: text for report in reports for key, text in report.warnings.items()},
             fallbacks={key: text for report in reports for key, text in report.fallbacks.items()},
         )
+        attainment = add_all(report.attainment for report in reports)
+        state["targets"] = describe_attainment(attainment, state["node"]["uptime_s"])
         state["cache"].update(self._cache_counts())
         state["exporters"] = _exporters(reports)
         state["events"].update(

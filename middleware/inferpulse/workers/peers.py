@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from inferpulse.admission.policy import Demand
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.events.codes import Condition
@@ -12,11 +11,12 @@ from inferpulse.events.event import Event
 from inferpulse.events.state import RequestTotals
 from inferpulse.node.engine import EngineState, Load
 from inferpulse.node.peers import PeerEngine, Peers, Worker
+from inferpulse.workers.admission import TableGatePeers
 from inferpulse.workers.row import UNKNOWN, WorkerRow, sum_totals
 from inferpulse.workers.table import WorkerTable
 
 
-class TablePeers(Peers):
+class TablePeers(TableGatePeers, Peers):
     def __init__(
         self,
         bus: Bus,
@@ -24,20 +24,10 @@ class TablePeers(Peers):
         engine: EngineState,
         wake: Callable[[list[WorkerRow]], None],
     ) -> None:
-        self._table = table
+        super().__init__(table, wake)
         self._engine = engine
-        self._wake = wake
         bus.consume(["request_received"], self._count_arrival)
         bus.consume(OUTCOME_KINDS, self._count_outcome)
-
-    def demand(self, waiting_since: float | None = None) -> Demand:
-        active = queued = earlier = 0
-        for row in self._table.others():
-            active += row.active
-            if waiting := row.queued:
-                queued += waiting
-                earlier += waiting_since is None or row.waiting_since < waiting_since
-        return Demand(active, queued, earlier)
 
     def busy(self) -> bool:
         return any(row.busy for row in self._table.others())
@@ -62,15 +52,6 @@ class TablePeers(Peers):
             for row in table.taken().values()
             if row is not table.own
         ]
-
-    def publish_demand(self, active: int, queued: int, waiting_since: float | None) -> None:
-        own = self._table.own
-        held_before, first_before = own.active + own.queued, own.waiting_since
-        own.waiting_since = waiting_since or 0
-        own.active, own.queued = active, queued
-        # Room has come free, or another worker's request may now be the first in the queue.
-        if active + queued < held_before or 0 < first_before != own.waiting_since:
-            self._wake([row for row in self._table.used() if row.queued and row is not own])
 
     def publish_busy(self, busy: bool, *, draining: bool) -> None:
         own = self._table.own

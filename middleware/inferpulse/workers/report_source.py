@@ -35,4 +35,5 @@ def build_worker_report(
         hardware.energy_per_token if hardware.reporting else None,
         [entry for entry in state["incidents"] if entry["id"].endswith(instance)],
         [exemplar for one in series for exemplar in exemplars_of(one)],
+        view.attribution.recent_attainment(),
     )

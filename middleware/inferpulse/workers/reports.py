@@ -14,6 +14,7 @@ from inferpulse.export.metrics import usage
 from inferpulse.export.metrics.collector import OutputTokens
 from inferpulse.export.metrics.request import DURATION
 from inferpulse.export.metrics.series import Labels
+from inferpulse.steps.attainment import RecentCounts
 from inferpulse.workers.counts import Counts, PlacedExemplar, add_all, points_of
 from inferpulse.workers.table import WorkerTable
 
@@ -32,6 +33,7 @@ class Report(msgspec.Struct):
     energy_per_token: float | None = None
     incidents: list[dict[str, Any]] = []
     exemplars: list[PlacedExemplar] = []
+    attainment: RecentCounts = {}
 
 
 class Reports:

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
+from inferpulse.admission.adaptive.outlook import BAND_FIELDS
+from inferpulse.admission.shares import COUNTERS, Place
+from inferpulse.admission.terms import BANDS, REST
 from inferpulse.events.codes import FAULT_CONDITIONS, Condition, Outcome
 from inferpulse.events.state import OUTCOME_REASONS, RequestTotals
 
@@ -46,7 +49,15 @@ class WorkerRow(ctypes.Structure):
         ("busy", ctypes.c_int64),
         ("active", ctypes.c_int64),
         ("queued", ctypes.c_int64),
-        ("waiting_since", ctypes.c_double),
+        # The ends of its queue. `first` is all 0 if none may start, and `last` ends with its lead.
+        ("first", ctypes.c_double * len(Place._fields)),
+        ("last", ctypes.c_double * (len(Place._fields) + 1)),
+        # For each tenant that has a limit: its slots, and since when it has waited, or 0.
+        ("tenant_active", ctypes.c_int64 * (REST + 1)),
+        ("tenant_since", ctypes.c_double * (REST + 1)),
+        # Its load on a shared engine, under adaptive admission.
+        ("bands", ctypes.c_double * (len(BANDS) * BAND_FIELDS)),
+        ("has_bands", ctypes.c_int64),
         # Its engine, if that is not the others' too.
         ("running", ctypes.c_int64),
         ("waiting", ctypes.c_int64),
@@ -61,6 +72,9 @@ class WorkerRow(ctypes.Structure):
         ("refuse_at", ctypes.c_double),
         ("cut_at", ctypes.c_double),
         ("probes", ctypes.c_int64),
+        # A fair-queue counter is the sum of all rows' `charged`, and the largest of their `lifted`.
+        ("charged", ctypes.c_double * COUNTERS),
+        ("lifted", ctypes.c_double * COUNTERS),
         ("received", ctypes.c_int64),
         ("ended", ctypes.c_int64 * len(OUTCOME_REASONS)),
     )
@@ -97,8 +111,10 @@ class WorkerRow(ctypes.Structure):
         )
         self.count_outcome("failed", "worker_died", death.lost_requests)
         self.pid = self.shutdown_state = self.seq = self.conditions = 0
-        self.busy = self.active = self.queued = 0
-        self.reporting_since = self.waiting_since = 0.0
+        self.busy = self.active = self.queued = self.has_bands = 0
+        self.reporting_since = 0.0
+        for array in (self.first, self.tenant_active, self.tenant_since):
+            ctypes.memset(array, 0, ctypes.sizeof(array))
         self.running = self.waiting = self.kv_usage = UNKNOWN
         self.batch_slots = self.kv_capacity_tokens = UNKNOWN
         return [death] if death.pid and (death.lost_requests or not expected) else []
@@ -106,7 +122,14 @@ class WorkerRow(ctypes.Structure):
 
 # Workers from before and after an upgrade must not read each other's rows.
 LAYOUT = zlib.crc32(
-    repr(([field[0] for field in WorkerRow._fields_], OUTCOME_REASONS, FAULT_CONDITIONS)).encode()
+    repr(
+        (
+            [field[0] for field in WorkerRow._fields_],
+            ctypes.sizeof(WorkerRow),
+            OUTCOME_REASONS,
+            FAULT_CONDITIONS,
+        )
+    ).encode()
 )
 
 

@@ -76,6 +76,26 @@ groups:
           summary: "Over 5% of requests on {{ $labels.instance }} wait more than 5 s for a first token."
           description: "`inferpulse explain` says whether the time went to the queue or to prefill."
 
+      # The objective is 99% on target. At 14.4 times the allowed rate of misses, an hour uses 2%
+      # of a 30-day budget. The short window ends the alert soon after the misses do.
+      - alert: InferpulseTargetsBurning
+        expr: |
+          (
+            sum without (result) (increase(inferpulse_target_requests_total{job="inferpulse", result="missed"}[1h])) >= 10
+          )
+          / sum without (result) (increase(inferpulse_target_requests_total{job="inferpulse"}[1h]))
+          > 14.4 * 0.01
+          and
+          sum without (result) (increase(inferpulse_target_requests_total{job="inferpulse", result="missed"}[5m]))
+          / sum without (result) (increase(inferpulse_target_requests_total{job="inferpulse"}[5m]))
+          > 14.4 * 0.01
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests on {{ $labels.instance }} missed their targets in the last hour."
+          description: "`inferpulse explain` says which tenants missed, and why."
+
       - alert: InferpulseExporterDown
         expr: inferpulse_exporter_up{job="inferpulse"} == 0
         for: 5m

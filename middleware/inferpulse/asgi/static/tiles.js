@@ -7,9 +7,9 @@ const RESOURCES = { requests: "request slots", batch_slots: "batch slots", kv_ca
 const UNSUCCESSFUL = ["failed", "timed_out", "rejected", "cancelled"];
 
 export function drawTiles(state) {
-  const tiles = [headroom, inFlight, freeSlots, completed, unsuccessful, preemptions].map((tile) =>
-    tile(state),
-  );
+  const tiles = [headroom, inFlight, freeSlots, onTarget, completed, unsuccessful, preemptions]
+    .map((tile) => tile(state))
+    .filter(Boolean);
   setList(byId("tiles"), tiles, ({ title, value, note, meter, tone = "" }) => {
     const figure = el("strong", `value ${value === UNKNOWN ? "muted" : tone}`, value);
     const tile = el(
@@ -69,6 +69,22 @@ function freeSlots({ capacity, engine }) {
   }
   const value = batch == null ? UNKNOWN : `${count(batch)} of ${count(engine.batch_slots)}`;
   return { title: "Free batch slots", value, note: sessions || "no limit on requests" };
+}
+
+function onTarget({ targets }) {
+  const ratio = targets?.attainment_ratio;
+  if (ratio == null) return null;
+  const [most] = targets.misses;
+  return {
+    title: "On target, last 5 min",
+    value: percent(ratio),
+    meter: ratio,
+    tone: ratio < 0.9 ? "bad" : ratio < 0.99 ? "warn" : "good",
+    note: joined(
+      `goodput ${targets.goodput_requests_per_s.toFixed(1)}/s`,
+      most && `most misses: ${words(most.cause)}`,
+    ),
+  };
 }
 
 function completed({ totals }) {

@@ -44,6 +44,11 @@ export function timelineView(timeline) {
       Energy: optional(timeline.energy_joules, (joules) => `${joules.toFixed(1)} J`),
       "Delayed others": optional(timeline.delayed_others_s || null, duration),
       Tenant: timeline.tenant,
+      Priority: timeline.priority,
+      "Predicted first token": optional(timeline.predicted_ttft_s, duration),
+      Targets: optional(timeline.met_targets, (met) =>
+        met ? "met" : joined("missed", words(timeline.miss_cause)),
+      ),
       Preemptions: count(timeline.preemptions),
       Model: timeline.model ?? UNKNOWN,
       Route: joined(timeline.path, timeline.status_code && `HTTP ${timeline.status_code}`),

@@ -29,7 +29,11 @@ def describe(engine: Engine, llm: Any) -> None:
         max_requests=getattr(scheduler, "max_num_queued_reqs", None) or None,
         stages=_stages(config),
         shared=is_shared(llm),
+        step_tokens=scheduler.max_num_batched_tokens,
+        chunk_tokens=scheduler.long_prefill_token_threshold or None,
     )
+    if scheduler.policy == "priority":
+        engine.describe(priority_order="lower_first", priority_header="X-Vllm-Priority")
     describe_capacity(engine, llm)
     if getattr(type(current_platform), "is_inferpulse_fallback", False):
         engine.report("cpu_fallback_activated")

@@ -5,7 +5,6 @@ checks at any batch size. They never call the `take_*` methods, which consume vL
 """
 
 from collections import defaultdict
-from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
@@ -76,9 +75,7 @@ class SchedulerHooks:
         if patcher.has_fields(fields.STEP_LOG) and patcher.wrap(
             scheduler, "add_request", ["request"], before=self._on_arrival
         ):
-            self.steps = StepRecorder(scheduler, monotonic())
-            if getattr(core, "batch_queue", None) is not None:
-                patcher.wrap(core.model_executor, "sample_tokens", after=self._on_submitted)
+            self.steps = StepRecorder(scheduler, getattr(core, "batch_queue", None), monotonic())
         pool = getattr(scheduler.kv_cache_manager, "block_pool", scheduler.kv_cache_manager)
         patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
         if scheduler.connector is not None:
@@ -95,10 +92,6 @@ class SchedulerHooks:
         if self.steps is not None:
             self.steps.on_arrival(request, monotonic())
 
-    def _on_submitted(self, result: Any, *_: Any, **__: Any) -> None:
-        if self.steps is not None and isinstance(result, Future):
-            self.steps.on_submitted(monotonic(), is_done=result.done())
-
     def _on_fault(self, *_: Any, **__: Any) -> None:
         if self.steps is not None:
             self.steps.lose()
@@ -110,7 +103,7 @@ class SchedulerHooks:
         if output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs:
             self._note_changes(output)
         if steps is not None:
-            steps.on_schedule(output, now, self._scheduler.get_request_counts())
+            steps.on_schedule(output, now)
         if self._pending or self._sample_pending or (steps is not None and steps.is_urgent):
             self._flush(now)
 
@@ -144,7 +137,7 @@ class SchedulerHooks:
             self._note_prefill_chunks()
         now, counts = monotonic(), self._scheduler.get_request_counts()
         if (steps := self.steps) is not None:
-            steps.on_output(scheduler_output, now)
+            steps.on_output(scheduler_output, now, counts[0])
         # With no start, it only empties the pipeline. With no tokens, it computed nothing.
         if self._step_began and scheduler_output.total_num_scheduled_tokens:
             self._step_times.append(now - self._step_began)
@@ -271,7 +264,7 @@ class SchedulerHooks:
             self._failures.note_working()
         shared: list[CoreEvent] = [("sample", None, now, times, self._evicted, *load)]
         if self.steps is not None:
-            shared.append(("steps", None, now, *self.steps.take()))
+            shared.append(("steps", None, now, *self.steps.take(now)))
         self._evicted, self._sample_pending = 0, False
         try:
             for client in self._clients:

@@ -23,11 +23,12 @@ _MAX_STEPS_IN_FLIGHT = 64
 
 @dataclass(slots=True)
 class _Step:
-    output: Any
-    scheduled_at: float
-    # `None` if it is like the one before it.
-    changes: list[tuple[str, int, int, str]] | None
-    blocked: str | None
+    """What is known of a step that differs from the one before it."""
+
+    scheduled_at: float = 0.0
+    # `None` if only `removed` is news.
+    changes: list[tuple[str, int, int, str]] | None = None
+    blocked: str | None = None
     has_prefill: bool = False
     is_snapshot: bool = False
     # Sequences that were dropped while it was the newest step.
@@ -35,96 +36,137 @@ class _Step:
 
 
 class StepRecorder:
-    def __init__(self, scheduler: Any, now: float) -> None:
+    """Most steps only decode the same batch again. Those take the first few lines of `on_schedule`
+    and `_end`, and allocate nothing."""
+
+    def __init__(self, scheduler: Any, batch_queue: Any, now: float) -> None:
+        """`batch_queue` is the engine core's, if it has one: (future, scheduler's output, ...)."""
         # There is news that a reader should not wait for.
         self.is_urgent = False
         self._scheduler = scheduler
+        self._requests = scheduler.requests
+        self._batch_queue = batch_queue
+        # Whether the worker has finished a step by the time that it has been handed it.
+        self._computes_in_call: bool | None = None if batch_queue is not None else False
         self._reports: list[StepReport] = []
         self._sent = 0
         self._arrivals: dict[str, tuple[Any, ...]] = {}
-        self._in_flight: deque[_Step] = deque()
+        # The scheduler's outputs, and by their `id` those that are news.
+        self._in_flight: deque[Any] = deque()
+        self._news: dict[int, _Step] = {}
         # Of the newest step: each sequence's tokens, those in prefill, and why others waited.
         self._tokens: dict[str, int] = {}
         self._prefilling: list[str] = []
         self._blocked: str | None = None
-        # Its size, if it held every running sequence with one token each.
-        self._plain_size = -1
+        # If it held every running sequence with one token each: its size, and all requests then.
+        self._plain_size = self._plain_requests = -1
         self._speculative_steps = 0
-        self._snapshot_due = self._started_at = self._decode_s = 0.0
-        # The end of the last step, while there is more to run.
-        self._busy_from: float | None = None
+        self._snapshot_due = self._decode_s = 0.0
+        # When the oldest step in flight began, or with none, when the last ended. 0 if idle.
+        self._since = 0.0
         for request in scheduler.requests.values():
             self.on_arrival(request, now)
 
-    def take(self) -> tuple[int, list[StepReport]]:
+    def take(self, now: float) -> tuple[int, list[StepReport]]:
         """The reports so far, and how many came before them."""
         reports, self._reports, self.is_urgent = self._reports, [], False
         self._sent += len(reports)
+        if now >= self._snapshot_due:
+            self._plain_size = -1
+        if len(self._in_flight) > _MAX_STEPS_IN_FLIGHT:
+            self.lose()
         return self._sent - len(reports), reports
 
     def request_snapshot(self) -> None:
-        self._snapshot_due = 0.0
+        self._snapshot_due, self._plain_size = 0.0, -1
 
     def on_arrival(self, request: Any, now: float) -> None:
-        label = take_label(request)
+        label, self._plain_size = take_label(request), -1
         if (key := request.request_id) not in self._arrivals:
             arrival = key, now, request.client_index, request.num_prompt_tokens, label
             self._arrivals[key] = arrival
             self._reports.append(("queued", *arrival))
 
-    def on_schedule(self, output: Any, now: float, counts: tuple[int, int]) -> None:
+    def on_schedule(self, output: Any, now: float) -> None:
+        if self._computes_in_call is not False and self._in_flight and self._is_computed():
+            self._end(now)
+        total = output.total_num_scheduled_tokens
+        is_same = total == self._plain_size and len(self._requests) == self._plain_requests
+        if is_same and self._since and not output.scheduled_new_reqs:
+            self._in_flight.append(output)
+            return
         if output.finished_req_ids:
             self._note_removed(output.finished_req_ids, now)
-        if not (total := output.total_num_scheduled_tokens):
-            self._plain_size = -1
-            self._busy_from = self._busy_from if self._in_flight else None
+        if not total:
+            self._plain_size, self._since = -1, self._since if self._in_flight else 0.0
             return
-        blocked = why_blocked(self._scheduler, output, counts) if counts[1] else None
-        is_plain = total == self._plain_size == len(output.num_scheduled_tokens)
-        if is_plain and not output.scheduled_new_reqs and now < self._snapshot_due:
-            step = _Step(output, now, None if blocked == self._blocked else [], blocked)
-        else:
-            step = self._compare(output, now, blocked, counts[0])
-        self._blocked = blocked
-        self._in_flight.append(step)
+        self._news[id(output)] = step = self._compare(output, now)
+        self._in_flight.append(output)
         if len(self._in_flight) == 1:
             self._begin(step, now)
-        elif len(self._in_flight) > _MAX_STEPS_IN_FLIGHT:
-            self.lose()
 
-    def on_submitted(self, now: float, *, is_done: bool) -> None:
-        """The newest step has been handed to the worker, and the engine core is free again."""
-        steps = self._in_flight
-        if len(steps) == 1 and is_done:  # a worker that computes in the call
+    def on_output(self, output: Any, now: float, running: int) -> None:
+        in_flight = self._in_flight
+        if in_flight and (in_flight[0] is output or self._computes_in_call):
             self._end(now)
-        elif len(steps) == 2 and steps[1].has_prefill and not steps[0].has_prefill:
-            # Launching a prompt's kernels can take long, and hides when the step before it ended.
-            usual_end = self._started_at + self._decode_s
-            if self._decode_s and now - usual_end > self._decode_s:
-                self._end(max(usual_end, steps[1].scheduled_at))
-
-    def on_output(self, output: Any, now: float) -> None:
-        if self._in_flight and self._in_flight[0].output is output:
-            self._end(now)
-        if not self._scheduler.running:
-            self._busy_from = None
+        if not (running or in_flight):
+            self._since = 0.0
 
     def on_pause(self) -> None:
-        self._busy_from = None
+        self._since = self._since if self._in_flight else 0.0
 
     def lose(self) -> None:
         """The steps in flight will never end."""
         self._reports.append(("lost",))
         self._in_flight.clear()
-        self._tokens, self._prefilling, self._plain_size = {}, [], -1
-        self._snapshot_due, self._busy_from, self.is_urgent = 0.0, None, True
+        self._news.clear()
+        self._tokens, self._prefilling, self._since, self.is_urgent = {}, [], 0.0, True
+        self.request_snapshot()
+
+    def _is_computed(self) -> bool:
+        if self._computes_in_call is None and self._batch_queue:
+            future, output, *_ = self._batch_queue[0]
+            if output is self._in_flight[-1]:
+                self._computes_in_call = future.done()
+        return bool(self._computes_in_call)
+
+    def _end(self, at: float) -> None:
+        output = self._in_flight.popleft()
+        if not self._news:
+            self._reports.append(at)
+            self._decode_s, self._since = at - self._since, at
+            return
+        step = self._news.pop(id(output), None) or _Step()
+        following = self._news.get(id(self._in_flight[0])) if self._in_flight else None
+        if not step.has_prefill:
+            # Launching a prompt's kernels holds the engine core up, so it sees this end late.
+            if following and following.has_prefill and 0 < 2 * self._decode_s < at - self._since:
+                at = max(self._since + self._decode_s, following.scheduled_at)
+            self._decode_s = at - self._since
+        self._reports += at, *step.removed
+        self.is_urgent |= bool(step.removed)
+        self._since = at
+        if following is not None:
+            self._begin(following, at)
+
+    def _begin(self, step: _Step, now: float) -> None:
+        was_idle, self._since = not self._since, self._since or now
+        if step.is_snapshot:
+            self._reports.append(("snapshot", list(self._arrivals.values())))
+        if step.changes is not None or was_idle:
+            self._reports.append(("began", self._since, step.changes or (), step.blocked))
+            self.is_urgent |= step.has_prefill or was_idle
 
     def _note_removed(self, keys: set[str], now: float) -> None:
-        reports = self._in_flight[-1].removed if self._in_flight else self._reports
+        reports = self._reports
+        if self._in_flight:
+            reports = self._news.setdefault(id(self._in_flight[-1]), _Step()).removed
         reports += [("removed", key, now) for key in keys if self._arrivals.pop(key, None)]
         self.is_urgent |= not self._in_flight
 
-    def _compare(self, output: Any, now: float, blocked: str | None, running: int) -> _Step:
+    def _compare(self, output: Any, now: float) -> _Step:
+        running, waiting = counts = self._scheduler.get_request_counts()
+        blocked = why_blocked(self._scheduler, output, counts) if waiting else None
         tokens, before = output.num_scheduled_tokens, self._tokens
         is_snapshot = now >= self._snapshot_due
         self._speculative_steps += bool(output.scheduled_spec_decode_tokens)
@@ -143,9 +185,10 @@ class StepRecorder:
         self._prefilling = [key for key, _, _, kind in changes if kind != "decode"]
         is_plain = output.total_num_scheduled_tokens == len(tokens) == running
         self._plain_size = running if is_plain and not self._prefilling else -1
-        is_news = changes or blocked != self._blocked
+        self._plain_requests = len(self._requests)
+        is_news, self._blocked = changes or blocked != self._blocked, blocked
         return _Step(
-            output, now, changes if is_news else None, blocked, bool(self._prefilling), is_snapshot
+            now, changes if is_news else None, blocked, bool(self._prefilling), is_snapshot
         )
 
     def _change(self, output: Any, key: str) -> tuple[str, int, int, str]:
@@ -156,24 +199,3 @@ class StepRecorder:
         # After a preemption, its own output is prefilled again too.
         in_prefill = context < request.num_tokens - 1
         return key, new_tokens, context, "prefill" if in_prefill else "decode"
-
-    def _begin(self, step: _Step, now: float) -> None:
-        follows_at_once = self._busy_from is not None
-        self._started_at = now if self._busy_from is None else self._busy_from
-        if step.is_snapshot:
-            self._reports.append(("snapshot", list(self._arrivals.values())))
-        if step.changes is not None or not follows_at_once:
-            self._reports.append(("began", self._started_at, step.changes or (), step.blocked))
-            self.is_urgent |= step.has_prefill or not follows_at_once
-
-    def _end(self, at: float) -> None:
-        step = self._in_flight.popleft()
-        self._reports.append(at)
-        if not step.has_prefill:
-            self._decode_s = at - self._started_at
-        if step.removed:
-            self._reports += step.removed
-            self.is_urgent = True
-        self._busy_from = at
-        if self._in_flight:
-            self._begin(self._in_flight[0], at)

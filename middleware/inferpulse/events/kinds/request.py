@@ -72,6 +72,7 @@ class RequestEnded(Payload):
     cached_tokens: int | None = None
     unparsed: Unparsed | None = None
     tenant: str | None = None
+    met_targets: bool | None = None
 
 
 @kind("terminal", "wire", "node", "engine")

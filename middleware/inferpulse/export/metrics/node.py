@@ -33,6 +33,10 @@ CONDITION = _gauge("node_condition", "1 while the condition holds.", "condition"
 WORKERS = _gauge("workers", "The node's worker processes, `working` and `hung`.", "state")
 HEADROOM = _gauge("capacity_headroom_ratio", "The capacity figure: the share still free.")
 FREE = _gauge("capacity_free", "Free requests, batch slots, KV tokens and sessions.", "resource")
+RESERVED = _gauge("admission_reserved_slots", "Slots that are kept free for higher priorities.")
+PREDICTION_ERROR = _gauge(
+    "ttft_prediction_error_ratio", "Median relative error of the last 200 `predicted_ttft_s`."
+)
 EVENTS = _counter("events", "Events published.")
 COALESCED = _counter("events_coalesced", "Progress updates superseded before being published.")
 DROPPED = _counter("events_dropped", "Events that a reader lost, or that were limited.", "class")
@@ -72,6 +76,7 @@ def collect_node(
 ) -> list[Series]:
     health, capacity, load = node.health, node.capacity(), node.load()
     events, hung = bus_monitor.snapshot(), [worker.hung for worker in node.workers()]
+    admission = node.gate.describe()
     lookups = {"hit": "hits", "partial": "partial_hits", "miss": "misses", "error": "errors"}
     return [
         known(IN_FLIGHT, {(): node.totals().in_flight}),
@@ -94,6 +99,8 @@ def collect_node(
                 ("sessions",): capacity.free_sessions,
             },
         ),
+        known(RESERVED, {(): admission["reserved_slots"]}),
+        known(PREDICTION_ERROR, {(): admission["prediction_error_ratio"]}),
         known(EVENTS, {(): events["published"]}),
         known(COALESCED, {(): events["coalesced"]}),
         known(DROPPED, {(name,): events["dropped"].get(name, 0) for name in get_args(Delivery)}),

@@ -5,6 +5,7 @@ from typing import get_args
 
 from inferpulse.export.metrics.series import Labels, Metric, Series, known
 from inferpulse.requests.costs import Cause
+from inferpulse.requests.targets import MISS_CAUSES
 from inferpulse.steps.attribution import Attribution
 from inferpulse.steps.usage import TenantUsage
 
@@ -32,6 +33,22 @@ MODEL_ERROR = Metric(
 LOG_LOSSES = Metric(
     "inferpulse.step_log_losses", "counter", "", "Times that part of the step log was lost."
 )
+JUDGED = Metric(
+    "inferpulse.target_requests",
+    "counter",
+    "",
+    "Ended requests that had a target, `met` or `missed`. The rate of `met` is the goodput.",
+    ("result",),
+)
+MISSES = Metric(
+    "inferpulse.target_misses", "counter", "", "Misses, by their largest delay.", ("cause",)
+)
+GOOD_TOKENS = Metric(
+    "inferpulse.goodput_tokens", "counter", "", "Output tokens of requests that met their targets."
+)
+TENANT_JUDGED = _by_tenant("target_requests", "", "Its ended requests that had a target.", "result")
+TENANT_MISSES = _by_tenant("target_misses", "", "Its misses, by their largest delay.", "cause")
+TENANT_GOOD_TOKENS = _by_tenant("goodput_tokens", "", "Its output tokens that met their targets.")
 REQUESTS = _by_tenant("requests", "", "Requests that have ended.", "outcome")
 TOKENS = _by_tenant("tokens", "", "Input, output and cached tokens of ended requests.", "type")
 GPU_TIME = _by_tenant("gpu_time", "s", "The tenant's share of the engine's busy time.")
@@ -40,33 +57,47 @@ TENANT_LOST_TIME = _by_tenant("lost_time", "s", "The delays of its ended request
 CAUSED_TIME = _by_tenant("delayed_others", "s", "The delays of ended requests that name it.")
 
 
-def collect_usage(attribution: Attribution) -> list[Series]:
+# Those that the node as a whole has too.
+_OF_NODE = {
+    TENANT_LOST_TIME: LOST_TIME,
+    TENANT_JUDGED: JUDGED,
+    TENANT_MISSES: MISSES,
+    TENANT_GOOD_TOKENS: GOOD_TOKENS,
+}
+_ALL = (*_OF_NODE.values(), REQUESTS, TOKENS, GPU_TIME, ENERGY, CAUSED_TIME, *_OF_NODE)
+
+
+def collect_usage(attribution: Attribution, *, has_targets: bool) -> list[Series]:
+    """The node's counters exist from the start: `increase()` cannot see a new one's first value."""
     rows, steps = attribution.usage.rows().values(), attribution.ranks.describe()
-    lost: dict[Labels, float] = {(cause,): 0.0 for cause in get_args(Cause)}
-    by_tenant: dict[Metric, dict[Labels, float]] = {
-        metric: defaultdict(float)
-        for metric in (REQUESTS, TOKENS, GPU_TIME, ENERGY, TENANT_LOST_TIME, CAUSED_TIME)
-    }
+    points: dict[Metric, dict[Labels, float]] = {metric: defaultdict(float) for metric in _ALL}
+    points[LOST_TIME].update({(cause,): 0 for cause in get_args(Cause)})
+    if has_targets:
+        points[JUDGED].update({("met",): 0, ("missed",): 0})
+        points[MISSES].update({(cause,): 0 for cause in MISS_CAUSES})
     has_tenants = any(row.label for row in rows)
     for row in rows:
-        for cause, seconds in row.lost_s.copy().items():
-            lost[cause,] += seconds
-        for metric, labels, value in _points(row) if has_tenants else ():
-            if value is not None:
-                by_tenant[metric][row.label, *labels] += value
+        for metric, labels, value in _points(row):
+            if value is not None and has_tenants:
+                points[metric][row.label, *labels] += value
+            if value is not None and metric in _OF_NODE:
+                points[_OF_NODE[metric]][labels] += value
     return [
-        Series(LOST_TIME, lost),
         known(BUSY_TIME, {(): attribution.busy_s}),
         known(IDLE_ENERGY, {(): attribution.idle_joules}),
         known(MODEL_ERROR, {(): steps["model_error_ratio"]}),
         known(LOG_LOSSES, {(): steps["losses"]}),
-        *(Series(metric, dict(points)) for metric, points in by_tenant.items()),
+        *(Series(metric, dict(values)) for metric, values in points.items()),
     ]
 
 
 def _points(row: TenantUsage) -> list[tuple[Metric, Labels, float | None]]:
     outcomes = {"completed": 0, **dict(row.outcomes)}
+    judged = {"met": row.met_targets, "missed": row.missed_targets}
     return [
+        *((TENANT_JUDGED, (name,), n) for name, n in judged.items() if any(judged.values())),
+        *((TENANT_MISSES, (cause,), count) for cause, count in dict(row.misses).items()),
+        (TENANT_GOOD_TOKENS, (), row.good_tokens),
         *((REQUESTS, (outcome,), count) for outcome, count in outcomes.items()),
         (TOKENS, ("input",), row.input_tokens),
         (TOKENS, ("output",), row.output_tokens),

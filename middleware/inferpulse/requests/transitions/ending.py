@@ -9,6 +9,7 @@ from inferpulse.requests import cache_use
 from inferpulse.requests.fault import classify_failure
 from inferpulse.requests.record import Record
 from inferpulse.requests.sequence import Sequence, Stage
+from inferpulse.requests.targets import NO_TARGETS, judge
 from inferpulse.requests.transitions import engine, http
 from inferpulse.requests.transitions.publishing import drop_progress, emit
 from inferpulse.requests.transitions.table import advance_request, advance_sequence
@@ -57,6 +58,13 @@ def end(record: Record, at: float, verdict: Verdict) -> None:
                 _close_sequence(record, at, sequence, verdict)
     else:
         _close_wire(record, at, verdict)
+    if record.targets != NO_TARGETS:
+        token_time_s = (
+            _time_per_output_token(record, at)
+            if record.engine.tokens or verdict.outcome == "completed"
+            else None
+        )
+        record.met_targets, record.miss = judge(record, token_time_s)
     emit(record, _outcome_event(record, at, verdict.outcome), verdict.source, at)
 
 
@@ -152,6 +160,7 @@ def _outcome_event(record: Record, at: float, outcome: Outcome) -> request.Reque
         record.cached_tokens,
         record.response.unparsed,
         record.tenant,
+        record.met_targets,
         record.reason,
     )
     if isinstance(event, request.RequestFailed):

@@ -8,6 +8,7 @@ from inferpulse.events.kinds.request import (
     RequestReceived,
 )
 from inferpulse.requests.record import Record, RequestStage
+from inferpulse.requests.targets import Targets
 from inferpulse.requests.transitions.publishing import emit, publish_progress
 from inferpulse.requests.transitions.table import advance_request
 
@@ -23,6 +24,14 @@ def received(record: Record, at: float, tenant: str | None) -> None:
 
 def tenant_read(record: Record, at: float, tenant: str | None) -> None:
     record.tenant = tenant
+
+
+def terms_known(record: Record, at: float, priority: str, targets: Targets) -> None:
+    record.priority, record.targets = priority, targets
+
+
+def predicted(record: Record, at: float, ttft_s: float) -> None:
+    record.predicted_ttft_s = ttft_s
 
 
 def body_read(

@@ -12,7 +12,7 @@ from inferpulse.storage.secret_files import TENANT_SECRET_FILE, load_or_create_s
 def open_callers(config: Config, notices: Notices) -> Callers | None:
     """`None` if there are no tenants. Blocks."""
     source, tenants = config.tenant_from, config.tenants
-    if source is None and tenants.keys() - {EVERYBODY_ELSE}:
+    if source is None and config.gateway is None and tenants.keys() - {EVERYBODY_ELSE}:
         notices.warn("tenants", "no request will match tenants, as tenant_from is unset", "node")
     elif source != "api_key" and any(tenant.key_sha256 for tenant in tenants.values()):
         notices.warn("tenants", "key_sha256 is ignored, as tenant_from is not api_key", "node")

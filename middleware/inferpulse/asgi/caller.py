@@ -1,0 +1,69 @@
+"""What one request's headers and body say of its tenant, its terms and its size."""
+
+from starlette.types import Scope
+
+from inferpulse.admission.callers import tenant_name
+from inferpulse.admission.gateway import read_gateway_headers
+from inferpulse.admission.progress import RecordProgress
+from inferpulse.admission.terms import Terms, own_priority
+from inferpulse.admission.ticket import RequestDescription
+from inferpulse.asgi.request_services import RequestServices
+from inferpulse.requests.record import MAX_SEQUENCES, Record
+from inferpulse.requests.transitions import http
+from inferpulse.wire.request_body import RequestBodyReader
+
+
+class Caller:
+    """Only a node that has tenants, targets or a limit makes one for each request."""
+
+    __slots__ = ("_gateway", "_scope", "_services", "tenant")
+
+    def __init__(self, services: RequestServices, scope: Scope) -> None:
+        self._services, self._scope = services, scope
+        self._gateway = None
+        self.tenant: str | None = None
+        if services.config.gateway is not None:
+            self._gateway = read_gateway_headers(scope.get("headers", ()))
+            self.tenant = self._gateway.tenant
+        if self.tenant is None and services.callers is not None:
+            try:
+                self.tenant = services.callers.tenant_of(scope)
+            except Exception as error:
+                services.errors.note("tenant_from", error)
+
+    def note_terms(self, record: Record, own: int | None = None) -> Terms:
+        terms = self._services.node.terms.terms_for(self.tenant, self._gateway, own)
+        if (record.priority, record.targets) != (terms.priority, terms.targets):
+            self._services.requests.apply(record, http.terms_known, terms.priority, terms.targets)
+        return terms
+
+    def read_body(self, record: Record, body: RequestBodyReader) -> None:
+        """As far as it has arrived."""
+        if self.tenant is None and self._services.body_fields.tenant_path:
+            self.tenant = tenant_name(body.tenant)
+            if self.tenant is not None:
+                self._services.requests.apply(record, http.tenant_read, self.tenant)
+                self.note_terms(record)
+
+    def describe(self, record: Record, body: RequestBodyReader, read: int) -> RequestDescription:
+        """For the gate. `read` is the bytes of the body so far."""
+        self.read_body(record, body)
+        # Of a repeated header, the first is the one that the engine reads.
+        headers, engine = (
+            dict(reversed(list(self._scope.get("headers", ())))),
+            self._services.node.engine,
+        )
+        own = own_priority(
+            headers.get(engine.priority_header), body.priority, engine.priority_order
+        )
+        length = headers.get(b"content-length", b"")
+        return RequestDescription(
+            record.received_at,
+            record.operation,
+            self.note_terms(record, own),
+            record.http.stream if body.done else body.stream,
+            max(read, int(length) if length.isdigit() and len(length) < 16 else 0),
+            min(body.choices or 1, MAX_SEQUENCES),
+            body.max_tokens,
+            RecordProgress(record),
+        )

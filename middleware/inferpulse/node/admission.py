@@ -1,0 +1,54 @@
+"""Builds a node's gate from its settings, and wakes it when the engine has news."""
+
+from collections.abc import Callable
+from threading import RLock
+
+from inferpulse.admission.adaptive.control import AdaptiveControl
+from inferpulse.admission.gate import Gate
+from inferpulse.admission.policy import Limits, NodeStatus
+from inferpulse.admission.terms import TermsTable
+from inferpulse.config import Config
+from inferpulse.events.bus import Bus
+from inferpulse.node.engine import EngineState
+from inferpulse.node.peers import Peers
+from inferpulse.requests.targets import Targets
+from inferpulse.steps.ranks import Ranks
+
+ADAPTIVE_QUEUE = 1024
+
+
+def build_terms(config: Config) -> TermsTable:
+    has_tenants = config.tenant_from is not None or config.gateway is not None
+    targets = Targets(config.first_token_target, config.token_time_target)
+    return TermsTable(config.tenants, targets, has_tenants=has_tenants)
+
+
+def build_gate(
+    config: Config,
+    terms: TermsTable,
+    status: Callable[[], NodeStatus],
+    engine: EngineState,
+    ranks: Ranks,
+    peers: Peers,
+    now: Callable[[], float],
+    lock: RLock,
+) -> Gate:
+    adaptive, max_queue = None, config.max_queue
+    if config.admission == "adaptive":
+        adaptive = AdaptiveControl(engine, ranks.models, peers.bands, terms.highest_band)
+        max_queue = max_queue if "max_queue" in config.model_fields_set else ADAPTIVE_QUEUE
+    limits = Limits(
+        config.max_concurrent,
+        max_queue,
+        config.max_kv_usage,
+        terms.limits_a_tenant,
+        refuses_starved=config.queue_timeout is None,
+    )
+    return Gate(limits, status, engine, peers, now, lock, adaptive)
+
+
+def wake_on_engine_news(gate: Gate, engine: EngineState, bus: Bus) -> None:
+    """The fixed limits can wait for the next tick."""
+    if gate.adaptive is not None:
+        engine.on_step(gate.admit_waiting)
+        bus.consume(["first_token_produced"], lambda event: gate.admit_waiting())

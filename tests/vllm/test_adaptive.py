@@ -1,0 +1,112 @@
+"""Adaptive admission on the real scheduler. The tests share one server."""
+
+import json
+
+import pytest
+
+from tests.support.client import ending, lost
+from tests.support.servers import BIN
+from tests.support.vllm_server import LONG_CONTEXT, LONG_CONTEXT_ENV, MODEL, VllmServer
+from tests.support.waiting import wait_until
+from tests.vllm.interference import Call, close_all
+
+SLOTS = 6
+TEAMS = {
+    "chat": {"priority": "high"},
+    "hurried": {"priority": "low", "first_token_target": 2},
+    "batch": {"priority": "low"},
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    command = [BIN / "inferpulse", "serve", MODEL, *LONG_CONTEXT, "--max-num-seqs", SLOTS]
+    command += ["--num-gpu-blocks-override", 4096, "--scheduling-policy", "priority"]
+    settings = {"admission": "adaptive", "tenant_from": "header:x-team", "queue_timeout": "none"}
+    folder = tmp_path_factory.mktemp("adaptive")
+    with VllmServer(
+        command, folder, env=LONG_CONTEXT_ENV, tenants=json.dumps(TEAMS), **settings
+    ) as server:
+        yield server.start()
+
+
+@pytest.fixture(autouse=True)
+def _idle_and_clean_afterwards(server):
+    yield
+    close_all()
+    wait_until(server.is_idle)
+    server.assert_clean()
+
+
+def flood(server, count, prompt=20, output=8_000):
+    calls = [Call(server, "batch", prompt, output) for _ in range(count)]
+
+    def is_settled():
+        state = server.state()
+        running, queued = state["engine"]["running"], state["capacity"]["queued"]
+        return running and running + queued == count and state
+
+    return calls, wait_until(is_settled)
+
+
+def leave(calls):
+    for call in calls:
+        call.leave()
+
+
+def test_the_backlog_waits_here_and_a_better_priority_finds_a_slot_kept(server):
+    Call(server, "chat", output=50).ended()
+    batch, state = flood(server, 20)
+    assert 0 < state["engine"]["running"] < SLOTS
+    assert state["engine"]["waiting"] == server.metric("vllm:num_requests_waiting") == 0
+    assert (state["admission"]["signal"], state["capacity"]["max_concurrent"]) == (
+        "scheduler",
+        None,
+    )
+    assert state["admission"]["reserved_slots"] >= 1
+    chat = Call(server, "chat", output=5).ended()
+    assert ending(chat) == ("completed", "length")
+    assert lost(chat, "admission") == lost(chat, "batch_full") == 0
+    assert chat["predicted_ttft_s"] > 0
+    assert server.metric("inferpulse_ttft_prediction_error_ratio") is not None
+    leave(batch)
+
+
+def test_who_cannot_make_it_is_refused_at_once_and_balancers_see_a_full_node(server):
+    batch, _ = flood(server, 20)
+    body = {"model": MODEL, "prompt": "Hi", "max_tokens": 5}
+    refused = server.post("/v1/completions", {"x-team": "hurried"}, **body)
+    timeline = server.ended(refused)
+    assert (refused.status_code, timeline["met_targets"], timeline["phases"]) == (429, False, [])
+    assert timeline["predicted_ttft_s"] > 2
+    assert int(refused.headers["retry-after"]) == min(int(timeline["predicted_ttft_s"] - 2) + 1, 60)
+    asking = {"x-team": "chat", "endpoint-load-metrics-format": "json"}
+    load = server.post("/v1/completions", asking, **body).headers["endpoint-load-metrics"]
+    assert json.loads(load.removeprefix("JSON "))["named_metrics"]["num_requests_waiting"] >= 14
+    capacity = server.state()["capacity"]
+    assert (capacity["headroom"], capacity["free_requests"]) == (0, 0)
+    leave(batch)
+    assert server.post("/v1/completions", {"x-team": "hurried"}, **body).status_code == 200
+
+
+def test_the_cache_is_not_overfilled_by_requests_that_it_has_not_seen_yet(server):
+    Call(server, "batch", 20_000, 1).ended()
+    batch, state = flood(server, 6, prompt=20_000, output=5_000)
+    assert (state["engine"]["waiting"], state["cache"]["preemptions"]) == (0, 0)
+    assert state["engine"]["running"] <= 2
+    leave(batch)
+
+
+def test_a_clients_own_priority_is_read_as_vllm_reads_it(server):
+    lowered = Call(server, "chat", output=1, headers={"x-vllm-priority": "4"}, priority=0)
+    raised = Call(server, "batch", output=1, priority=-4)
+    assert lowered.ended()["priority"] == raised.ended()["priority"] == "low"
+
+
+def test_a_silent_engine_opens_the_gate_until_it_speaks_again(server):
+    batch, _ = flood(server, 10)
+    with server.worker.frozen():
+        wait_until(lambda: "admission_signal" in server.state()["node"]["warnings"])
+        wait_until(lambda: server.state()["capacity"]["queued"] == 0)
+    wait_until(lambda: "admission_signal" not in server.state()["node"]["warnings"])
+    leave(batch)
