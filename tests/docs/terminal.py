@@ -7,10 +7,12 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from inferpulse.testing import ManualClock
 from inferpulse_app.exits import Exit
 from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_in_process
 from tests.docs import dry_runs
 from tests.proxy.tiny_model import write_model
+from tests.steps.own_engine import OwnEngine
 from tests.support import system_programs
 from tests.support.frames import DONE, STOP, TOKEN
 from tests.support.servers import BIN, ProcessServer
@@ -91,6 +93,8 @@ class Terminal:
             return dry_runs.serve(command)
         if name in ("proxy", "tail"):
             return getattr(self, f"_{name}")(command, arguments)
+        if re.search("other_prefill|GPU SECONDS", command.shown):
+            return self._after_a_long_prompt(command, given.get("any_id") or "chat")
         self._play_requests(given.get("any_id") or "chat")
         expected = 0
         if name == "report":
@@ -106,6 +110,16 @@ class Terminal:
         missing = labels_in(command.shown) - set(re.findall(r"\w+", result.out))
         assert not missing, result.out
         return None
+
+    def _after_a_long_prompt(self, command, client_id):
+        engine = OwnEngine(self.serve, ManualClock())
+        engine.send(tenant="chat", name=client_id)
+        engine.step(60)
+        engine.run_until_done(engine.send(28_000, 1, "batch"))
+        engine.finish()
+        result = run_in_process(*command.words[1:], "--url", engine.node.url, TZ="UTC")
+        assert result.code == 0, result
+        assert not labels_in(command.shown) - set(re.findall(r"\w+", result.out)), result.out
 
     def _play_requests(self, client_id):
         node = self.node

@@ -51,8 +51,8 @@ class OwnEngine:
         await done.wait()
         return JSONResponse(COMPLETION)
 
-    def send(self, prompt=20, output=10_000, tenant=None):
-        name, headers = f"job-{next(self._numbers)}", tenant and {"x-team": tenant}
+    def send(self, prompt=20, output=10_000, tenant=None, name=None):
+        name, headers = name or f"job-{next(self._numbers)}", tenant and {"x-team": tenant}
         body = {"prompt": prompt, "output": output}
         connection = self.node.send_raw(name, "/v1/completions", headers, **body)
         job = wait_until(lambda: self._arrived.get(name))

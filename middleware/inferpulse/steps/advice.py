@@ -7,7 +7,7 @@ ADVICE: dict[Cause, str] = {
     "batch_full": "Give the engine more batch slots.",
     "kv_full": "Give the engine a larger KV cache, or run fewer requests at once.",
     "preempted": "Give the engine a larger KV cache, or set max_kv_usage.",
-    "admission": "Raise max_concurrent if the engine has room, or add a replica.",
+    "admission": "Raise max_concurrent or this tenant's priority, or add a replica.",
     "engine_pause": "See the engine's log at that time, and whether its process was short of CPU.",
     "server_busy": "Move blocking work off the event loop, or run more workers.",
     "gpu_throttled": "Check the card's cooling and its power limit.",

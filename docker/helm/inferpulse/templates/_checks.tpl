@@ -31,6 +31,7 @@
   {{- fail "proxy.upstreamPort and service.port must differ: the containers of a pod share their ports." -}}
   {{- end -}}
   {{- $hasQueue := and $values.settings.max_concurrent (gt (int $values.settings.max_queue) 0) -}}
+  {{- $hasQueue = or $hasQueue (eq (toString $values.settings.admission) "adaptive") -}}
   {{- if and $values.autoscaling.enabled (not $hasQueue) -}}
   {{- fail "Autoscaling follows the queue, and the proxy has none. Set settings.max_concurrent and settings.max_queue." -}}
   {{- end -}}
