@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from inferpulse import Config
-from inferpulse.admission.policy import RequestDescription
+from inferpulse.admission.ticket import RequestDescription
 from inferpulse.node.drain import ABANDON_AFTER_S
 from inferpulse.node.traffic import StreamActivity
 from inferpulse.runtime import Runtime
