@@ -83,7 +83,7 @@ class Simulation:
         config = inferpulse.Config(tenant_from="header:x-team", **settings)
         self.terms, self.timeout = build_terms(config), config.queue_timeout
         parts = lambda: OPEN, self, self, Peers(), lambda: self.now, threading.RLock()
-        self.gate = build_gate(config, self.terms, *parts)
+        self.gate = build_gate(config, self.terms, *parts, self._raise)
         self.later(0.25, self._tick)
 
     # What the gate asks.
@@ -165,6 +165,9 @@ class Simulation:
         return sum(job.made for job in self.jobs if job.tenant == tenant)
 
     # The node and the engine.
+
+    def _raise(self, site, error):
+        raise error
 
     def _tick(self):
         self.gate.tick(self.now)

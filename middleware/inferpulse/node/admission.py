@@ -32,10 +32,11 @@ def build_gate(
     peers: Peers,
     now: Callable[[], float],
     lock: RLock,
+    on_error: Callable[[str, Exception], None],
 ) -> Gate:
     adaptive, max_queue = None, config.max_queue
     if config.admission == "adaptive":
-        adaptive = AdaptiveControl(engine, ranks.models, peers.bands, terms.highest_band)
+        adaptive = AdaptiveControl(engine, ranks.models, peers.bands, terms.highest_band, on_error)
         max_queue = max_queue if "max_queue" in config.model_fields_set else ADAPTIVE_QUEUE
     limits = Limits(
         config.max_concurrent,

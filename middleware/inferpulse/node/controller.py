@@ -51,7 +51,9 @@ class Node:
             bus, lock, availability, self._work, self.totals, peers.busy, config.drain_notice
         )
         self.terms, now = build_terms(config), bus.clock.monotonic
-        self.gate = build_gate(config, self.terms, self._status, engine, ranks, peers, now, lock)
+        self.gate = build_gate(
+            config, self.terms, self._status, engine, ranks, peers, now, lock, bus.errors.note
+        )
         self._rates = RequestRates(self.totals().by_outcome)
         self._capacity_events = CapacityEvents(bus)
         self._progress = ProgressWatch(availability, engine, config.stall_timeout)

@@ -184,7 +184,7 @@ class Runtime(CommonParts):
 
     def _warn_of_lost_signal(self, parts: NodeParts) -> None:
         if (adaptive := parts.node.gate.adaptive) is not None and adaptive.signal.source == "lost":
-            message = "adaptive admission sees no progress, so it lets every request in"
+            message = "adaptive admission has no signal, so it lets every request in"
             self.notices.warn("admission_signal", message, "node")
         else:
             self.notices.clear("admission_signal", "node")

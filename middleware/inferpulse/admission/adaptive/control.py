@@ -1,9 +1,10 @@
 """Keeps adaptive admission's state, and answers the gate from it. Called under the lock."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from inferpulse.admission.adaptive import policy
 from inferpulse.admission.adaptive.demand import RecentDemand
@@ -51,6 +52,28 @@ class _Forecast(NamedTuple):
     alone_s: float
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _fails_open(answer: object = None) -> Callable[[Method], Method]:
+    """After an error of ours the state cannot be trusted, so from then on the method gives that
+    answer, which holds no request back."""
+
+    def guard(method: Method) -> Method:
+        @functools.wraps(method)
+        def guarded(self: "AdaptiveControl", *args: Any, **kwargs: Any) -> Any:
+            try:
+                return answer if self._has_failed else method(self, *args, **kwargs)
+            except Exception as error:
+                self._has_failed, self.signal.source = True, "lost"
+                self._on_error("admission", error)
+                return answer
+
+        return cast(Method, guarded)
+
+    return guard
+
+
 class AdaptiveControl:
     def __init__(
         self,
@@ -58,7 +81,9 @@ class AdaptiveControl:
         models: Callable[[], list[StepTimeModel]],
         peer_bands: Callable[[], list[Sequence[Band]]],
         highest_band: int,
+        on_error: Callable[[str, Exception], None],
     ) -> None:
+        self._on_error, self._has_failed = on_error, False
         self.error = PredictionError()
         self._engine = engine
         self._peer_bands = peer_bands
@@ -80,6 +105,7 @@ class AdaptiveControl:
         self._outlook_at = -math.inf
         self._kv_usage = 0.0
 
+    @_fails_open(True)
     def arrive(self, ticket: Ticket, ahead: Backlog, now: float) -> bool:
         """Predicts its first token. Returns false if that would be too late to be of use."""
         self._demand[ticket.band].arrive(ticket, now)
@@ -107,6 +133,7 @@ class AdaptiveControl:
         # A retry cannot help a request that is too large for its target even alone.
         return predicted_s <= _CLEARLY_LATE * target or forecast.alone_s + passed_s > target
 
+    @_fails_open()
     def reason_to_hold(self, ticket: Ticket, earlier: int, now: float) -> policy.Hold | None:
         """`earlier` workers have a better request, and a slot is left for each."""
         outlook = self._look(now)
@@ -117,6 +144,7 @@ class AdaptiveControl:
             need = need._replace(sequences=need.sequences + earlier)
         return policy.reason_to_hold(need, outlook)
 
+    @_fails_open(False)
     def would_be_late(self, ticket: Ticket, now: float, *, others_wait: bool) -> bool:
         """Whether it would now only take the place of a request that can still make it."""
         deadline = self._deadlines.get(ticket)
@@ -125,12 +153,14 @@ class AdaptiveControl:
         backlog_s = prefill_backlog_s(self._released, self._times, 0, now)
         return now + backlog_s + self._overhead_s.value > deadline
 
+    @_fails_open(())
     def too_late(self, now: float) -> list[Ticket]:
         """The waiting requests that can no longer meet their targets."""
         if self.signal.source == "lost":
             return []
         return [ticket for ticket, deadline in self._deadlines.items() if now > deadline]
 
+    @_fails_open()
     def stop_waiting(self, ticket: Ticket, now: float, *, is_admitted: bool) -> None:
         self._released.bands[ticket.band].waiting -= ticket.request.choices
         self._deadlines.pop(ticket, None)
@@ -148,6 +178,7 @@ class AdaptiveControl:
             self._release(ticket, forecast, now)
         self._outlook = None
 
+    @_fails_open()
     def leave(self, ticket: Ticket, now: float, *, served: bool) -> None:
         self._released.remove(ticket)
         self._forecasts.pop(ticket, None)
@@ -159,6 +190,7 @@ class AdaptiveControl:
             self._demand[ticket.band].note_holding(now - first_at + prefill_s)
         self._outlook = None
 
+    @_fails_open()
     def tick(self, now: float) -> None:
         self._times.refresh(self._engine.chunking)
         self._outlook = None
@@ -167,10 +199,12 @@ class AdaptiveControl:
         for demand, band in zip(self._demand, self._released.bands, strict=True):
             demand.sample(band.sequences + band.waiting, elapsed, now)
 
+    @_fails_open([Band() for _ in BANDS])
     def own_bands(self, now: float) -> Sequence[Band]:
         self._look(now)
         return self._released.bands
 
+    @_fails_open()
     def room(self, now: float) -> Room | None:
         """For the priority that a request has by default. `None` while no limit is known."""
         outlook = self._look(now)
