@@ -183,7 +183,7 @@ def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm
         ["/model", "--served-model-name", MODEL, *SCRIPTED, *LOOPBACK],
         env=env,
         user=f"{OPENSHIFT_USER}:0",
-        mounts=VLLM_MOUNTS,
+        mounts=(*VLLM_MOUNTS, Path(variables["METRICS_TOKEN_FILE"]).parent),
         ro=[f"{ROOT}/tests:/checkout/tests:ro", f"{tmp_path}/model:/model:ro"],
     ) as server:
         server.wait_until_ready()
