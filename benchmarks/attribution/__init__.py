@@ -79,6 +79,7 @@ def report_step_error(server: VllmServer) -> None:
     steps = [event for event in events if "expected_ms" in event.get("args", ())]
     errors = [abs(step["args"]["expected_ms"] * 1000 / step["dur"] - 1) for step in steps]
     target(f"step-time error, mean of {len(steps)} steps", 100 * statistics.mean(errors), 6, "%")
+    row("  their median, and the largest", f"{statistics.median(errors):.1%}, {max(errors):.0%}")
     prefills = [
         error for error, step in zip(errors, steps, strict=True) if step["name"] == "prefill"
     ]
