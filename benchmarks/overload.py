@@ -24,10 +24,10 @@ ENGINES = {
 }
 SECONDS = 30
 LOADS = (0.5, 1, 1.5, 2)
-# Seconds into the traces. Code comes in bursts; from here it has about its usual third at each load.
+# Seconds into the traces. Code comes in bursts; from here it is about its usual third.
 FROM = 2340
 # The best `max_concurrent` and `max_queue` that a search on the tests' simulated engine found.
-_LIMITS = {"prefill": (96, 4), "kv": (24, 0)}
+_LIMITS = {"prefill": (64, 4), "kv": (32, 0)}
 
 
 def run() -> None:

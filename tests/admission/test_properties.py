@@ -157,6 +157,20 @@ def test_what_is_not_needed_is_lent_out(hooked):
     assert not any(job.refused for job in ours.jobs)
 
 
+def test_short_requests_borrow_the_reserve_and_long_ones_do_not():
+    def served_beside_chat(outputs):
+        simulation = Simulation(slots=256, kv=20_000, tenants=TEAMS, admission="adaptive")
+        simulation.poisson("chat", 5, (800, 1600), (200, 400))
+        simulation.poisson("batch", 2, (2000, 4000), outputs, start=10)
+        simulation.run(40)
+        return on_target(simulation.of("chat")), on_target(simulation.of("batch"), 2)
+
+    chat, short = served_beside_chat((5, 20))
+    assert chat >= 0.97
+    assert short >= 0.9
+    assert served_beside_chat((500, 900))[1] < 0.5
+
+
 def test_a_token_time_target_holds_long_prompts_back_but_not_for_ever():
     tenants = {**TEAMS, "chat": {"priority": "high", "token_time_target": 0.014}}
     options = {"slots": 256, "batch": ((8_000, 14_000), (100, 200)), "tenants": tenants}

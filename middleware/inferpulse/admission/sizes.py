@@ -37,6 +37,7 @@ class SizeEstimates:
         ratio = recent.tokens_per_byte[request.body_bytes >= _SMALL_BODY_BYTES]
         ticket.prompt_tokens = min(max(request.body_bytes * ratio, 1), most)
         ticket.uncached_tokens = max(ticket.prompt_tokens * recent.uncached_share, 1)
+        ticket.is_output_learnt = recent is not self._node and recent.output is not None
         limit = min(request.max_tokens or most, most)
         if request.operation == "embeddings":
             ticket.output_tokens = 1

@@ -83,6 +83,8 @@ class Ticket(msgspec.Struct, eq=False):
     prompt_tokens: float = 1.0
     uncached_tokens: float = 1.0
     output_tokens: float = 1.0
+    # Whether that rests on its own tenant's answers. Otherwise it is a guess.
+    is_output_learnt: bool = False
     # The number of its share within `REST`, or else its tenant's.
     inner_share: int = 0
     # The weighted tokens that it has been charged.

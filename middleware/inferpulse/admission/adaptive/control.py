@@ -255,7 +255,10 @@ class AdaptiveControl:
         sequences, context = float(choices), ticket.prompt_tokens
         for band in outlook.bands:
             sequences, context = sequences + band.sequences, context + band.context
-        times_s = prefill_s, times.blocking_s(tokens, prefill_s), times.step_s(sequences, context)
+        step_s = times.step_s(sequences, context)
+        outputs = ticket.output_tokens if ticket.is_output_learnt else ticket.request.max_tokens
+        holding_s = prefill_s + outputs * step_s if outputs and step_s else math.inf
+        times_s = prefill_s, times.blocking_s(tokens, prefill_s), step_s, holding_s
         return Need(ticket.band, choices, tokens + self._released.growth_of(ticket), *times_s)
 
     def _can_predict(self, ticket: Ticket) -> bool:
@@ -295,7 +298,8 @@ class AdaptiveControl:
             self._turnovers, self._turnovers_of = {}, released.endings
         if (turnover := self._turnovers.get(need.band)) is None:
             turnover = self._turnovers[need.band] = Turnover(released.endings, need.band)
-        free_slots, free_tokens = policy.free_room(need.band, outlook)
+        reserve_share = policy.reserve_share(need, outlook)
+        free_slots, free_tokens = policy.free_room(need.band, outlook, reserve_share)
         slots = ahead.sequences + need.sequences - free_slots - 0.5
         tokens = ahead.kv_tokens + need.kv_tokens - free_tokens
         if outlook.bands is not own:

@@ -76,3 +76,5 @@ class Need(NamedTuple):
     blocking_s: float = 0.0
     # A decoding step's time once it has joined.
     step_s: float = 0.0
+    # How long it is expected to hold its room.
+    holding_s: float = math.inf

@@ -15,6 +15,8 @@ BLOCKING_SHARE = 0.6
 STANDING_SHARE = 1 / 32
 # Demand is taken to be Poisson, and is given this many standard deviations above its mean.
 _DEVIATIONS = 2.5
+# A request that holds its room for this many times `first_token_limit` leaves all of the reserve.
+_LONG_HOLDING = 8
 # The share of a token-time target that a decoding step may take. The rest is for prompts.
 STEP_SHARE = 0.8
 
@@ -42,7 +44,16 @@ def reserve_for(band: int, outlook: Outlook) -> Reserve:
     return Reserve(max(free, reserve.slots), max(free_tokens, reserve.kv_tokens))
 
 
-def free_room(band: int, outlook: Outlook) -> tuple[float, float]:
+def reserve_share(need: Need, outlook: Outlook) -> float:
+    """How much of the reserve it must leave free. None, if it would give the room back before a
+    better request could miss its target for lack of it."""
+    limit = first_token_limit(need.band, outlook)
+    if limit == math.inf:
+        return 1
+    return min(max(need.holding_s / limit - 1, 0) / (_LONG_HOLDING - 1), 1)
+
+
+def free_room(band: int, outlook: Outlook, share: float = 1) -> tuple[float, float]:
     """The slots and the KV tokens that a request of that band may take."""
     slots, foreign, capacity, usage, _ = outlook.resources
     reserve, sequences, tokens_due, lower = reserve_for(band, outlook), foreign, 0.0, 0.0
@@ -54,14 +65,14 @@ def free_room(band: int, outlook: Outlook) -> tuple[float, float]:
     free_tokens = math.inf if capacity is None else capacity * (1 - usage) - tokens_due
     # A small engine must still run one, if a slot is left for the better ones.
     kept = reserve.slots if lower else min(reserve.slots, 1)
-    return free_slots - kept, free_tokens - reserve.kv_tokens
+    return free_slots - share * kept, free_tokens - share * reserve.kv_tokens
 
 
 def reason_to_hold(need: Need, outlook: Outlook) -> Hold | None:
     bands = outlook.bands
     if not any(one.sequences for one in bands):
         return None  # an idle engine takes anything
-    free_slots, free_tokens = free_room(need.band, outlook)
+    free_slots, free_tokens = free_room(need.band, outlook, reserve_share(need, outlook))
     # To the nearest slot. A request with more choices than slots starts when most are free.
     if free_slots + 0.5 < min(need.sequences, max((outlook.resources.slots or 0) / 2, 1)):
         return "slots"
