@@ -45,6 +45,15 @@ def test_a_lasting_change_of_speed_becomes_the_new_normal():
     assert run(model, lambda rows: 2 * card(rows), 20_000, now=1000) < 0.06
 
 
+def test_long_steps_follow_the_hosts_load_within_a_few_steps():
+    model, work, now, errors = StepTimeModel(), Work(4, 4, 1000), 0.0, []
+    for number in range(400):
+        seconds, estimate = 0.25 if number // 20 % 2 else 0.2, model.estimate(work, work)
+        model.learn(work, seconds, estimate, now := now + seconds)
+        errors.append(abs(estimate.expected_s / seconds - 1))
+    assert statistics.mean(errors[100:]) < 0.035
+
+
 @pytest.mark.parametrize("changes", [0, 300])
 def test_the_history_is_bounded_in_steps_and_in_changes(changes):
     kept, change = history.StepHistory(), history.LoggedChange("id", None, 1, 1, "decode")

@@ -23,7 +23,9 @@ ERROR_STEPS = 1000
 
 _LEAST_TOLERANCE = 0.3
 _RANGE_MARGIN = 1.5
-_DRIFT_RATE = 0.2
+# A step moves the drift by its share of this time, within those rates.
+_DRIFT_S = 0.15
+_LEAST_DRIFT_RATE, _MOST_DRIFT_RATE = 0.2, 0.6
 # More drift than this may be the curve's own error.
 _LARGE_DRIFT = 0.1
 
@@ -148,9 +150,11 @@ class StepTimeModel:
         self._error += (error - self._error) / min(self._scored, ERROR_STEPS)
         if not work.prefills and estimate.in_range and estimate.expected_s > 0:
             # Limited, so that it follows the median and not the slow outliers.
-            off = min(max(seconds / estimate.expected_s - 1, -0.1), 0.1)
+            most = min(max(3 * self._error, 0.1), _LEAST_TOLERANCE)
+            off = min(max(seconds / estimate.expected_s - 1, -most), most)
+            rate = min(max(seconds / _DRIFT_S, _LEAST_DRIFT_RATE), _MOST_DRIFT_RATE)
             self._last_decode = work
-            self._scale_drift(1 + _DRIFT_RATE * off)
+            self._scale_drift(1 + rate * off)
 
     def _scale_drift(self, factor: float) -> None:
         self._drift = min(max(self._drift * factor, 0.25), 4)
