@@ -171,6 +171,33 @@ def test_short_requests_borrow_the_reserve_and_long_ones_do_not():
     assert served_beside_chat((500, 900))[1] < 0.5
 
 
+@pytest.mark.parametrize(
+    ("tenant", "target", "passes"), [("one", 20, True), ("one", None, False), ("two", 20, False)]
+)
+def test_only_its_tenants_smaller_requests_pass_one_that_waits_for_kv_room(tenant, target, passes):
+    tenants = {"one": {}, "two": {"weight": 0.001}}
+    simulation = Simulation(
+        kv=10_000, admission="adaptive", first_token_target=target, tenants=tenants
+    )
+    simulation.send("two", 6000, 400)
+    large = simulation.run(1).send("one", 6000, 10)
+    small = simulation.send(tenant, 100, 10)
+    assert large.ticket.state == "waiting"
+    simulation.run(20)
+    assert (small.first_at < large.released_at) == passes
+    assert large.made == 10
+
+
+def test_a_request_that_waits_for_kv_room_is_not_passed_until_it_is_too_late():
+    simulation = Simulation(kv=10_000, admission="adaptive", first_token_target=8)
+    simulation.clients(None, 8, (900, 1100), (40, 80))
+    large = simulation.run(5).send(None, 7000, 10)
+    simulation.run(10)
+    later = simulation.of(None, since=large.sent_at)
+    assert sum(job.ended_at < large.released_at for job in later) > 20
+    assert 4 < large.ttft <= 8
+
+
 def test_a_token_time_target_holds_long_prompts_back_but_not_for_ever():
     tenants = {**TEAMS, "chat": {"priority": "high", "token_time_target": 0.014}}
     options = {"slots": 256, "batch": ((8_000, 14_000), (100, 200)), "tenants": tenants}

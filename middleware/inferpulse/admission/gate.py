@@ -243,10 +243,16 @@ class Gate:
         earlier = occupancy.peers.earlier
         if (reason := adaptive.reason_to_hold(first, earlier, now)) is None:
             return first
+        others: list[Ticket] = []
+        if reason == "kv" and adaptive.has_time_to_spare(first, now):
+            # Only its own tenant's, so that no tenant gains on another by sending small requests.
+            others = self._queue.smaller_behind(first, _PASSING)
         # Shorter prompts would use up the streams' slack for ever, but not the long ones' turn.
-        if reason != "long_prompt" and (reason != "token_time" or now - first.since > PASSED_FOR_S):
-            return None
-        for ticket in self._queue.after(first, _PASSING):
+        elif reason == "long_prompt" or (
+            reason == "token_time" and now - first.since <= PASSED_FOR_S
+        ):
+            others = self._queue.after(first, _PASSING)
+        for ticket in others:
             if not self._is_capped(ticket) and not adaptive.reason_to_hold(ticket, earlier, now):
                 return ticket
         return None

@@ -25,6 +25,10 @@ class Backlog(NamedTuple):
     kv_tokens: float = 0.0
 
 
+def _kv_tokens(ticket: Ticket) -> float:
+    return ticket.prompt_tokens + ticket.request.choices * ticket.output_tokens
+
+
 class _Line:
     """The requests of one share at one level, oldest first."""
 
@@ -39,7 +43,7 @@ class _Line:
         choices = ticket.request.choices
         self.sequences += sign * choices
         self.uncached += sign * ticket.uncached_tokens
-        self.kv_tokens += sign * (ticket.prompt_tokens + choices * ticket.output_tokens)
+        self.kv_tokens += sign * _kv_tokens(ticket)
         self.cost += sign * (
             ticket.uncached_tokens + OUTPUT_WEIGHT * choices * ticket.output_tokens
         )
@@ -141,6 +145,11 @@ class FairQueue:
             ticket for line in lines for ticket in itertools.islice(line.tickets, count // 2)
         )
         return [ticket for ticket in itertools.islice(tickets, count) if ticket is not first]
+
+    def smaller_behind(self, first: Ticket, count: int) -> list[Ticket]:
+        """Of the next few in its line, the one that needs least KV room, if less than it does."""
+        smallest = min(itertools.islice(self._tickets[first].tickets, count), key=_kv_tokens)
+        return [] if smallest is first else [smallest]
 
     def last(self) -> tuple[Last, Ticket]:
         """The least deserving: at the lowest level, the newest of the tenant that would be

@@ -34,6 +34,8 @@ _STEPS_BEFORE = 1.5
 # A request with nobody before it is refused only if it would miss its target by this much.
 _CLEARLY_LATE = 1.25
 _KV_TIGHT = 0.6
+# The share of its time to wait in which smaller requests may pass one that has no KV room.
+_PASSED_SHARE = 0.75
 
 
 class Room(NamedTuple):
@@ -152,6 +154,12 @@ class AdaptiveControl:
             return False
         backlog_s = prefill_backlog_s(self._released, self._times, 0, now)
         return now + backlog_s + self._overhead_s.value > deadline
+
+    @_fails_open(False)
+    def has_time_to_spare(self, ticket: Ticket, now: float) -> bool:
+        """Whether others may pass it. False with no deadline, since the passing would never end."""
+        deadline = self._deadlines.get(ticket, ticket.since)
+        return now - ticket.since < _PASSED_SHARE * (deadline - ticket.since)
 
     @_fails_open(())
     def too_late(self, now: float) -> list[Ticket]:
