@@ -121,7 +121,8 @@ def test_a_folder_that_cannot_be_written_is_a_warning(serve, tmp_path):
     ("content", "message"),
     [
         (b'{"format": "inferpulse-incident", "v": 1, "id', "not a whole incident file"),
-        (gzip.compress(b'{"v": 1}' * 50)[:-9], "not a whole incident file"),
+        # The bytes become the test id, which must be the same in every xdist worker.
+        (gzip.compress(b'{"v": 1}' * 50, mtime=0)[:-9], "not a whole incident file"),
         (b"[]", "not an incident file"),
         (b'{"format": "inferpulse-incident", "v": 2}', "has format 2; this release reads 1"),
     ],
