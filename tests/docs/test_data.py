@@ -13,7 +13,6 @@ import inferpulse
 from tests.deployment.programs import program, render
 from tests.deployment.prometheus import Prometheus
 from tests.docs.pages import covers
-from tests.node.test_haproxy import HAPROXY
 from tests.support.client import events_of
 from tests.support.frames import TOKEN
 from tests.support.servers import ROOT, ProcessServer
@@ -63,6 +62,7 @@ def test_the_console_line_is_what_one_request_prints(block, capsys, serve):
 
 
 @covers("agent-check", "docs/guarantees.md")
+@pytest.mark.system("haproxy")
 def test_haproxy_routes_by_our_health_and_weighs_by_our_agent(block, serve, tmp_path):
     agent, front, stats = free_port(), free_port(), free_port()
     node = serve(agent_port=agent, max_concurrent=4)
@@ -75,7 +75,8 @@ def test_haproxy_routes_by_our_health_and_weighs_by_our_agent(block, serve, tmp_
             connection.sendall(b"get weight llm/a\n")
             return int(connection.recv(100).split()[0])
 
-    with ProcessServer([HAPROXY, "-db", "-f", "haproxy.cfg"], tmp_path, port=front) as balancer:
+    command = [program("haproxy"), "-db", "-f", "haproxy.cfg"]
+    with ProcessServer(command, tmp_path, port=front) as balancer:
         assert balancer.wait_until_ready(30).stream(script=[{"gate": "open"}]).status_code == 200
         wait_until(lambda: weight() == 75)
         node.open_gate("open")

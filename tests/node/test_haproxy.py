@@ -3,8 +3,6 @@
 import concurrent.futures
 import contextlib
 import csv
-import os
-import shutil
 import socket
 import threading
 
@@ -12,9 +10,9 @@ import pytest
 
 from tests.support.frames import ANSWER, TOKEN
 from tests.support.servers import UVICORN, ProcessServer
+from tests.support.system_programs import program
 from tests.support.waiting import free_port, wait_until
 
-HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
 MAX_REQUESTS_PER_CLIENT = 2000
 CONFIG = """
 global
@@ -44,7 +42,8 @@ class Fleet:
         (folder / "haproxy.cfg").write_text(
             CONFIG.format(front=front, stats=self.stats, **self.ports)
         )
-        balancer = ProcessServer([HAPROXY, "-db", "-f", "haproxy.cfg"], folder, port=front)
+        command = [program("haproxy"), "-db", "-f", "haproxy.cfg"]
+        balancer = ProcessServer(command, folder, port=front)
         self.balancer = resources.enter_context(balancer).wait_until_ready()
 
     def start(self, name):
