@@ -1,11 +1,10 @@
 """The dashboard as a person sees it, and scripted requests to show on it."""
 
-import shutil
-
 from playwright.sync_api import expect
 
 from tests.support import frames
 from tests.support.client import TOKEN
+from tests.support.system_programs import program
 from tests.support.waiting import wait_until
 
 OFFLINE = [
@@ -18,9 +17,7 @@ OFFLINE = [
 
 
 def launch_chromium(playwright):
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on PATH: run scripts/install-test-programs.sh"
-    return playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    return playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
 
 
 class Dashboard:

@@ -10,12 +10,13 @@ import pytest
 import yaml
 
 import inferpulse
-from tests.deployment.programs import program, render
+from tests.deployment.programs import render
 from tests.deployment.prometheus import Prometheus
 from tests.docs.pages import covers
 from tests.support.client import events_of
 from tests.support.frames import TOKEN
 from tests.support.servers import ROOT, ProcessServer
+from tests.support.system_programs import program
 from tests.support.waiting import free_port, wait_until
 
 HAPROXY_HEAD = """
