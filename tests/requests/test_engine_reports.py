@@ -299,6 +299,6 @@ def test_many_choices_keep_their_endings_and_fewer_such_requests_are_kept(tracke
         for index in range(100):
             request.tokens(index=index)
         store.end(record)
-    assert [event.kind for event in record.events.kept].count("generation_completed") == 100
+    assert [event.kind.name for event in record.events.kept].count("generation_completed") == 100
     kept = [found for found in store.all() if found.outcome]
     assert (kept[-1], 100 < len(kept) < 200) == (record, True)

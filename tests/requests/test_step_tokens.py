@@ -40,7 +40,7 @@ def replay(steps, *, at_once):
             case number, index, report:
                 getattr(requests[number], report)(index=index)
     states = [
-        (record.engine, record.progress, [(e.kind, e.data) for e in record.events.kept])
+        (record.engine, record.progress, [(e.kind.name, e.data) for e in record.events.kept])
         for record in records
     ]
     return states, node.runtime.request_metrics.inter_token

@@ -1,5 +1,6 @@
 """A timeline from a request's events, for when none was saved. It says only what they show."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from msgspec.structs import asdict
@@ -67,7 +68,7 @@ def _phases(
         at = min(max(event.time - origin, at), MAX_SECONDS)
         # What a user emitted changes no phase of a live request either.
         if event.kind in RULES and (source := raw.get("source", "")) != "hook":
-            RULES[event.kind](phases, source, event.data, at)
+            RULES[event.kind](phases, source, SimpleNamespace(**event.data), at)
     return phases.as_json(0, at)
 
 

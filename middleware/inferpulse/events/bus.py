@@ -13,9 +13,10 @@ from msgspec.structs import asdict
 
 from inferpulse.events.clock import Clock
 from inferpulse.events.codes import Delivery, Source
-from inferpulse.events.event import SCHEMA_VERSION, Event
+from inferpulse.events.event import Event
 from inferpulse.events.internal_errors import InternalErrors
 from inferpulse.events.payload import Kind, Payload
+from inferpulse.events.published import Data, Published
 from inferpulse.events.subscription import Subscription
 
 REPLAY_EVENTS = 4096
@@ -60,8 +61,8 @@ class Bus:
         self._consumers: dict[str, tuple[Consumer, ...]] = {}
         self._consumers_of_all: tuple[Consumer, ...] = ()
         # Progress has a ring of its own, so that it cannot push other events out of replay.
-        self._recent: deque[Event] = deque(maxlen=REPLAY_EVENTS)
-        self._recent_progress: deque[Event] = deque(maxlen=REPLAY_PROGRESS_EVENTS)
+        self._recent: deque[Published] = deque(maxlen=REPLAY_EVENTS)
+        self._recent_progress: deque[Published] = deque(maxlen=REPLAY_PROGRESS_EVENTS)
         self._diagnostic_windows: dict[str, tuple[float, int]] = {}
 
     def publish(
@@ -72,10 +73,9 @@ class Bus:
         at: float | None = None,
     ) -> Event | None:
         """`at` is a monotonic time. Returns `None` if the event was rate-limited."""
-        data = asdict(payload)
         if self.errors.strict:
-            check_declared(payload.kind, source, data)
-        return self.publish_data(payload.kind, data, source, request_id, at)
+            check_declared(payload, source)
+        return self.publish_data(payload.kind, asdict(payload), source, request_id, at)
 
     def publish_data(
         self,
@@ -87,43 +87,31 @@ class Bus:
     ) -> Event | None:
         with self._lock:
             time = self.unix_time(self.clock.monotonic() if at is None else at)
-            return self.publish_locked(kind, data, source, request_id, time)
+            published = self.publish_locked(kind, data, source, request_id, time)
+        return None if published is None else published.to_event()
 
     def publish_locked(
-        self, kind: Kind, data: dict[str, Any], source: Source, request_id: str | None, time: float
-    ) -> Event | None:
+        self, kind: Kind, data: Data, source: Source, request_id: str | None, time: float
+    ) -> Published | None:
         """For a caller that holds the lock. `time` is Unix time."""
         name, delivery = kind.name, kind.delivery
         limited = delivery == "diagnostic" and not kind.clears and self._over_rate(kind)
         if not limited:
             self.seq += 1
-        event = Event(
-            SCHEMA_VERSION,
-            self.instance,
-            self.seq,
-            time,
-            name,
-            kind.family,
-            source,
-            request_id,
-            data,
-        )
-        # The rate limit spares readers. State must still be right, so consumers get every event.
+        published = Published(self.instance, self.seq, time, kind, source, request_id, data)
         consumers = self._consumers.get(name, ())
-        if not limited:
-            (self._recent_progress if delivery == "progress" else self._recent).append(event)
+        if limited:
+            # The rate limit spares readers. State must still be right, so consumers get it.
+            self._apply(published.to_event(), consumers)
+            return None
+        (self._recent_progress if delivery == "progress" else self._recent).append(published)
+        if consumers or self.subscriptions or self._consumers_of_all:
+            event = published.to_event()
             # Readers first: a consumer may publish in turn, and readers must see `seq` rise.
             for subscription in self.subscriptions:
                 subscription.offer(event, kind)
-            consumers = self._consumers_of_all + consumers
-        for consume in consumers:
-            try:
-                consume(event)
-            except Exception as error:
-                self._reducer_errors += 1
-                self._last_reducer_error = (name, type(error).__name__)
-                self.errors.record("reducer", error)
-        return None if limited else event
+            self._apply(event, self._consumers_of_all + consumers)
+        return published
 
     def consume(self, kinds: Iterable[str], consumer: Consumer) -> None:
         """Apply these kinds on the emitter's stack, where no queue can lose them."""
@@ -156,7 +144,7 @@ class Bus:
             recent, progress = list(self._recent), list(self._recent_progress)
         expired = len(recent) == REPLAY_EVENTS and recent[0].seq > after_seq + 1
         merged = heapq.merge(recent, progress, key=attrgetter("seq"))
-        return Replay([event for event in merged if event.seq > after_seq], expired)
+        return Replay([one.to_event() for one in merged if one.seq > after_seq], expired)
 
     def count_loss(self, consumer: str, delivery: Delivery, count: int = 1) -> None:
         with self._lock:
@@ -191,6 +179,15 @@ class Bus:
         if abs(offset - self.unix_offset) > 0.1:
             self.unix_offset = offset
 
+    def _apply(self, event: Event, consumers: tuple[Consumer, ...]) -> None:
+        for consume in consumers:
+            try:
+                consume(event)
+            except Exception as error:
+                self._reducer_errors += 1
+                self._last_reducer_error = (event.kind, type(error).__name__)
+                self.errors.record("reducer", error)
+
     def _over_rate(self, kind: Kind) -> bool:
         now = self.clock.monotonic()
         opened_at, count = self._diagnostic_windows.get(kind.name, (now, 0))
@@ -202,7 +199,7 @@ class Bus:
         return count >= DIAGNOSTICS_PER_SECOND
 
 
-def check_declared(kind: Kind, source: Source, data: dict[str, Any]) -> None:
-    if source not in kind.sources:
-        raise ValueError(f"{kind.name} is not declared to come from {source}")
-    msgspec.convert(data, kind.payload)
+def check_declared(payload: Payload, source: Source) -> None:
+    if source not in payload.kind.sources:
+        raise ValueError(f"{payload.kind.name} is not declared to come from {source}")
+    msgspec.convert(asdict(payload), type(payload))

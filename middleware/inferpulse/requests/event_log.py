@@ -2,8 +2,8 @@
 
 import msgspec
 
-from inferpulse.events.event import Event
 from inferpulse.events.payload import Kind
+from inferpulse.events.published import Published
 
 MAX_EVENTS = 128
 # The ends of phases are kept for longer, since many choices give many of them.
@@ -12,25 +12,26 @@ MAX_PROGRESS_EVENTS = 8
 
 
 class EventLog(msgspec.Struct, gc=False):
-    kept: list[Event] = []
+    kept: list[Published] = []
     omitted: int = 0
     latest_at: float = 0.0
     _progress_kept: int = 0
 
-    def add(self, event: Event, kind: Kind) -> None:
+    def add(self, event: Published) -> None:
+        kind = event.kind
         if kind.delivery == "progress":
             if self._progress_kept < MAX_PROGRESS_EVENTS:
                 self._progress_kept += 1
             else:
-                self._drop_latest(event.kind)
+                self._drop_latest(kind.name)
         elif len(self.kept) >= MAX_EVENTS and not _kept_past_limit(kind, len(self.kept)):
             self.omitted += 1
             return
         self.kept.append(event)
 
-    def _drop_latest(self, kind: str) -> None:
+    def _drop_latest(self, name: str) -> None:
         """Make room for newer progress, but keep the first of its kind."""
-        positions = [position for position, event in enumerate(self.kept) if event.kind == kind]
+        positions = [place for place, event in enumerate(self.kept) if event.kind.name == name]
         if len(positions) > 1:
             del self.kept[positions[-1]]
             self.omitted += 1

@@ -10,7 +10,8 @@ from inferpulse.events.catalogue import OUTCOME_KINDS
 MAX_PHASES = 64
 MAX_WAITS = 256
 
-EventData = dict[str, Any]
+# With the event's fields as attributes. One from a journal may lack any of them.
+EventData = object
 # A sequence's index. `None` is the request as a whole.
 Index = int | None
 
@@ -103,11 +104,11 @@ class Phases:
             self._open[index].name = new
 
     def _on_queued(self, source: str, data: EventData, at: float) -> None:
-        if data.get("queue") == "admission":
+        if getattr(data, "queue", None) == "admission":
             self._begin("admission", None, at)
-        elif not data.get("preempted"):
+        elif not getattr(data, "preempted", None):
             self.drop_wire_phases()
-            self._begin(self._engine_queue, data.get("index"), at)
+            self._begin(self._engine_queue, getattr(data, "index", None), at)
 
     def _on_admitted(self, source: str, data: EventData, at: float) -> None:
         self._begin("wait", None, at)
@@ -121,21 +122,21 @@ class Phases:
             self.end(None, at)
 
     def _on_context_exhausted(self, source: str, data: EventData, at: float) -> None:
-        if data.get("during") == "prompt":
+        if getattr(data, "during", None) == "prompt":
             self._on_tokenized(source, data, at)
 
     def _on_prefill_started(self, source: str, data: EventData, at: float) -> None:
-        index = data.get("index")
+        index = getattr(data, "index", None)
         self.drop_wire_phases()
         self._rename(index, "wait", "queue")
         self._begin("prefill", index, at)
 
     def _on_prefill_completed(self, source: str, data: EventData, at: float) -> None:
-        if source != "wire" and self._is_in("prefill", index := data.get("index")):
+        if source != "wire" and self._is_in("prefill", index := getattr(data, "index", None)):
             self.end(index, at)
 
     def _on_generation_started(self, source: str, data: EventData, at: float) -> None:
-        index = data.get("index")
+        index = getattr(data, "index", None)
         if source != "wire":
             self.drop_wire_phases()
             if self._is_in("preempted", index):  # by a token that was already on its way
@@ -146,17 +147,17 @@ class Phases:
         self._begin("decode", index, at)
 
     def _on_preempted(self, source: str, data: EventData, at: float) -> None:
-        index = data.get("index")
+        index = getattr(data, "index", None)
         if (phase := self._open.get(index)) is not None and phase.name != self._preempted:
             self._resumes_in[index] = phase.name
         self._begin(self._preempted, index, at)
 
     def _on_resumed(self, source: str, data: EventData, at: float) -> None:
-        index = data.get("index")
+        index = getattr(data, "index", None)
         self._begin(self._resumes_in.pop(index, "unknown"), index, at)
 
     def _on_sequence_ended(self, source: str, data: EventData, at: float) -> None:
-        self.end(data.get("index"), at)
+        self.end(getattr(data, "index", None), at)
 
     def _on_outcome(self, source: str, data: EventData, at: float) -> None:
         for index in list(self._open):

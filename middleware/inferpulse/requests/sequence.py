@@ -30,7 +30,7 @@ FINISH_REASONS: dict[str, tuple[FinishReason, StopCondition | None]] = {
 }
 
 
-class Sequence(msgspec.Struct):
+class Sequence(msgspec.Struct, gc=False):
     index: int
     # Choices that answer the same prompt share this number, and count its tokens once.
     prompt: int

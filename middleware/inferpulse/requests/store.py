@@ -9,7 +9,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from inferpulse.events.codes import OUTCOMES, FailReason, Operation, Outcome, Source
 from inferpulse.events.payload import Kind
-from inferpulse.requests.phases import EventData, Phases
+from inferpulse.requests.phases import Phases
 from inferpulse.requests.record import Context, Record
 from inferpulse.requests.timeline import timeline_of
 from inferpulse.requests.transitions import ending, engine, http, publishing, step
@@ -129,7 +129,12 @@ class RequestStore:
             self._bus.errors.record("tracker", error)
 
     def emit(
-        self, record: Record, kind: Kind, data: EventData, source: Source, at: float | None = None
+        self,
+        record: Record,
+        kind: Kind,
+        data: dict[str, Any],
+        source: Source,
+        at: float | None = None,
     ) -> None:
         """An event that belongs to the request and changes no state."""
         with self._lock:

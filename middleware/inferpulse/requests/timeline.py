@@ -48,6 +48,6 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> dict[str, A
         "advice": costs.advice,
     }
     if with_events:
-        timeline["events"] = list(record.events.kept)
+        timeline["events"] = [event.to_event() for event in record.events.kept]
         timeline["omitted_events"] = record.events.omitted
     return timeline

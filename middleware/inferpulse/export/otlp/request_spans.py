@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from inferpulse.events.published import Published
 from inferpulse.export.otlp.attributes import flatten, nanoseconds
 from inferpulse.requests.explanation import explain
 from inferpulse.requests.record import Record
@@ -57,7 +58,7 @@ def plan_spans(record: Record, provider: str) -> list[PlannedSpan]:
     if record.outcome in ("failed", "timed_out"):
         request.error = record.reason or ""
     spans = {name: PlannedSpan(name, *window, {}, []) for name, window in windows.items()}
-    for event in record.events.kept:
+    for event in map(Published.to_event, record.events.kept):
         # On the span that it is about, if it also falls within that.
         name = _SPAN_OF_KIND.get(event.kind) or _SPAN_OF_FAMILY.get(event.family, "")
         span, time = spans.get(name, request), nanoseconds(event.time)

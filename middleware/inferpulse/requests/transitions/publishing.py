@@ -1,6 +1,6 @@
 """Publishing a request's events. Each also joins its timeline, and moves its phases on."""
 
-from msgspec.structs import asdict
+from typing import Any
 
 from inferpulse.events.bus import check_declared
 from inferpulse.events.codes import Source
@@ -8,28 +8,28 @@ from inferpulse.events.kinds.generation import GenerationProgress
 from inferpulse.events.kinds.prefill import PrefillProgress
 from inferpulse.events.payload import Kind, Payload
 from inferpulse.requests.event_log import MAX_EVENTS
-from inferpulse.requests.phases import RULES, EventData
+from inferpulse.requests.phases import RULES
 from inferpulse.requests.record import Record
 from inferpulse.requests.sequence import Stage
 
 
 def emit(record: Record, payload: Payload, source: Source, at: float) -> None:
     """It repeats `emit_data` and does not call it: each request comes here about ten times."""
-    kind, data, bus, log = payload.kind, asdict(payload), record.context.bus, record.events
+    kind, bus, log = payload.kind, record.context.bus, record.events
     if bus.errors.strict:
-        check_declared(kind, source, data)
+        check_declared(payload, source)
     if kind.name in RULES:
-        RULES[kind.name](record.phases, source, data, at)
+        RULES[kind.name](record.phases, source, payload, at)
     if at > log.latest_at:
         log.latest_at = at
-    event = bus.publish_locked(kind, data, source, record.id, record.unix_offset + log.latest_at)
+    event = bus.publish_locked(kind, payload, source, record.id, record.unix_offset + log.latest_at)
     if event is not None and kind.delivery != "progress" and len(log.kept) < MAX_EVENTS:
         log.kept.append(event)
     elif event is not None:
-        log.add(event, kind)
+        log.add(event)
 
 
-def emit_data(record: Record, at: float, kind: Kind, data: EventData, source: Source) -> None:
+def emit_data(record: Record, at: float, kind: Kind, data: dict[str, Any], source: Source) -> None:
     """An event that changes no state."""
     log = record.events
     # A report may be dated back, but a request's events stay in the order of their times.
@@ -38,7 +38,7 @@ def emit_data(record: Record, at: float, kind: Kind, data: EventData, source: So
     if (
         event := record.context.bus.publish_locked(kind, data, source, record.id, time)
     ) is not None:
-        log.add(event, kind)
+        log.add(event)
 
 
 def publish_progress(record: Record, at: float) -> None:
