@@ -7,7 +7,7 @@ event loop it takes 5 ms to get it back. So many rows always travel in one state
 import itertools
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -146,15 +146,13 @@ def strings(*expressions: str, optional: bool = False) -> list[Column]:
     return [Column(sql, str | None if optional else str) for sql in expressions]
 
 
-def insert(db: sqlite3.Connection, table: str, rows: Sequence[Sequence[Any]]) -> None:
-    if not rows:
-        return
-    marks = f"({','.join('?' * len(rows[0]))})"
-    at_once = min(db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]), 500)
-    for start in range(0, len(rows), at_once):
-        some = rows[start : start + at_once]
-        values = list(itertools.chain.from_iterable(some))
-        db.execute(f"INSERT INTO {table} VALUES {','.join([marks] * len(some))}", values)
+def insert(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[Any]]) -> None:
+    rest = iter(rows)
+    for first in rest:
+        most = min(db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(first), 500)
+        values = [*first, *itertools.chain.from_iterable(itertools.islice(rest, most - 1))]
+        marks = [f"({','.join('?' * len(first))})"] * (len(values) // len(first))
+        db.execute(f"INSERT INTO {table} VALUES {','.join(marks)}", values)
 
 
 def as_json(value: object) -> str:

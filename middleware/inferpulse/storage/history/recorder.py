@@ -27,6 +27,7 @@ INTERVAL_S = 1.0
 # Records are large. Only a disk that hangs lets this many wait to become rows.
 MAX_WAITING = 4096
 _WAKE_AT = 1024
+_TAKEN_AT_ONCE = 256
 # For this long a write gives way to the streams. Then it must finish, or it would fall behind.
 _PACED_S = 0.4
 # Longer than a query's: each pause costs CPU, and this runs all day.
@@ -140,18 +141,25 @@ class Recorder:
             self._wake.wait(LATE_STEP_S)  # for their last steps to be reported
         self._paced_until = 0.0 if closing else time.monotonic() + _PACED_S
         in_flight = self._store.in_flight()
-        ended = _take(self._ended, len(self._ended) if closing else count)
-        if dropped := backlog.add_ended(ended):
-            self._bus.count_loss(NAME, "terminal", dropped)
+        taken = self._add_ended(len(self._ended) if closing else count)
         # Read in this order, a request that ends meanwhile is in one of the two.
-        taken = set(ended)
-        running = [record for record in in_flight if record not in taken]
+        running = [record for record in in_flight if record.id not in taken]
         backlog.update_in_flight(running, list(self._ended.copy()))
         backlog.add_events(_take(self._events, len(self._events)))
         if closing:
-            backlog.add_ended(_take(self._ended, len(self._ended)))
+            self._add_ended(len(self._ended))
             backlog.ended += backlog.in_flight.values()
             backlog.in_flight = {}
+
+    def _add_ended(self, count: int) -> set[str]:
+        """A few at a time, so that `MAX_WAITING` bounds the records held. Returns their ids."""
+        ids = set[str]()
+        for left in range(count, 0, -_TAKEN_AT_ONCE):
+            records = _take(self._ended, min(left, _TAKEN_AT_ONCE))
+            ids.update(record.id for record in records)
+            if dropped := self._backlog.add_ended(records):
+                self._bus.count_loss(NAME, "terminal", dropped)
+        return ids
 
 
 def _run(reference: weakref.ref[Recorder], wake: threading.Event, stop: Callable[[], None]) -> None:

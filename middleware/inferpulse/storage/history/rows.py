@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 
@@ -25,8 +25,9 @@ _TIMES = ("predicted_ttft_s", "longest_gap_s")
 _NOT_KNOWN = (None, None)
 
 
-class Row(NamedTuple):
-    """In the order of the table's columns."""
+class Row(msgspec.Struct, gc=False):
+    """In the order of the table's columns. It is hidden from the garbage collector, which each
+    write's rows would otherwise set off."""
 
     received_at: int
     duration: int
@@ -58,14 +59,15 @@ class Row(NamedTuple):
     numbers: Any
 
 
-_EMPTY = Row._make([None] * len(Row._fields))
-NODE_COLUMN = Row._fields.index("node")
-TEXT_COLUMNS = slice(NODE_COLUMN + 1, Row._fields.index("id"))
+_FIELDS = Row.__struct_fields__
+_EMPTY = Row(*list[Any]([None] * len(_FIELDS)))
+NODE_COLUMN = _FIELDS.index("node")
+TEXT_COLUMNS = slice(NODE_COLUMN + 1, _FIELDS.index("id"))
 NODE_COLUMNS = strings(*(f"(SELECT {n} FROM nodes WHERE number = node)" for n in ("name", "id")))
 _EXPRESSIONS = [
-    *Row._fields[:NODE_COLUMN],
+    *_FIELDS[:NODE_COLUMN],
     NODE_COLUMNS[0].sql,
-    *map(text_of, Row._fields[TEXT_COLUMNS]),
+    *map(text_of, _FIELDS[TEXT_COLUMNS]),
     *("id", "client_id", "response_id", "hex(delays)", "hex(numbers)"),
 ]
 # What to select for `timeline_from`.
@@ -131,7 +133,8 @@ def brief_row(record: Record, now: float, usage_tenant: str | None) -> Row:
     fields = record.path, record.operation, http.stream, http.status_code, record.priority, None
     events = len(record.events.kept) + record.events.omitted
     numbers = events, _NOT_KNOWN, _NOT_KNOWN, (), " ".join(parts[1::2])
-    return _EMPTY._replace(
+    return msgspec.structs.replace(
+        _EMPTY,
         received_at=round((record.unix_offset + record.received_at) * 1e6),
         duration=round(duration * 1e6),
         ttft=to_micro(record.ttft_s),

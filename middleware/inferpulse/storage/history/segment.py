@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from inferpulse.events.event import Event
 from inferpulse.events.pacing import Pacer
 from inferpulse.storage.history.database import as_json, connect, each_of, insert
@@ -74,15 +76,17 @@ class Segment:
         self.size = self.path.stat().st_size
 
     def _insert_rows(self, db: sqlite3.Connection, table: str, rows: Sequence[Row]) -> None:
-        texts, new_texts, stored = self._texts, [], []
-        for row in self._pacer.each(rows):
-            values: list[Any] = list(row)
+        texts, new_texts = self._texts, []
+
+        def as_stored(row: Row) -> list[Any]:
+            values = list(astuple(row))
             for text in values[TEXT_COLUMNS]:
                 if text not in texts:
                     texts[text] = self._last_text = self._last_text + 1
                     new_texts.append((self._last_text, text))
             values[NODE_COLUMN] = self._node
             values[TEXT_COLUMNS] = map(texts.__getitem__, values[TEXT_COLUMNS])
-            stored.append(values)
+            return values
+
+        insert(db, table, map(as_stored, self._pacer.each(rows)))
         insert(db, "texts", new_texts)
-        insert(db, table, stored)
