@@ -125,6 +125,7 @@ def test_the_build_takes_only_what_it_needs_from_the_checkout(proxy_image):
         "app",
         "constraints.txt",
         "docker",
+        "hatch_build.py",
         "middleware",
         "pyproject.toml",
     }

@@ -14,7 +14,6 @@ from inferpulse.asgi.receive_wrapper import ReceiveWrapper
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.response_state import ResponseState
-from inferpulse.asgi.send_wrapper import SendWrapper
 from inferpulse.events.clock import Timer, call_on
 from inferpulse.events.codes import FailReason, Outcome, Reason, TimeoutReason
 from inferpulse.events.text import clean_text
@@ -26,6 +25,11 @@ from inferpulse.requests.transitions import http
 from inferpulse.requests.verdict import CLIENT_LEFT, Verdict, verdict_for_failure
 from inferpulse.wire.dialect import Problem, Route
 from inferpulse.wire.request_body import RequestBodyReader
+
+try:
+    from inferpulse.asgi.compiled_send import CompiledSendWrapper as SendWrapper
+except ImportError:  # installed with no compiler
+    from inferpulse.asgi.send_wrapper import SendWrapper  # type: ignore[assignment]
 
 UPLOAD_TIMEOUT_S = 30.0
 # A disconnect stops vLLM and a cancel does not, so the app first gets time to act on that.
@@ -112,7 +116,7 @@ class Exchange:
                 self._start_timer(services.config.request_timeout, "request_timeout")
                 self._start_timer(services.config.first_token_timeout, "first_token_timeout")
             if await self._wait_for_admission():
-                await app(self._scope, self._receiver.receive, self._sender.send)
+                await app(self._scope, self._receiver.receive, self._sender.for_app())
                 if record.outcome is None:
                     started = self._sender.state is not ResponseState.NOT_STARTED
                     self._end_as_failed("stream_incomplete" if started else "no_response")

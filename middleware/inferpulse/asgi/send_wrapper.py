@@ -77,6 +77,10 @@ class SendWrapper:
             return self.pending_sends > 0
         return self.state is not ResponseState.TAKEN_OVER
 
+    def for_app(self) -> Send:
+        """The `send` that the app is given."""
+        return self.send
+
     async def send(self, message: Message) -> None:
         ends = False
         # Copied to locals, since Python is slow to call an attribute that is not a method.

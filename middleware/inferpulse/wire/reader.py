@@ -13,6 +13,9 @@ MAX_CHUNK_BYTES = 1024 * 1024
 SLICE_BYTES = 256 * 1024
 MAX_KEEP_ALIVE_BYTES = 4096
 
+# What stands before and after the text in an ordinary frame, and the most bytes of text.
+Template = tuple[bytes, bytes, int]
+
 
 class ResponseReader:
     """By itself, the reader of a format that we cannot read."""
@@ -42,6 +45,11 @@ class ResponseReader:
     def streams(self) -> bool | None:
         """Whether the response is a stream of frames; `None` until its bytes show that."""
         return False
+
+    @property
+    def template(self) -> Template | None:
+        """If the next chunk can be known to be ordinary by a comparison."""
+        return None
 
     def error_frame(self, problem: Problem) -> bytes | None:
         """What to append to tell the client of a problem, if anything can be appended here."""

@@ -10,7 +10,7 @@ from inferpulse.wire import keep_alive
 from inferpulse.wire.decoding import decode_object, response_skimmer
 from inferpulse.wire.dialect import Dialect, Problem, read_error
 from inferpulse.wire.framing import MAX_FRAME_BYTES, Frame, SseFramer
-from inferpulse.wire.reader import MAX_CHUNK_BYTES, ResponseReader
+from inferpulse.wire.reader import MAX_CHUNK_BYTES, ResponseReader, Template
 from inferpulse.wire.whole import fail_unfinished, is_whole
 
 _MAX_TEMPLATE_BYTES = 1024
@@ -22,7 +22,8 @@ _find_indexes = re.compile(rb'"index"\s*:\s*(\d{1,4})').findall
 
 class StreamReader(ResponseReader):
     """After the first output, a frame is not parsed if its bytes show that it holds text and
-    nothing notable. The comparison in `feed` must never pass one that `_is_ordinary` would not."""
+    nothing notable. The comparison in `feed` must never pass one that `_is_ordinary` would not.
+    `asgi/_fast_send.c` makes the same comparison."""
 
     __slots__ = (
         "_expected",
@@ -50,6 +51,12 @@ class StreamReader(ResponseReader):
     @property
     def streams(self) -> bool:
         return True
+
+    @property
+    def template(self) -> Template | None:
+        if self._surround == _NO_TEMPLATE or self.backlog is not None:
+            return None
+        return self._head, self._tail, _MAX_TEXT_BYTES
 
     def error_frame(self, problem: Problem) -> bytes | None:
         if not self._framer.between_frames or self.backlog is not None:
