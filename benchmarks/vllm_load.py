@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import random
 import statistics
 import tempfile
@@ -21,7 +22,7 @@ from tests.support.engine_server import HELLO, MODEL
 from tests.support.vllm_server import PORTABLE, STOCK_COMMAND, VllmServer
 
 STREAMS = 64
-STEP_MS = 20
+STEP_MS = int(os.environ.get("STEP_MS", "20"))
 ROUNDS = 30
 RAMP_S, ROUND_S = 1.5, 2.5
 SEQUENTIAL_REQUESTS = 300
