@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 
 from starlette.types import Message, Send
 
-from inferpulse.asgi._fast_send import FastSend
+from inferpulse.asgi import _fast_send
 from inferpulse.asgi.send_wrapper import SendWrapper
 from inferpulse.requests.verdict import CLIENT_LEFT
 
@@ -15,11 +15,11 @@ class CompiledSendWrapper(SendWrapper):
     __slots__ = ()
 
     def for_app(self) -> Send:
-        return FastSend(self, self._send_chunk, self._now, self._record, self._response)
+        return _fast_send.FastSend(self, self._send_chunk, self._now, self._record, self._response)
 
     # What `FastSend` calls.
 
-    async def send_in_python(self, fast: FastSend, message: Message) -> None:
+    async def send_in_python(self, fast: _fast_send.FastSend, message: Message) -> None:
         fast.disarm()
         await self.send(message)
         if self.reader is not None and (template := self.reader.template) is not None:
