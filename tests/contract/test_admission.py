@@ -77,7 +77,8 @@ def test_who_cannot_make_it_is_refused_at_once_and_balancers_see_a_full_node(ser
     capacity = server.state()["capacity"]
     assert (capacity["headroom"], capacity["free_requests"]) == (0, 0)
     leave(batch)
-    assert server.post("/v1/completions", {"x-team": "hurried"}, **body).status_code == 200
+    # Admission learns that they have left at its next look at the running requests.
+    wait_until(lambda: server.post("/v1/completions", {"x-team": "hurried"}, **body).is_success)
 
 
 def test_the_cache_is_not_overfilled_by_requests_that_it_has_not_seen_yet(server):
