@@ -163,6 +163,8 @@ def test_a_back_end_that_adds_up_the_workers_gets_the_nodes_figures(collector, t
 
         wait_until(lambda: summed("inferpulse.requests_received") == 4)
         wait_until(lambda: summed("inferpulse.requests_in_flight") == 1)
+        # One worker gives the node's gauges, so the other's last export may be from mid-request.
+        wait_until(lambda: summed("inferpulse.requests") == 3)
         assert sorted(collector.newest_by_instance("inferpulse.requests").values()) == [1, 2]
         assert summed("inferpulse.node_status") == 1
 
