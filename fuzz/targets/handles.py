@@ -81,6 +81,8 @@ def _read_calls(content: bytes, *, in_numpy: bool) -> Iterator[Call]:
 
 def _timeline(calls: list[Call], *, is_pickled: bool) -> object:
     parts = _parts()
+    # The clock never passes a second, so earlier requests would use up the rate limit.
+    parts.bus._diagnostic_windows.clear()
     _CLOCK.set(0.0)
     record = parts.requests.open("/generate", "text_completion", None)
     _CLOCK.set(1.0)
