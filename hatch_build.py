@@ -15,7 +15,8 @@ SOURCE = Path("middleware/inferpulse/asgi/_fast_send.c")
 class CompileHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        extension = Extension(MODULE, [str(SOURCE)], optional=True)
+        # Debug information holds the build's path, so two builds of one source would differ.
+        extension = Extension(MODULE, [str(SOURCE)], extra_compile_args=["-g0"], optional=True)
         command = Distribution({"ext_modules": [extension]}).get_command_obj("build_ext")
         command.build_lib = command.build_temp = self._folder.name
         command.ensure_finalized()

@@ -5,12 +5,7 @@ def installed_files(command):
     (packages,) = command.parents[1].glob("lib/*/site-packages")
     patterns = ("inferpulse/**/*", "inferpulse_app/**/*", "*.dist-info/entry_points.txt")
     paths = [path for pattern in patterns for path in packages.glob(pattern) if path.is_file()]
-    # A compiled module holds the path that it was built in, so only its name is compared.
-    return {
-        path.relative_to(packages): None if path.suffix == ".so" else path.read_bytes()
-        for path in paths
-        if path.suffix != ".pyc"
-    }
+    return {p.relative_to(packages): p.read_bytes() for p in paths if p.suffix != ".pyc"}
 
 
 @pytest.mark.system("git")
