@@ -78,7 +78,8 @@ def test_who_cannot_make_it_is_refused_at_once_and_balancers_see_a_full_node(ser
     assert (capacity["headroom"], capacity["free_requests"]) == (0, 0)
     leave(batch)
     # Admission learns that they have left at its next look at the running requests.
-    wait_until(lambda: server.post("/v1/completions", {"x-team": "hurried"}, **body).is_success)
+    hurried = {"x-team": "hurried"}
+    wait_until(lambda: server.post("/v1/completions", hurried, **body).status_code == 200)
 
 
 def test_the_cache_is_not_overfilled_by_requests_that_it_has_not_seen_yet(server):
