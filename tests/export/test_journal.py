@@ -64,7 +64,9 @@ def test_a_disk_that_fills_in_mid_line_leaves_no_torn_line_and_serving_goes_on(t
         _, hard = resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (5000, hard))
         assert [node.post().status_code for _ in range(5)] == [200] * 5
-        events.wait_for("telemetry_exporter_degraded", exporters=["journal"])
+        # History fails too, and exporters that fail within one second share an event.
+        degraded = "telemetry_exporter_degraded"
+        wait_until(lambda: any("journal" in e.data["exporters"] for e in events.of(degraded)))
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (hard, hard))
         wait_until(lambda: node.metric("inferpulse_exporter_up", exporter="journal"))
         node.terminate()
