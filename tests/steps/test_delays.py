@@ -160,6 +160,18 @@ def test_steps_that_are_missing_from_the_log_are_unexplained(start_engine, clock
     assert engine.timeline(later)["gpu_seconds"] > 0
 
 
+def test_a_pause_counts_once_if_the_step_after_it_is_lost(start_engine, clock):
+    engine = start_engine()
+    log, stream = engine.node.pulse.engine.step_log(), engine.send()
+    log.queued("stream", stream.request, clock.monotonic(), 20)
+    clock.advance(2)
+    log.began(clock.monotonic(), [("stream", 20, 0, "prefill")])
+    log.lose()
+    clock.advance(1)
+    timeline = engine.timeline(stream)
+    assert (lost(timeline, "engine_pause"), lost(timeline, "unexplained")) == (2, 1)
+
+
 def test_a_request_that_left_keeps_what_it_had_lost(start_engine):
     engine = start_engine()
     leaver, _ = streaming(engine, 2)

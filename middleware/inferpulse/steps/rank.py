@@ -176,8 +176,10 @@ class Rank:
 
     def _add_silence(self, losses: Losses, until: float, *, is_known: bool = True) -> None:
         is_pause = is_known and self.lost_since is None
-        for log in losses:
-            log.add(Loss(self.logged_until, until, "engine_pause" if is_pause else "unexplained"))
+        for log, kept in zip(losses, self.losses, strict=True):
+            # The silence before a step that never ended has been kept already.
+            since = max(self.logged_until, kept.last_end)
+            log.add(Loss(since, until, "engine_pause" if is_pause else "unexplained"))
 
     def _add_losses(
         self, losses: Losses, end: float, parts: StepParts, prefills: list[tuple[Member, float]]
