@@ -28,6 +28,8 @@ _PARSERS = (
     "inferpulse.handles",
     "inferpulse.requests.handle",
     "inferpulse.requests.transitions.engine",
+    "inferpulse.engines.sglang",
+    "inferpulse.steps",
 )
 
 
@@ -55,7 +57,7 @@ def main(name: str, folder: Path, flags: list[str]) -> None:
         mutated: bytes = atheris.Mutate(data, max_size)
         return mutated
 
-    # Looking for native leaks runs inputs twice, and there is no native code of ours.
+    # Looking for native leaks runs inputs twice, and needs a sanitizer, which is not loaded.
     flags = [*flags, f"-dict={dictionary}", f"-max_len={target.MAX_INPUT_BYTES}", "-detect_leaks=0"]
     atheris.Setup([name, *flags, str(corpus)], target.check, custom_mutator=mutate)
     atheris.Fuzz()

@@ -4,7 +4,7 @@ An input is `HEADER_BYTES` bytes that choose how it is read, and then the bytes 
 """
 
 NAMES = (
-    *("response", "request", "headers", "metrics", "errors", "handles"),
+    *("response", "request", "headers", "metrics", "errors", "handles", "sglang"),
     *("journal", "records", "history", "times", "settings"),
 )
 HEADER_BYTES = 4
