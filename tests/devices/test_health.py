@@ -1,5 +1,6 @@
 import pytest
 
+from inferpulse import Config
 from inferpulse.devices.health import DeviceHealth
 from inferpulse.devices.reading import Reading
 
@@ -31,6 +32,14 @@ def test_only_a_lasting_hardware_slowdown_degrades(health):
     assert [kinds_after(health, now, clock_reasons=[why]) for now, why, _ in steps] == [
         s[2] for s in steps
     ]
+
+
+def test_readings_with_no_value_degrade_within_5_s_at_the_default_interval(health):
+    interval_s = Config().gpu_interval
+    times = [count * interval_s for count in range(1, 100)]
+    degraded_at = next(now for now in times if health.on_reading(Reading(), now))
+    assert (health.status, health.reasons) == ("degraded", ["no_readings"])
+    assert interval_s < degraded_at < 5
 
 
 def test_ecc_counts_by_its_rise_and_not_its_total(health):
