@@ -9,6 +9,7 @@ Each line is one message. A time in it is the seconds since the time before it.
 import asyncio
 import json
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from types import SimpleNamespace
@@ -32,6 +33,8 @@ from inferpulse.testing import ManualClock
 MAX_INPUT_BYTES = 4096
 _RIDS = ("first", "second", "third")
 _ROUNDING_S = 1e-3
+# A death is written as an incident, which must not land among the user's own.
+_STATE_DIR = tempfile.TemporaryDirectory(prefix="fuzz-state-")
 _NODE = {"state": {"workers": [], "in_flight": 0}}
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -104,7 +107,8 @@ def check(data: bytes) -> None:
 
 async def _serve(ours: socket.socket, theirs: socket.socket, content: bytes, ticks: bool) -> None:
     clock = ManualClock()
-    parts = CommonParts(Config(history=False), clock, lambda: _NODE, bool)
+    config = Config(history=False, state_dir=_STATE_DIR.name)
+    parts = CommonParts(config, clock, lambda: _NODE, bool)
     theirs.send(msgspec.msgpack.encode(Hello(reports_steps=True)))
     broken: list[str] = []
     schedulers, sequences = _attach(parts, Subscription(ours), broken)
