@@ -19,13 +19,13 @@ import msgspec
 
 from fuzz.targets import take_header, with_header
 from inferpulse import Config
-from inferpulse.engines.engine import Engine, EngineParts
+from inferpulse.engines.engine import Engine
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang.channel import Hello, Subscription, request_digest
 from inferpulse.engines.sglang.schedulers import Schedulers
 from inferpulse.engines.sglang.sequences import SequenceTracker
 from inferpulse.handles.served import ServedRequest
-from inferpulse.runtime.common import CommonParts
+from inferpulse.runtime.process import Runtime
 from inferpulse.steps.account import TokenKind
 from inferpulse.steps.history import Blocked
 from inferpulse.testing import ManualClock
@@ -35,7 +35,6 @@ _RIDS = ("first", "second", "third")
 _ROUNDING_S = 1e-3
 # A death is written as an incident, which must not land among the user's own.
 _STATE_DIR = tempfile.TemporaryDirectory(prefix="fuzz-state-")
-_NODE = {"state": {"workers": [], "in_flight": 0}}
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -107,8 +106,7 @@ def check(data: bytes) -> None:
 
 async def _serve(ours: socket.socket, theirs: socket.socket, content: bytes, ticks: bool) -> None:
     clock = ManualClock()
-    config = Config(history=False, state_dir=_STATE_DIR.name)
-    parts = CommonParts(config, clock, lambda: _NODE, bool)
+    parts = Runtime(Config(history=False, state_dir=_STATE_DIR.name), clock)
     theirs.send(msgspec.msgpack.encode(Hello(reports_steps=True)))
     broken: list[str] = []
     schedulers, sequences = _attach(parts, Subscription(ours), broken)
@@ -138,11 +136,9 @@ async def _serve(ours: socket.socket, theirs: socket.socket, content: bytes, tic
 
 
 def _attach(
-    parts: CommonParts, subscription: Subscription, broken: list[str]
+    parts: Runtime, subscription: Subscription, broken: list[str]
 ) -> tuple[Schedulers, SequenceTracker]:
-    reached = parts.bus, parts.notices, parts.engine, parts.requests, parts.attribution
-    engine_parts = EngineParts(*reached, parts.failures, True, bool, print)
-    engine = Engine(lambda: engine_parts)
+    engine = Engine(lambda: parts.engine_parts)
     engine.set_hooks("scheduler", every_step=True)
     manager = SimpleNamespace(tokenizer_ipc_name=None)
     sequences = SequenceTracker(engine, manager, Patcher(print), priority_sign=0)
@@ -151,7 +147,7 @@ def _attach(
     return schedulers, sequences
 
 
-def _send_request(parts: CommonParts, sequences: SequenceTracker, rid: str) -> Any:
+def _send_request(parts: Runtime, sequences: SequenceTracker, rid: str) -> Any:
     record = parts.requests.open("/generate", "text_completion", None)
     sampling = SimpleNamespace(stop_token_ids=None)
     tokenized = SimpleNamespace(rid=rid, input_ids=None, sampling_params=sampling, priority=None)
@@ -189,8 +185,9 @@ def _prepare(report: Any, clock: ManualClock) -> list[Any] | None:
 
 
 def _check_totals(timelines: list[dict[str, Any]], busy_s: float) -> None:
-    said = json.dumps(msgspec.to_builtins(timelines), allow_nan=False)
-    for timeline in json.loads(said):
+    timelines = msgspec.to_builtins(timelines)
+    said = json.dumps(timelines, allow_nan=False)
+    for timeline in timelines:
         delays = timeline["delays"]
         assert all(one["seconds"] > 0 and one["start_s"] >= 0 for one in delays), said
         assert all(one["request_id"] != timeline["id"] for one in delays), said
