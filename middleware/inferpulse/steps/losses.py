@@ -31,11 +31,12 @@ class Loss:
 class LossLog:
     """In order of time, with no overlaps. It keeps the latest `MAX_LOSSES` at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, after: float = -math.inf) -> None:
+        """Time before `after` is in another log, and is left out of this one."""
         self._losses: list[Loss] = []
         self._forgotten_until = -math.inf
         self.added = 0
-        self.last_end = -math.inf
+        self.last_end = after
 
     def add(self, loss: Loss) -> None:
         loss.start = max(loss.start, self.last_end)

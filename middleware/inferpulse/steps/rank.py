@@ -145,7 +145,8 @@ class Rank:
         seconds = now - self._started_at
         if seconds < REPORT_LAG_S and self.lost_since is None:
             return None
-        losses = Losses(LossLog(), LossLog())
+        # The silence before a step that never ended has been kept already.
+        losses = Losses(*(LossLog(after=kept.last_end) for kept in self.losses))
         if self.lost_since is not None or not (self.announces and self.batch.computed):
             self._add_silence(losses, now, is_known=self.announces)
             return losses
@@ -176,10 +177,8 @@ class Rank:
 
     def _add_silence(self, losses: Losses, until: float, *, is_known: bool = True) -> None:
         is_pause = is_known and self.lost_since is None
-        for log, kept in zip(losses, self.losses, strict=True):
-            # The silence before a step that never ended has been kept already.
-            since = max(self.logged_until, kept.last_end)
-            log.add(Loss(since, until, "engine_pause" if is_pause else "unexplained"))
+        for log in losses:
+            log.add(Loss(self.logged_until, until, "engine_pause" if is_pause else "unexplained"))
 
     def _add_losses(
         self, losses: Losses, end: float, parts: StepParts, prefills: list[tuple[Member, float]]
