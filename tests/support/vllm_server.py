@@ -41,9 +41,12 @@ def preloaded_vllm():
 
 class VllmServer(EngineServer):
     def __init__(
-        self, command, folder, *, env=None, start_method="fork", preloaded=False, **settings
+        self, command, folder, *, env=None, start_method=None, preloaded=False, **settings
     ):
-        """`vllm serve` spawns its processes. Forking them saves each an import of vLLM."""
+        """`vllm serve` spawns its processes. Unless it is preloaded, forking them saves each an
+        import of vLLM. But a forked engine core holds the HTTP socket too, and if vLLM has to kill
+        that core, its report of who holds the port can raise, so that it exits with 1."""
+        start_method = start_method or ("spawn" if preloaded else "fork")
         env = {"VLLM_WORKER_MULTIPROC_METHOD": start_method, **(env or {})}
         if preloaded:
             env, settings["start"] = {**PORTABLE, **env}, preloaded_vllm().start

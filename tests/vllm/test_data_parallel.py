@@ -27,7 +27,7 @@ def server(tmp_path_factory):
     command += ["--middleware", "tests.vllm.elastic_ranks.ElasticRanks"]
     settings = {"stall_timeout": 3, "max_concurrent": 2, "max_queue": 4}
     # A forked engine core would pass its SIGTERM on to the API server.
-    with VllmServer(command, folder, start_method="spawn", preloaded=True, **settings) as server:
+    with VllmServer(command, folder, preloaded=True, **settings) as server:
         yield server.start()
 
 
