@@ -2,13 +2,13 @@ import gzip
 import json
 import os
 import re
-import tracemalloc
 
 import pytest
 
 from inferpulse_app.records.queries import summarize_journal
 from tests.cli.running import Running, run, run_in_process, without_styles
 from tests.support.fake_nvml import LOST, uuid
+from tests.support.memory import peak_memory
 from tests.support.waiting import wait_until
 
 
@@ -103,10 +103,8 @@ def test_memory_does_not_grow_with_the_journal(crashed):
             for line in lines
         )
         write_lines(crashed.journal, (line for pair in pairs for line in pair))
-        tracemalloc.start()
         assert summarize_journal(crashed.journal, 5).events == 2 * count
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        peaks.append(peak_memory(lambda: summarize_journal(crashed.journal, 5)))
     assert peaks[1] < peaks[0] + 100_000
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +14,7 @@ from inferpulse.wire.reader import SLICE_BYTES
 from inferpulse.wire.request_body import MAX_FIELDS_BYTES, RequestBodyReader
 from inferpulse.wire.skimmer import Skimmer
 from tests.support.frames import COMPLETION
+from tests.support.memory import peak_memory
 from tests.wire.streams import CHAT, JSON, NDJSON, RESPONSE, RESPONSES_OPENING, SSE, lines, typed
 from tests.wire.test_readers import read, split
 
@@ -196,11 +196,7 @@ def test_fields_past_the_limit_of_a_large_request_are_not_read():
 def test_memory_does_not_grow_with_the_length_of_a_request():
     def peak(repeats):
         parts = [b'{"input": ["', *[b"A" * 65536] * repeats, b'"], "model": "m"}']
-        tracemalloc.start()
-        try:
-            assert read_request(parts)[1] == "m"
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        assert read_request(parts)[1] == "m"
+        return peak_memory(lambda: read_request(parts))
 
     assert peak(320) < peak(32) * 1.1
