@@ -1,16 +1,20 @@
-"""Writes our series in Prometheus's formats, after whatever the wrapped app serves."""
+"""Writes our series in Prometheus's formats, after whatever the wrapped app serves.
+
+prometheus_client is imported on the first scrape. It chooses its mode for the whole process on
+import, and SGLang asks for the multiprocess mode only after it has loaded us.
+"""
+
+from __future__ import annotations
 
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-
-from prometheus_client import CollectorRegistry, exposition
-from prometheus_client.metrics_core import Metric as Family
-from prometheus_client.openmetrics import exposition as openmetrics
-from prometheus_client.samples import Exemplar
-from prometheus_client.utils import floatToGoString
+from typing import TYPE_CHECKING
 
 from inferpulse.export.metrics.series import Histogram, Metric, Series
+
+if TYPE_CHECKING:
+    from prometheus_client.metrics_core import Metric as Family
 
 TEXT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS_TYPE = "application/openmetrics-text; version=1.0.0; charset=utf-8"
@@ -49,6 +53,9 @@ def render(
     """A repeated family would fail the scrape. One that the app declares stays the app's, unless
     it comes from another inferpulse behind our proxy, whose counts are not this node's.
     `private` adds what tells of callers: the series by tenant, and exemplars."""
+    from prometheus_client import CollectorRegistry, exposition
+    from prometheus_client.openmetrics import exposition as openmetrics
+
     series = list(series)
     if _IS_INFERPULSE in app_metrics:
         counted = (one for one in series if one.points or one.metric.kind != "gauge")
@@ -77,6 +84,10 @@ class _StaticCollector:
 
 
 def _family(series: Series, with_exemplars: bool) -> Family:
+    from prometheus_client.metrics_core import Metric as Family
+    from prometheus_client.samples import Exemplar
+    from prometheus_client.utils import floatToGoString
+
     metric, name = series.metric, family_name(series.metric)
     family = Family(name, metric.help, "gauge" if metric.kind == "updown" else metric.kind)
     for values, point in series.points.items():
