@@ -10,10 +10,11 @@ from fastapi.testclient import TestClient
 
 import inferpulse
 from inferpulse.storage.incident_files import MAX_INCIDENTS, read_incident
+from inferpulse.storage.incidents import MAX_REPEATS
 from inferpulse.storage.saved_files import FormatError
 from inferpulse.testing import capture_events
 from tests.support.fake_nvml import GIB, LOST, uuid
-from tests.support.frames import TOKEN
+from tests.support.frames import STOP, TOKEN
 from tests.support.waiting import wait_until
 
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -71,7 +72,7 @@ def test_faults_close_together_are_one_incident_and_only_so_many_are_kept(serve,
     for round_number in range(MAX_INCIDENTS + 3):
         clock.advance(31)
         for _ in range(2):
-            node.ended(node.post(before=[{"raise": OOM}], model=str(round_number)))
+            node.ended(node.post(before=[{"oom": OOM}], model=str(round_number)))
     node.close()
     kept = incidents_in(tmp_path)
     assert len(kept) == MAX_INCIDENTS
@@ -79,6 +80,38 @@ def test_faults_close_together_are_one_incident_and_only_so_many_are_kept(serve,
         ("22", "out_of_memory")
     ] * 2
     assert not list(tmp_path.glob("incidents/.staged*"))
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_stall_and_a_later_oom_each_have_their_own_time_and_requests(
+    serve, clock, tmp_path, recovers
+):
+    node = serve(clock=clock, state_dir=tmp_path, stall_timeout=5)
+    stalled = [node.stream(script=[TOKEN, {"gate": "go"}, STOP]) for _ in range(3)]
+    wait_until(lambda: len(node.app.state.waiting) == 3)
+    wait_until(lambda: clock.advance(1) or node.health()[1] == "degraded")
+    if recovers:
+        node.open_gate("go")
+        assert all(map(node.ended, stalled))
+    clock.advance(1 if recovers else 10)
+    culprit = node.ended(node.post(before=[{"oom": OOM}]))
+    node.close()
+    stall, oom = incidents_in(tmp_path)
+    assert (stall["cause"], stall["in_flight"], len(stall["requests"])) == ("streams_stalled", 3, 3)
+    assert (oom["cause"], oom["time"]) == ("out_of_memory", culprit["received_at"])
+    assert oom["in_flight"] == len(oom["requests"]) == (1 if recovers else 4)
+
+
+def test_a_fault_that_keeps_coming_back_does_not_fill_the_folder(serve, clock, tmp_path):
+    node = serve(clock=clock, state_dir=tmp_path)
+    for _ in range(MAX_REPEATS + 4):
+        node.ended(node.post(before=[{"oom": OOM}]))
+        node.ended(node.post())
+        clock.advance(0.5)
+    node.close()
+    kept = incidents_in(tmp_path)
+    assert [(one["in_flight"], len(one["requests"])) for one in kept] == [(1, 1), (1, 1), (5, 5)]
+    assert kept[-1]["summary"].endswith("5 requests were in flight at its faults, which span 2 s.")
 
 
 def test_the_file_is_written_even_if_the_process_exits_at_once(tmp_path):
@@ -113,7 +146,7 @@ def test_an_app_that_fails_to_start_leaves_an_incident(tmp_path):
 def test_a_folder_that_cannot_be_written_is_a_warning(serve, tmp_path):
     (tmp_path / "incidents").touch()
     node = serve(state_dir=tmp_path)
-    assert node.post(before=[{"raise": OOM}]).status_code == 500
+    assert node.post(before=[{"oom": OOM}]).status_code == 500
     node.events.wait_for("warning_raised", key="incidents")
 
 

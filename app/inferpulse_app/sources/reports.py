@@ -89,14 +89,18 @@ def newest_saved_incident(folders: list[Path]) -> IncidentReport | None:
         for problem in source.problems:
             print_error(problem)
     files = incident_files([path for folder in folders for path in (folder, folder / "incidents")])
-    for path in files[-1:]:
+    for path in reversed(files):
         try:
             found.append(IncidentReport(str(path), load_incident(path)))
         except CommandError as error:
             if error.code is not Exit.BAD_FILE or not found:
                 raise
             print_error(error.message)
-    return max(found, key=lambda report: report.incident.value.time, default=None)
+    found.sort(key=lambda report: -report.incident.value.time)
+    # A kill often follows the fault that led to it, and must not hide that.
+    others = ((report.path, report.incident.value) for report in found[1:])
+    listed = (ListedIncident(i.time, i.summary, i.id, i.cause, i.node, path) for path, i in others)
+    return found[0]._replace(others=tuple(listed)) if found else None
 
 
 async def _incidents(group: SourceGroup) -> list[ListedIncident]:

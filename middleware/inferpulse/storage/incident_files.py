@@ -1,8 +1,9 @@
 """The folder of incident files. Everything here blocks."""
 
+import itertools
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,11 @@ MAX_INCIDENT_CHARS = 256 * 1024 * 1024
 _REPORTED_MARK = ".reported"
 
 
-def incident_id(unix_time: float, instance: str) -> str:
-    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(unix_time))}-{instance}"
+def incident_id(unix_time: float, instance: str, taken: Container[object] = ()) -> str:
+    """Its time is in whole seconds, so a second incident within one takes the next that is free."""
+    times = (time.gmtime(unix_time + later) for later in itertools.count())
+    ids = (f"{time.strftime('%Y%m%dT%H%M%SZ', one)}-{instance}" for one in times)
+    return next(one for one in ids if one not in taken)
 
 
 def read_incident(path: Path) -> dict[str, Any]:

@@ -37,6 +37,9 @@ def summarize(triggers: list[Event], requests: int) -> str:
         sentence += ", and start-up failed"
     if "backend_initialization_failed" in kinds:
         return f"{sentence}."
+    if triggers[-1].time - triggers[0].time >= 1:
+        spread = f"{triggers[-1].time - triggers[0].time:.0f} s"
+        return f"{sentence}; {_in_flight(requests)} at its faults, which span {spread}."
     return f"{sentence}; {_in_flight(requests)}."
 
 

@@ -32,8 +32,13 @@ from inferpulse.storage.incident_summary import CAUSES, primary_trigger, summari
 from inferpulse.storage.state_dir import open_state_dir
 from inferpulse.version import __version__
 
-# Faults this close together are one incident.
+# Until the node has recovered, a repeat of a fault, or a death that follows it, joins its incident
+# for this long. Any other fault joins it only if they came together.
 MERGE_WINDOW_S = 30.0
+TOGETHER_S = 5.0
+# A fault that keeps coming back must not push all others out of the folder.
+MAX_REPEATS = 3
+_DEATHS = ("fatal_native_failure", "backend_initialization_failed")
 MAX_TRIGGERS = 32
 FLUSH_S = 2.0
 _STALLS: dict[str, Condition] = {
@@ -51,9 +56,10 @@ class _Incident:
     context: dict[str, Any]
     triggers: list[Event] = field(default_factory=list)
     records: dict[str, Record] = field(default_factory=dict)
-    # Of the whole node, where `records` are this worker's.
+    # Of the whole node, at any of its triggers. `records` are this worker's.
     in_flight: int = 0
     first_failed_request: str | None = None
+    has_recovered: bool = False
     written: object = None
 
     @property
@@ -155,6 +161,10 @@ class Incidents:
             self._stalls,
             set(_STALLS.values()) & set(event.data.get("reasons", ())),
         )
+        # Each cause is also the name of the condition that it raises.
+        if {*CAUSES.values()}.isdisjoint(event.data.get("reasons", ())):
+            for incident in self._recent:
+                incident.has_recovered = True
         stall = _STALLS.get(event.kind)
         # Another worker's stall is that worker's to record: it has the requests.
         if stall is not None and stall in self._stalls - before and self._holds_here(stall):
@@ -166,18 +176,18 @@ class Incidents:
 
     def _on_fault(self, event: Event) -> None:
         now = self._bus.clock.monotonic()
-        if not self._recent or now - self._recent[-1].opened_at >= MERGE_WINDOW_S:
+        if (incident := self._incident_to_join(event, now)) is None:
             context = {**self._describe_node(), "events": self._bus.replay().events[-MAX_EVENTS:]}
-            self._recent.append(
-                _Incident(incident_id(event.time, self._bus.instance), now, context)
-            )
-        incident = self._recent[-1]
+            taken = [earlier.id for earlier in self._recent]
+            incident = _Incident(incident_id(event.time, self._bus.instance, taken), now, context)
+            self._recent.append(incident)
         kinds = {trigger.kind for trigger in incident.triggers}
         if len(incident.triggers) >= MAX_TRIGGERS and event.kind in kinds:
             return
         incident.triggers.append(event)
         in_flight = self._store.in_flight()
-        incident.in_flight = max(incident.in_flight, len(in_flight), self._node_count(incident))
+        struck = len(incident.records.keys() | {record.id for record in in_flight})
+        incident.in_flight = max(incident.in_flight, struck, self._node_count(incident))
         if first := event.data.get("first_failed_request"):
             incident.first_failed_request = first
             # It has ended by now, and comes first so that the limit cannot leave it out.
@@ -187,6 +197,17 @@ class Incidents:
         fresh = ((record.id, record) for record in in_flight if record.id not in incident.records)
         incident.records.update(list(itertools.islice(fresh, MAX_REQUESTS - len(incident.records))))
         self.update()
+
+    def _incident_to_join(self, fault: Event, now: float) -> _Incident | None:
+        recent = [one for one in self._recent if now - one.opened_at < MERGE_WINDOW_S]
+        if recent and not (last := recent[-1]).has_recovered:
+            kinds = {trigger.kind for trigger in last.triggers}
+            # A stall explains nothing, so it is not the cause of a later death.
+            follows = fault.kind in kinds or (fault.kind in _DEATHS and kinds - _STALLS.keys())
+            if follows or now - last.opened_at < TOGETHER_S:
+                return last
+        repeats = [one for one in recent if one.triggers[0].kind == fault.kind]
+        return repeats[-1] if len(repeats) >= MAX_REPEATS else None
 
     def _node_count(self, incident: _Incident) -> int:
         """The requests in flight in all workers, at the newest trigger."""
@@ -217,7 +238,7 @@ class Incidents:
     def _write(self, incident: _Incident, triggers: list[Event], records: list[Record]) -> None:
         content = {
             "id": incident.id,
-            "time": triggers[0].time,
+            "time": primary_trigger(triggers).time,
             "cause": CAUSES[primary_trigger(triggers).kind],
             "summary": summarize(triggers, incident.in_flight),
             "version": __version__,
