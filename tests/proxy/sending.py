@@ -8,7 +8,7 @@ from tests.support.servers import BIN
 PROXY = [BIN / "inferpulse", "proxy", "--port", "{port}", "--upstream"]
 
 
-def send(node, line, *headers, body=b"", host="front.example"):
+def send(node, line, *headers, body=b"", host="localhost:8000"):
     connection = node.connect()
     head = "\r\n".join([f"{line} HTTP/1.1", f"Host: {host}", *headers, "", ""])
     connection.sendall(head.encode("latin-1") + body)

@@ -137,3 +137,16 @@ def test_the_hard_file_limit_is_printed_and_named_when_it_is_reached(upstream, t
         for connection in idle:
             connection.close()
         assert wait_until(lambda: proxy.health()[0] == 200)
+
+
+@pytest.mark.parametrize(
+    ("flags", "allowed"),
+    [([], []), (["--allow-host", "LLM.example"], ["llm.example:443"]), (["--allow-host=*"], None)],
+)
+def test_a_host_that_is_allowed_becomes_the_upstreams_own(upstream, tmp_path, flags, allowed):
+    with ProcessServer([*PROXY, upstream.url, *flags], tmp_path) as proxy:
+        proxy.wait_until_ready()
+        for host in ("llm.example:443", "evil.example"):
+            send(proxy, "GET /api/tags", host=host)
+            is_allowed = allowed is None or host in allowed
+            assert (upstream.take().header("host") != host) == is_allowed

@@ -27,7 +27,7 @@ def test_a_request_arrives_as_sent_with_only_forwarding_headers_added(proxy, ups
         f"host: 127.0.0.1:{upstream.port}",
         *map(str.lower, sent),
         "x-forwarded-proto: http",
-        "x-forwarded-host: front.example",
+        "x-forwarded-host: localhost:8000",
         "x-forwarded-for: 127.0.0.1",
         "connection: close",
     ]
@@ -116,7 +116,7 @@ def test_inference_routes_ask_for_an_answer_that_can_be_read(proxy, upstream):
     plain = json.dumps(COMPLETION).encode()
     assert timeline_of(plain)["output_tokens"] == 3
     regardless = timeline_of(gzip.compress(plain), "Content-Encoding: gzip")
-    assert (regardless["unparsed"], regardless["output_tokens"]) == ("compressed", None)
+    assert (regardless["unparsed"], regardless["output_tokens"]) == (None, 3)
 
 
 def test_redirects_are_not_followed_and_cookies_are_not_kept(start_proxy, upstream):
@@ -234,3 +234,16 @@ def test_an_upstream_that_does_not_read_holds_the_client_back(proxy, upstream, p
     assert call.file.read(written) == bytes(written)
     connection.shutdown(socket.SHUT_RDWR)
     assert call.hung_up()
+
+
+@pytest.mark.parametrize(
+    ("host", "is_foreign"),
+    [
+        *((name, True) for name in ("evil.example:8000", "localhost.evil.example", "10.0.0.7")),
+        *((name, False) for name in ("LOCALHOST:8000", "127.0.0.1:8000", "[::1]:8000")),
+    ],
+)
+def test_the_upstream_sees_a_foreign_host_and_can_refuse_it(proxy, upstream, host, is_foreign):
+    send(proxy, "GET /api/tags", host=host)
+    seen = [value for name, value in upstream.take().headers if name == "host"]
+    assert seen == [host if is_foreign else f"127.0.0.1:{upstream.port}"]

@@ -18,7 +18,13 @@ import click
     show_default=True,
     help="The port to listen on; 0 picks a free one.",
 )
-def proxy(upstream: str, host: str, port: int) -> None:
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    help="A name under which clients reach the proxy, or * for any. Can be repeated.",
+)
+def proxy(upstream: str, host: str, port: int, allow_host: tuple[str, ...]) -> None:
     """Stand in front of llama.cpp, Ollama, TGI or any other server.
 
     Passes every request on to the upstream and adds events, health, metrics, admission,
@@ -26,4 +32,4 @@ def proxy(upstream: str, host: str, port: int) -> None:
     """
     from inferpulse_app.proxy.launch import launch
 
-    launch(upstream, host, port)
+    launch(upstream, host, port, ",".join(allow_host).replace(",", " ").split())

@@ -1,6 +1,6 @@
 """The proxy as a FastAPI app under inferpulse."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -15,13 +15,15 @@ from inferpulse_app.proxy.upstream import Upstream
 
 
 class Proxy(Middleware):
-    """`on_ready` gets the file of the generated admin token, if there is one."""
+    """`on_ready` gets the file of the generated admin token, if there is one. A request for one
+    of `allowed_hosts` reaches the upstream under the upstream's own name; `*` allows all."""
 
     def __init__(
         self,
         address: Address,
         config: Config,
         *,
+        allowed_hosts: Collection[str] = (),
         on_ready: Callable[[Path | None], None] | None = None,
         clock: Clock | None = None,
     ) -> None:
@@ -33,7 +35,7 @@ class Proxy(Middleware):
             # Newer FastAPIs have their own, which would export queries and count our polls.
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
-        app.router.default = Relay(upstream, RouteTable(config.inference_paths))
+        app.router.default = Relay(upstream, RouteTable(config.inference_paths), allowed_hosts)
         super().__init__(app, config, clock=clock)
         self.pulse.add_check("upstream", upstream.check_listening)
         self._announce = on_ready

@@ -1,6 +1,8 @@
 """Which headers cross the proxy, and the few that it writes itself."""
 
-from collections.abc import Iterable
+import ipaddress
+import re
+from collections.abc import Collection, Iterable
 
 from starlette.types import Scope
 
@@ -8,13 +10,35 @@ from inferpulse_app.proxy.address import Address
 
 Headers = list[tuple[bytes, bytes]]
 
+_PORT = re.compile(r":\d*$")
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
 
 
-def for_upstream(scope: Scope, address: Address, via: bytes, *, tracked: bool) -> Headers:
+def has_foreign_host(scope: Scope, allowed_hosts: Collection[str]) -> bool:
+    """Whether the request names a host that is not known to be this machine. A web page whose DNS
+    name has been pointed at 127.0.0.1 sends such requests, and Ollama refuses them."""
+    given = dict(scope["headers"]).get(b"host", b"").decode("latin-1")
+    name = host_name(given)
+    if "*" in allowed_hosts or name in ("", "localhost", *allowed_hosts):
+        return False
+    try:
+        return not ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return True
+
+
+def host_name(host: str) -> str:
+    """Without its port or brackets, and in lower case."""
+    name = host.strip().lower()
+    return (name if name.count(":") > 1 and "]" not in name else _PORT.sub("", name)).strip("[].")
+
+
+def for_upstream(
+    scope: Scope, address: Address, via: bytes, *, tracked: bool, keeps_host: bool
+) -> Headers:
     received: Headers = scope["headers"]
     headers = _end_to_end(received)
     present = dict(headers)
@@ -35,7 +59,9 @@ def for_upstream(scope: Scope, address: Address, via: bytes, *, tracked: bool) -
         written[b"accept-encoding"] = b"identity"
     if address.authorization is not None:
         written[b"authorization"] = address.authorization
-    # The HTTP client names the upstream as the host, and our server has answered `Expect`.
+    if keeps_host:
+        written[b"host"] = dict(received)[b"host"]
+    # Otherwise the HTTP client names the upstream as the host. Our server has answered `Expect`.
     left_out = {b"host", b"expect", *written}
     return [header for header in headers if header[0] not in left_out] + list(written.items())
 
@@ -52,14 +78,6 @@ def list_items(headers: Headers, name: bytes) -> list[bytes]:
     """The comma-separated items of every header of that name, in lower case."""
     values = (value for found, value in headers if found == name)
     return [item.strip().lower() for value in values for item in value.split(b",")]
-
-
-def as_text(value: bytes) -> str:
-    """aiohttp writes headers as UTF-8 only, so other bytes are taken as HTTP's old Latin-1."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("latin-1")
 
 
 def _end_to_end(headers: Headers) -> Headers:

@@ -1,6 +1,7 @@
 """Runs the proxy in this process, under uvicorn."""
 
 import asyncio
+import ipaddress
 import logging
 import math
 import resource
@@ -46,7 +47,7 @@ _EXPECTED_LOG_MESSAGES = (
 _OPEN_FILES_FALLBACK = 10240
 
 
-def launch(upstream: str, host: str, port: int) -> None:
+def launch(upstream: str, host: str, port: int, allowed_hosts: list[str]) -> None:
     try:
         address = parse_address(upstream)
     except ValueError as error:
@@ -55,8 +56,10 @@ def launch(upstream: str, host: str, port: int) -> None:
     open_files = _raise_open_file_limit()
     with _listen(host, port) as listener:
         print_banner = partial(_print_banner, _url_of(listener), address, config, open_files)
+        if not (allowed_hosts or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            allowed_hosts = ["*"]  # it was opened to the network, where its names are not known
         options = uvicorn.Config(
-            Proxy(address, config, on_ready=print_banner),
+            Proxy(address, config, allowed_hosts=allowed_hosts, on_ready=print_banner),
             log_level="warning",
             # For Ctrl-C, which does not drain.
             timeout_graceful_shutdown=math.ceil(min(config.drain_timeout, MAX_DURATION_S)),

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from collections.abc import Collection
 
 from starlette.types import Receive, Scope, Send
 
@@ -24,13 +25,16 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Relay:
-    def __init__(self, upstream: Upstream, routes: RouteTable) -> None:
+    def __init__(
+        self, upstream: Upstream, routes: RouteTable, allowed_hosts: Collection[str]
+    ) -> None:
         self._upstream = upstream
         self._routes = routes
+        self._allowed_hosts = {headers.host_name(name) for name in allowed_hosts}
         self._via = f"inferpulse-{secrets.token_hex(4)}".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self._routes.match(scope["path"]) if scope["method"] == "POST" else None
+        route = self._routes.match(scope["path"], scope["method"])
         if (problem := self._validate(scope)) is not None:
             await _send_error(problem, route, scope, send)
             return
@@ -61,7 +65,11 @@ class Relay:
 
     async def _forward(self, scope: Scope, route: Route | None, upload: Upload, send: Send) -> None:
         address = self._upstream.address
-        outgoing = headers.for_upstream(scope, address, self._via, tracked=route is not None)
+        # The upstream judges a foreign host by its own rules, as it would with no proxy.
+        is_foreign, tracked = headers.has_foreign_host(scope, self._allowed_hosts), bool(route)
+        outgoing = headers.for_upstream(
+            scope, address, self._via, tracked=tracked, keeps_host=is_foreign
+        )
         try:
             response = await self._upstream.send_request(scope, outgoing, await upload.body())
         except UpstreamError as error:

@@ -11,9 +11,10 @@ import aiohttp
 from aiohttp.connector import Connection
 from starlette.types import Scope
 
+from inferpulse.events.text import decode_header
 from inferpulse.wire.dialect import Problem
 from inferpulse_app.proxy.address import Address
-from inferpulse_app.proxy.headers import Headers, as_text
+from inferpulse_app.proxy.headers import Headers
 
 MAX_HEADER_BYTES = 64 * 1024
 # aiohttp stops reading from the upstream once it holds twice this for a slow client.
@@ -87,8 +88,11 @@ class Upstream:
         try:
             response = await self._session.request(
                 scope["method"],
-                self.address.url_for(as_text(scope["raw_path"]), as_text(scope["query_string"])),
-                headers=[(name.decode(), as_text(value)) for name, value in headers],
+                self.address.url_for(
+                    decode_header(scope["raw_path"]), decode_header(scope["query_string"])
+                ),
+                # aiohttp writes headers as UTF-8 only.
+                headers=[(name.decode(), decode_header(value)) for name, value in headers],
                 data=body,
                 allow_redirects=False,
             )
