@@ -74,7 +74,7 @@ def _non_streaming(rng: random.Random) -> RequestPlan:
 
 
 def _raising(rng: random.Random) -> RequestPlan:
-    step = {"raise": rng.choice(["boom", "CUDA out of memory. Tried to allocate 2.00 GiB."])}
+    step = rng.choice([{"raise": "boom"}, {"oom": "CUDA out of memory. Tried to allocate 2 GiB."}])
     return _plan("raising", "failed", **rng.choice([{"before": [step]}, {"script": [TOKEN, step]}]))
 
 

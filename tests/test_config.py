@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from inferpulse import Config, ConfigError
+from inferpulse.config import unknown_variables
 from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 
@@ -119,7 +120,15 @@ def test_importing_and_wrapping_load_no_engine_and_start_nothing():
     script = """
 import sys, threading, inferpulse
 inferpulse.Middleware(None).pulse.subscribe(print)
-assert not {"vllm", "torch"} & set(sys.modules)
+assert not {"vllm", "torch", "prometheus_client"} & set(sys.modules)
 assert threading.active_count() == 1
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("link", ["tcp://10.0.0.7:9000", "udp://[fd00::7]:53"])
+def test_a_kubernetes_service_link_is_not_a_setting(monkeypatch, link):
+    monkeypatch.setenv("INFERPULSE_AGENT_PORT", link)
+    monkeypatch.setenv("INFERPULSE_AGENT_SERVICE_HOST", "10.0.0.7")
+    monkeypatch.setenv("INFERPULSE_AGENT_PORT_9000_TCP_PROTO", "tcp")
+    assert (Config().agent_port, unknown_variables()) == (None, {})

@@ -25,6 +25,7 @@ from inferpulse.engines.sglang.channel import Hello, Subscription, request_diges
 from inferpulse.engines.sglang.schedulers import Schedulers
 from inferpulse.engines.sglang.sequences import SequenceTracker
 from inferpulse.handles.served import ServedRequest
+from inferpulse.requests.transitions.lifetime import BACKGROUND_SILENCE_S
 from inferpulse.runtime.process import Runtime
 from inferpulse.steps.account import TokenKind
 from inferpulse.steps.history import Blocked
@@ -126,6 +127,9 @@ async def _serve(ours: socket.socket, theirs: socket.socket, content: bytes, tic
             parts.attribution.tick(clock.monotonic())
     for record in records:
         parts.requests.end(record)
+        parts.requests.app_returned(record, on_end=lambda: None)
+    clock.advance(BACKGROUND_SILENCE_S + 1)
+    parts.requests.tick(clock.monotonic())
     clock.advance(5)
     timelines = parts.attribution.timelines(records, with_events=True, wait=False)
     assert all(timeline["outcome"] for timeline in timelines)

@@ -24,7 +24,7 @@ SERVERS = {
 }
 
 
-def post_together(server, count, **body):
+def post_together(server, count, on_answer, **body):
     """Shares the window between the streams, and returns their statuses."""
     content, socket = json.dumps(body).encode(), server.connect()
     connection = h2.connection.H2Connection()
@@ -51,6 +51,7 @@ def post_together(server, count, **body):
         for event in connection.receive_data(received):
             if isinstance(event, h2.events.ResponseReceived):
                 statuses[event.stream_id] = int(dict(event.headers)[b":status"])
+                on_answer()
     return sorted(statuses.values())
 
 
@@ -58,6 +59,8 @@ def post_together(server, count, **body):
 def test_a_queued_or_refused_upload_does_not_hold_up_the_one_that_has_the_slot(command, tmp_path):
     with ProcessServer(command, tmp_path, max_concurrent=1, max_queue=1) as server:
         server.wait_until_ready()
-        assert post_together(server, 2, image="A" * 3_000_000, json={}) == [200, 200]
-        assert post_together(server, 3, image="A" * 3_000_000, json={}) == [200, 200, 429]
+        assert post_together(server, 2, lambda: None, image="A" * 3_000_000, json={}) == [200, 200]
+        refused = tmp_path / "refused"
+        body = {"image": "A" * 3_000_000, "before": [{"file": str(refused)}], "json": {}}
+        assert post_together(server, 3, refused.touch, **body) == [200, 200, 429]
         wait_until(lambda: server.state()["capacity"]["free_requests"] == 1)

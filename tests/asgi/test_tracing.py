@@ -73,7 +73,7 @@ def test_no_content_or_credential_reaches_any_export_or_file(collector, tmp_path
             (CHAT, {"script": [TOKEN, sse({"error": {"message": MARKER, "code": MARKER}})]}),
             (CHAT, {"script": [{"hook": "finished", "reason": MARKER}, *ANSWER]}),
             (CHAT, {"json": {"error": {"message": MARKER}}, "status": 400}),
-            (CHAT, {"before": [{"raise": f"CUDA out of memory. {MARKER}"}]}),
+            (CHAT, {"before": [{"oom": f"CUDA out of memory. {MARKER}"}]}),
             (CHAT, {"script": [TOKEN, {"raise": MARKER}]}),
             (OWN, {"fail_later": MARKER}),
         ]:

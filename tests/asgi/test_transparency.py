@@ -72,7 +72,9 @@ def test_a_compressed_body_passes_through_and_is_read(serve):
     response = node.post(json=COMPLETION)
     assert (response.headers["content-encoding"], response.json()) == ("gzip", COMPLETION)
     timeline = node.ended(response)
-    assert (timeline["outcome"], timeline["unparsed"]) == ("completed", "compressed")
+    assert (timeline["unparsed"], timeline["output_tokens"]) == (None, 3)
+    unknown = node.ended(node.post(json=COMPLETION, headers={"content-encoding": "compress"}))
+    assert (unknown["outcome"], unknown["unparsed"]) == ("completed", "compressed")
     assert node.metric("inferpulse_unparsed_requests_total", reason="compressed") == 1
 
 

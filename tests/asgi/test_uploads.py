@@ -77,3 +77,39 @@ def test_a_large_streaming_request_has_its_model_and_its_first_token_deadline(se
     clock.advance(6)
     timeline = node.ended("big")
     assert (ending(timeline), timeline["model"]) == (("timed_out", "first_token_timeout"), "m")
+
+
+def stall(node, client_id, sent, length=None):
+    connection = node.connect()
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\nx-request-id: {client_id}\r\n"
+    connection.sendall(f"{head}content-length: {length or 2 * sent}\r\n\r\n".encode() + b" " * sent)
+    node.reached(client_id, "request_received")
+    return connection
+
+
+def test_a_stalled_upload_holds_no_slot_and_gets_408(serve, clock):
+    node = serve(clock=clock, max_concurrent=1)
+    connection = stall(node, "stalled", 2**20 + 2**16)
+    assert node.post(image=IMAGE).status_code == 200
+    wait_until(lambda: clock.advance(31) or node.timeline("stalled")["outcome"])
+    assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_a_body_larger_than_the_budget_is_served_but_cannot_stall_in_its_slot(serve, clock):
+    node = serve(clock=clock, max_concurrent=1, max_queued_bytes="1MB")
+    assert node.post(image=IMAGE).status_code == 200
+    stall(node, "stalled", 2_000_000)
+    node.reached("stalled", "request_admitted")
+    wait_until(lambda: clock.advance(31) or node.timeline("stalled")["outcome"])
+    assert ending(node.ended("stalled")) == ("timed_out", "upload_timeout")
+    wait_until(lambda: node.post().status_code == 200)
+
+
+def test_stalled_uploads_stay_within_the_budget_and_give_way_to_one_that_advances(serve):
+    node = serve(max_concurrent=4, max_queue=4, max_queued_bytes="4MB")
+    for number in range(12):
+        stall(node, f"stalled-{number}", 900_000, length=1_000_000)
+    wait_until(lambda: node.state()["in_flight"] == 4)
+    assert ending(node.ended("stalled-0")) == ("rejected", "overloaded")
+    assert node.post(image=IMAGE).status_code == 200
+    assert node.state()["capacity"]["free_requests"] >= 3

@@ -23,8 +23,11 @@ class Vllm:
     priority_header = "x-vllm-priority"
     scheduler_process = "EngineCore"
     step_tokens_flag, slots_flag = "--max-num-batched-tokens", "--max-num-seqs"
+    metrics_flags = ()
+    # Its own counters of prompt and output tokens.
+    token_counters = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
 
-    def launch(self, folder, kv_tokens=KV_TOKENS, **settings):
+    def launch(self, folder, kv_tokens=KV_TOKENS, flags=(), **settings):
         """CONTRACT_VLLM names the environment of another version."""
         other = os.environ.get("CONTRACT_VLLM")
         command = [
@@ -35,10 +38,14 @@ class Vllm:
         command += [*vllm_server.SCRIPTED, "--max-model-len", CONTEXT, "--max-num-seqs", SLOTS]
         command += ["--max-num-batched-tokens", STEP_TOKENS, "--scheduling-policy", "priority"]
         command += ["--kv-cache-memory-bytes", 2**33, "--num-gpu-blocks-override", kv_tokens // 16]
-        command += ["--enable-prompt-tokens-details"]
+        command += ["--enable-prompt-tokens-details", *flags]
         env = {**vllm_server.LONG_CONTEXT_ENV, "VLLM_SERVER_DEV_MODE": "1"}
+        env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
         settings |= {"start_method": "spawn", "preloaded": not other}
         return vllm_server.VllmServer(command, folder, env=env, **settings)
+
+    def prompt_repeats(self, n):
+        return n - 1
 
     def abort_all_and_pause(self, server):
         return server.http.post("/pause?mode=abort&clear_cache=false")
@@ -56,16 +63,23 @@ class Sglang:
     priority_header = None
     scheduler_process = "sglang::scheduler"
     step_tokens_flag, slots_flag = "--chunked-prefill-size", "--max-running-requests"
+    metrics_flags = ("--enable-metrics",)
+    token_counters = "sglang:prompt_tokens_total", "sglang:generation_tokens_total"
 
-    def launch(self, folder, kv_tokens=KV_TOKENS, **settings):
+    def launch(self, folder, kv_tokens=KV_TOKENS, flags=(), **settings):
         command = sglang_server.serve_command(*sglang_server.SCRIPTED)
         command += ["--context-length", CONTEXT, "--max-running-requests", SLOTS]
         command += ["--chunked-prefill-size", STEP_TOKENS, "--max-total-tokens", kv_tokens]
         command += ["--enable-priority-scheduling", "--default-priority-value", 0]
         command += ["--disable-priority-preemption", "--schedule-conservativeness", 0.1]
         command += ["--enable-cache-report", "--admin-api-key", "engine-admin"]
+        command += ["--enable-response-store", *flags]
         env = {**sglang_server.SCRIPTED_ENV, "SCRIPTED_TIMING": "card", "SCRIPTED_OVERLAP": "1"}
         return sglang_server.SglangServer(command, folder, env=env, preloaded=True, **settings)
+
+    def prompt_repeats(self, n):
+        """It first runs the prompt by itself."""
+        return n
 
     def abort_all_and_pause(self, server):
         return self._manage(server, "/pause_generation", mode="abort")

@@ -1,5 +1,7 @@
 """Each test starts a server, and ends it badly."""
 
+import socket
+
 import openai
 import pytest
 
@@ -72,3 +74,14 @@ def test_an_oom_at_start_up_leaves_an_incident(engine, tmp_path):
     events = captured(incident["events"] + incident["triggers"])
     assert events.of("resource_allocation_failed", resource="weights", cause="out_of_memory")
     assert events.of("backend_initialization_failed")
+
+
+@pytest.mark.parametrize("fault", ["a bad flag", "a port in use"])
+def test_any_other_failure_before_it_serves_leaves_an_incident(engine, tmp_path, fault):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = {"port": taken.getsockname()[1]}
+        if fault == "a bad flag":
+            options = {"flags": ["--reasoning-parser", "no-such-parser"]}
+        with engine.launch(tmp_path, **options) as server:
+            assert server.process.wait(240) != 0
+            assert server.incident()["cause"] == "startup_failed"

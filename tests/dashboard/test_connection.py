@@ -82,7 +82,7 @@ def test_after_an_oom_and_a_kill_it_follows_the_restart_and_finds_who_was_struck
         board = dashboard(first)
         first.send_raw("bystander", stream=True, script=[hook("queued"), {"gate": "never"}])
         expect(board.row("bystander")).to_contain_text("queue")
-        first.send_raw("culprit", before=[{"raise": "CUDA out of memory. Tried to allocate 2 GiB"}])
+        first.send_raw("culprit", before=[{"oom": "CUDA out of memory. Tried to allocate 2 GiB"}])
         expect(board.button("Ran out of GPU memory")).to_be_visible()
         first.admin.get("/pulse/summary").raise_for_status()  # which waits for history's write
     expect(board.status).to_have_text("unknown")

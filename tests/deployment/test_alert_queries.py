@@ -43,7 +43,7 @@ def test_every_alerts_query_is_empty_on_a_healthy_node_and_finds_a_real_fault(
 
         expect("SlowFirstToken", "TargetsBurning", meanwhile=lambda: answer_after(8))
         expect("HighFailureRate", meanwhile=lambda: node.post(json={}, status=500))
-        node.post(before=[{"raise": "CUDA out of memory. Tried to allocate 2.00 GiB."}])
+        node.post(before=[{"oom": "CUDA out of memory. Tried to allocate 2.00 GiB."}])
         expect("OutOfMemory")
         node.reached(node.stream(script=[frames.TOKEN, {"gate": "never"}]), "first_token_produced")
         collector.mode, checks["weights"] = "unavailable", False

@@ -55,7 +55,7 @@ def test_pressure_and_an_oom_say_that_a_neighbour_filled_the_card(gpu_node, fake
     gpu.memory_used = 80 * GIB
     expected = 10 * GIB, 70 * GIB, neighbour
     assert held(node.events.wait_for("memory_pressure_crossed", pool="device").data) == expected
-    node.post(before=[{"raise": OOM}])
+    node.post(before=[{"oom": OOM}])
     assert held(node.events.wait_for("out_of_memory_condition").data) == expected
     assert node.metric("inferpulse_gpu_memory_held_bytes", holder="neighbour") == 70 * GIB
     assert wait_until(lambda: node.state()["incidents"])[0]["summary"] == (
@@ -67,7 +67,7 @@ def test_pressure_and_an_oom_say_that_a_neighbour_filled_the_card(gpu_node, fake
 def test_an_oom_of_our_own_making_blames_nobody(gpu_node, fake_driver):
     fake_driver.gpus[0].run({os.getpid(): 60 * GIB - 2**24})
     node = gpu_node()
-    node.post(before=[{"raise": OOM}])
+    node.post(before=[{"oom": OOM}])
     summary = wait_until(lambda: node.state()["incidents"])[0]["summary"]
     assert "(this node held 60.0 GiB and no neighbour held any)" in summary
 

@@ -9,6 +9,7 @@ from inferpulse.devices.host import HostMemory
 from tests.support.client import CHAT, ending
 from tests.support.fake_nvml import GIB, uuid
 from tests.support.frames import TOKEN
+from tests.support.scripted_app import OutOfMemoryError
 from tests.support.waiting import wait_until
 
 CUDA_OOM = "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 80 GiB"
@@ -159,10 +160,10 @@ def test_an_oom_in_an_app_names_the_requests_and_the_last_reading(
     node = serve(devices="0")
     node.events.wait_for("device_ready")
     bystander = node.stream(script=[TOKEN, {"gate": "go"}, "data: [DONE]\n\n"])
-    victim = node.stream(**{where: [TOKEN, {"raise": CUDA_OOM}]})
+    victim = node.stream(**{where: [TOKEN, {"oom": CUDA_OOM}]})
     assert ending(node.ended(victim)) == ("failed", "out_of_memory")
     wait_until(lambda: caplog.records)
-    assert repr(caplog.records[0].exc_info[1]) == repr(RuntimeError(CUDA_OOM))
+    assert repr(caplog.records[0].exc_info[1]) == repr(OutOfMemoryError(CUDA_OOM))
     (event,) = node.events.of("out_of_memory_condition")
     assert event.data == {
         "device": uuid(0),
@@ -173,7 +174,7 @@ def test_an_oom_in_an_app_names_the_requests_and_the_last_reading(
         "neighbour_bytes": None,
         "neighbour_pid": None,
         "requested_bytes": 2 * GIB,
-        "error_type": "RuntimeError",
+        "error_type": "OutOfMemoryError",
         "requests": [response.headers["x-pulse-request-id"] for response in (bystander, victim)],
     }
     assert node.health() == (200, "degraded", ["out_of_memory"])
@@ -192,6 +193,80 @@ def test_an_oom_that_the_app_turns_into_its_own_503_is_still_seen(serve):
 
     node = serve(app)
     assert ending(node.ended(node.post())) == ("failed", "out_of_memory")
+
+
+def quote_in_a_sentence(text):
+    raise RuntimeError(f"cannot answer: {text}")
+
+
+def raise_as_it_is(text):
+    raise RuntimeError(text)
+
+
+def raise_beside_a_check_for_the_words(text):
+    if "CUDA out of memory" not in "the last error":
+        raise RuntimeError(f"cannot answer: {text}")
+
+
+def pass_to_torch(text):
+    import torch
+
+    torch.device(text)
+
+
+def wrap_in_a_503(text):
+    raise HTTPException(503) from RuntimeError(text)
+
+
+def report(text):
+    inferpulse.current_request().failed(RuntimeError(text))
+
+
+@pytest.mark.parametrize(
+    "handle",
+    [
+        *(quote_in_a_sentence, raise_as_it_is, raise_beside_a_check_for_the_words),
+        *(pass_to_torch, open, wrap_in_a_503, report),
+    ],
+)
+def test_a_clients_words_are_no_oom(serve, tmp_path, handle):
+    app = FastAPI()
+    app.post(CHAT)(lambda prompt: handle(prompt))
+    node = serve(app, state_dir=tmp_path, restart_on="out_of_memory")
+    for prompt in (
+        CUDA_OOM,
+        "std::bad_alloc",
+        "Prefill out of memory. Try to lower your batch size",
+    ):
+        timeline = node.ended(node.http.post(CHAT, params={"prompt": prompt}))
+        assert timeline["outcome"] == "failed"
+        assert timeline["reason"] != "out_of_memory"
+    assert node.health("/health/live") == (200, "accepting", [])
+    assert not node.events.of("out_of_memory_condition")
+    assert not node.state()["incidents"]
+
+
+def allocate_too_much():
+    import torch
+
+    torch.empty(2**55, dtype=torch.uint8)
+
+
+def raise_own_words():
+    raise RuntimeError(f"CUDA out of memory on {'card'.upper()}")
+
+
+def report_own_words():
+    inferpulse.current_request().failed(RuntimeError("CUDA out of memory."))
+
+
+@pytest.mark.parametrize("handler", [allocate_too_much, raise_own_words, report_own_words])
+def test_a_librarys_words_or_the_programs_own_are_an_oom(serve, handler):
+    app = FastAPI()
+    app.post(CHAT)(handler)
+    node = serve(app)
+    assert ending(node.ended(node.post())) == ("failed", "out_of_memory")
+    assert node.health() == (200, "degraded", ["out_of_memory"])
 
 
 class Cgroup:

@@ -92,12 +92,15 @@ def test_each_row_of_a_batch_has_its_own_prompt_and_ending(handling, model):
     assert timeline["input_tokens"] == 6
 
 
-def test_a_row_that_the_callers_own_criterion_stops_does_not_count_its_padding(handling, model):
+@pytest.mark.parametrize("padding", [0, 1], ids=["its own padding", "padded with its end token"])
+def test_a_row_that_the_callers_own_criterion_stops_does_not_count_its_padding(
+    handling, model, padding
+):
     def stop_first_row(input_ids, scores):
         return torch.tensor([input_ids.shape[1] >= 6, False])
 
     arguments = {**PADDED, "max_new_tokens": 6, "stopping_criteria": [stop_first_row], **says([9])}
-    timeline = handling(lambda request: generate(model, **arguments).tolist())
+    timeline = handling(lambda _: generate(model, **arguments, pad_token_id=padding).tolist())
     assert endings(timeline) == [(0, 2, "stop"), (1, 6, "length")]
 
 
@@ -212,6 +215,23 @@ def test_an_oom_in_the_handler_is_reported_once(handling, model):
     assert ending(timeline) == ("failed", "out_of_memory")
     assert "prefill_failed" in kinds(timeline)
     handling.node.events.wait_for("request_failed")
+    assert len(handling.node.events.of("out_of_memory_condition")) == 1
+
+
+def test_a_handler_that_catches_an_oom_and_tries_again_has_not_failed(handling, model):
+    def fail(*_):
+        hook.remove()
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    def handler(request):
+        with pytest.raises(torch.OutOfMemoryError):
+            generate(model, inputs=PROMPT, max_new_tokens=3)
+        return generate(model, inputs=PROMPT, max_new_tokens=3, **says([9])).tolist()
+
+    hook = model.register_forward_hook(fail)
+    timeline = handling(handler)
+    assert ending(timeline) == ("completed", "length")
+    assert (timeline["input_tokens"], timeline["output_tokens"]) == (4, 3)
     assert len(handling.node.events.of("out_of_memory_condition")) == 1
 
 

@@ -104,6 +104,43 @@ def test_a_handle_works_in_a_process_that_the_handler_forks(handling):
     assert handling(handler)["output_tokens"] == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_pool_that_one_request_forked_does_not_keep_that_request(serve):
+    app, context = FastAPI(), multiprocessing.get_context("fork")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as forked:
+
+        @app.post("/ask")
+        def ask():
+            forked.submit(worker.answer, inferpulse.current_request(), 7).result()
+            return forked.submit(worker.current_tenant).result()
+
+        node = serve(app, inference_paths=["/ask"], tenant_from="header:x-team")
+        for name in ("alice", "bob"):
+            response = node.post("/ask", {"x-team": name})
+            assert (response.json(), node.ended(response)["output_tokens"]) == (None, 7)
+
+
+@pytest.mark.parametrize(("then", "tokens"), [("goes on", 30_000), ("dies", None)])
+def test_an_answer_that_overtakes_its_reports_has_all_of_them_or_no_count(
+    held, monkeypatch, then, tokens
+):
+    request = pickle.loads(pickle.dumps(held.open("fast")[1]))
+    request.prefill_started(7)
+    connection = remote.connection_to(request._address.folder)
+    with monkeypatch.context() as starved:
+        starved.setattr(connection, "_write", lambda: None)
+        for _ in range(30_000):
+            request.tokens()
+        request.finished("length")
+        held.release()
+        wait_until(lambda: held.pulse._get_runtime().requests.find("fast").answered_at)
+        if then == "dies":
+            connection._close()
+    timeline = held.ended("fast")
+    assert (timeline["outcome"], timeline["output_tokens"]) == ("completed", tokens)
+    assert held.usage()[None]["uncounted_requests"] == (tokens is None)
+
+
 def test_one_oom_in_a_workers_batch_fails_each_request_and_is_reported_once(held, pool):
     requests = [held.open(name)[1] for name in ("one", "two")]
     pool.submit(worker.fail_all, requests).result()

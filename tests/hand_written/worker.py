@@ -1,5 +1,6 @@
 """What the tests run in another process."""
 
+import inferpulse
 from tests.support.waiting import wait_until
 
 
@@ -17,6 +18,10 @@ def answer(request, tokens):
     for _ in range(tokens):
         request.tokens()
     request.finished("eos")
+
+
+def current_tenant():
+    return inferpulse.current_request().tenant
 
 
 def fail_all(requests):

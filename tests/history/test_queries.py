@@ -151,3 +151,18 @@ def test_a_response_names_its_node_by_an_id_that_only_the_operator_can_resolve(s
     for response in (served, wrong, node.post(), node.http.get("/pulse/state")):
         assert response.headers["x-pulse-node"] == state["id"]
         assert state["name"] not in response.headers.values()
+
+
+@pytest.mark.parametrize("max_bytes", [2**28, 200_000], ids=["in rows", "in merged totals"])
+def test_uncounted_requests_are_known_after_their_rows_have_gone(serve, tmp_path, max_bytes):
+    kinds = [{}, {"output_tokens": None}, {"input_tokens": None, "output_tokens": None}]
+    kinds.append({"operation": "embeddings", "output_tokens": None})
+    save(
+        tmp_path,
+        [timeline(NOON + 20 * n, **kinds[n % 4]) for n in range(6000)],
+        max_bytes=max_bytes,
+    )
+    assert (tmp_path / "history/totals.sqlite").exists() == (max_bytes < 2**28)
+    (row,) = answer(serve(state_dir=tmp_path), "usage")["tenants"]
+    assert (row["requests"], row["uncounted_requests"]) == (6000, 3000)
+    assert (row["input_tokens"], row["output_tokens"]) == (4500 * 7, 1500 * 3)

@@ -151,7 +151,7 @@ def test_a_kill_after_a_fatal_incident_adds_none_and_its_requests_keep_their_eve
 
 def test_a_kill_in_the_same_second_as_an_oom_keeps_both_incidents(serve, tmp_path):
     with ProcessServer(UVICORN, tmp_path) as killed:
-        killed.wait_until_ready().send_raw("culprit", before=[{"raise": "CUDA out of memory."}])
+        killed.wait_until_ready().send_raw("culprit", before=[{"oom": "CUDA out of memory."}])
         (oom,) = wait_until(lambda: killed.state()["incidents"])
         (run_file,) = wait_until(lambda: list(killed.state_dir.glob("history/run-*.json")))
     os.utime(run_file, (oom["time"], oom["time"]))

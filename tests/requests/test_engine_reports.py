@@ -11,7 +11,7 @@ import inferpulse
 from inferpulse.events.catalogue import OUTCOME_KINDS
 from inferpulse.requests.event_log import MAX_EVENTS
 from inferpulse.requests.phases import MAX_PHASES
-from inferpulse.requests.record import MAX_SEQUENCES
+from inferpulse.requests.record import MAX_SEQUENCES, MAX_UNLISTED_SEQUENCES
 from inferpulse.requests.transitions import http
 from tests.requests.tracking import Tracked
 from tests.support.client import data_of, ending, events_of, kinds
@@ -224,8 +224,20 @@ def test_a_timeline_is_bounded_and_still_ends_with_its_outcome(tracked):
     assert "preempted 400 times" in timeline["explanation"]
 
 
-def test_past_the_limit_of_sequences_totals_are_unknown_and_not_short(tracked):
-    for index in range(MAX_SEQUENCES + 1):
+def test_sequences_past_the_limit_have_no_events_and_are_still_counted(tracked):
+    count, request = MAX_SEQUENCES + 44, tracked.request
+    for index in range(count):
+        request.prefill_started(10, 4, prompt_index=index - index % 2, index=index)
+        request.tokens(3, index=index)
+        request.finished("eos", index=index)
+    timeline = tracked.end()
+    counts = [timeline[f"{name}_tokens"] for name in ("input", "cached", "output")]
+    assert counts == [count * 5, count * 2, count * 3]
+    assert max(event["data"].get("index") or 0 for event in timeline["events"]) < MAX_SEQUENCES
+
+
+def test_past_the_limit_of_those_too_totals_are_unknown_and_not_short(tracked):
+    for index in range(MAX_SEQUENCES + MAX_UNLISTED_SEQUENCES + 1):
         tracked.request.tokens(index=index)
     assert tracked.end()["output_tokens"] is None
 

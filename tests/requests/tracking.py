@@ -1,9 +1,9 @@
 import msgspec
 
 from inferpulse import Config, Request
+from inferpulse.requests.record import Verdict
 from inferpulse.requests.transitions import engine as engine_reports
 from inferpulse.requests.transitions import http
-from inferpulse.requests.verdict import Verdict
 from inferpulse.runtime import Runtime
 from inferpulse.testing import ManualClock
 
@@ -27,6 +27,7 @@ class Tracked:
         self.store.apply(self.record, http.response_started, 200, True)
         source = "node" if outcome == "timed_out" else "wire"
         self.store.end(self.record, outcome and Verdict(outcome, reason, source))
+        self.store.app_returned(self.record, on_end=lambda: None)
         return self.timeline()
 
     def timeline(self):

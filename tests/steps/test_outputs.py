@@ -84,7 +84,7 @@ def test_usage_as_a_table_json_and_csv(scene):
     served = scene.node.admin.get("/pulse/usage").json()
     assert run_in_process("usage", "--url", scene.url, "--json").json == served
     table = run_in_process("usage", "--url", scene.url).out.splitlines()
-    assert table[1].split() == ["1", "28,000", "1", "?", "0.92", "?", "batch"]
+    assert table[1].split() == ["1", "0", "28,000", "1", "?", "0.92", "?", "batch"]
     rows = list(
         csv.DictReader(io.StringIO(run_in_process("usage", "--url", scene.url, "--csv").out))
     )

@@ -1,5 +1,7 @@
 """GPU time and energy, by request and by tenant."""
 
+import os
+
 import pytest
 
 import inferpulse
@@ -36,6 +38,7 @@ def test_shares_add_up_to_the_busy_time_with_cancelled_work_and_idle_spells(
             "cached_tokens": None,
             "gpu_seconds": pytest.approx(sum(timeline["gpu_seconds"] for timeline in own)),
             "energy_joules": None,
+            "uncounted_requests": 0,
         }
         metric = "inferpulse_tenant_gpu_time_seconds_total"
         assert node.metric(metric, with_token=True, tenant=tenant) == pytest.approx(
@@ -95,3 +98,31 @@ def test_energy_is_shared_as_time_is_and_idle_is_kept_apart(fake_driver, start_e
     charged = sum(row["energy_joules"] for row in node.usage().values())
     idle = node.metric("inferpulse_idle_energy_joules_total")
     assert (idle, charged + idle) == (pytest.approx(1_500), pytest.approx(4_500))
+
+
+@pytest.mark.parametrize("whose", ["its own", "a neighbour's too", "one host's of two"])
+def test_energy_is_unknown_unless_the_counters_measure_the_whole_engine_and_nothing_else(
+    fake_driver, start_engine, clock, whose
+):
+    fake_driver.set(cards=1)
+    gpu = fake_driver.gpus[0]
+    holders = {os.getpid(): 2**30} | ({os.getppid(): 2**30} if "neighbour" in whose else {})
+    gpu.memory_used = sum(holders.values())
+    gpu.run(holders)
+    engine = start_engine(gpu_interval=0.1, timing=lambda rows: 0.1)
+    node = engine.node
+    node.pulse.engine.set_devices(["0"], total=2 if "two" in whose else 1)
+
+    def use(joules):
+        gpu.energy_mj += joules * 1000
+        total = gpu.energy_mj / 1000
+        wait_until(lambda: [d["energy_joules"] for d in node.state()["devices"]] == [total])
+        node.usage()
+
+    use(0)
+    job = engine.send(1, 20, "chat")
+    engine.run_until_done(job)
+    use(1_000)
+    clock.advance(2)
+    for joules in (engine.timeline(job)["energy_joules"], node.usage()["chat"]["energy_joules"]):
+        assert joules == (pytest.approx(1_000, rel=0.1) if whose == "its own" else None)

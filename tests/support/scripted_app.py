@@ -2,8 +2,8 @@
 
 `before` runs ahead of the headers and `script` is the stream. A step is text to send, or one of
 {"gate": name} (wait for POST /gates/name), {"file": path} (wait for it to exist), {"raise": text},
-{"hook": name, ...} (report to the request's handle), {"repeat": text, "times": n, "pause": s} and
-{"block": true} (freeze the loop).
+{"oom": text} (raise as torch does), {"hook": name, ...} (report to the request's handle),
+{"repeat": text, "times": n, "pause": s} and {"block": true} (freeze the loop).
 """
 
 import asyncio
@@ -32,6 +32,10 @@ PATHS = (
 )
 
 
+class OutOfMemoryError(RuntimeError):
+    pass
+
+
 def create_app(**options):
     app = FastAPI(**options)
     gates = defaultdict(asyncio.Event)
@@ -57,6 +61,8 @@ def create_app(**options):
                             await asyncio.sleep(step["pause"])
                 elif "block" in step:
                     threading.Event().wait()
+                elif "oom" in step:
+                    raise OutOfMemoryError(step["oom"])
                 else:
                     raise RuntimeError(step["raise"])
         except (asyncio.CancelledError, GeneratorExit):

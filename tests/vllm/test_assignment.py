@@ -1,7 +1,9 @@
+from unittest.mock import Mock
+
 import pytest
 from vllm.config import ParallelConfig
 
-from inferpulse.engines.vllm.description import assigned_devices
+from inferpulse.engines.vllm.description import assigned_devices, describe_devices
 
 
 @pytest.mark.parametrize(
@@ -22,3 +24,11 @@ def test_the_engine_uses_only_some_of_the_visible_gpus(
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert assigned_devices(Config, on_cpu=False) == (expected, certain)
+
+
+def test_a_model_over_two_hosts_has_more_gpus_than_this_one_monitors(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    parallel = ParallelConfig(distributed_executor_backend="mp", tensor_parallel_size=4, nnodes=2)
+    engine = Mock()
+    describe_devices(engine, Mock(parallel_config=parallel), on_cpu=False)
+    engine.set_devices.assert_called_once_with(("0", "1"), certain=True, total=4)

@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 
 import pytest
 
+from inferpulse.storage.incident_files import read_incident
 from tests.support.servers import BIN
 from tests.support.vllm_server import VllmServer
 
@@ -21,7 +22,7 @@ def serve(*arguments, **env):
     ("arguments", "env", "message"),
     [
         (["m", "--grpc"], {}, "--grpc serves over gRPC, so no request would pass"),
-        (["m", "--headless"], {}, "--headless starts no API server"),
+        (["m", "--headless"], {}, "use plain `INFERPULSE_ENGINE_HOOKS=1 vllm serve --headless`"),
         (["m", "--data-parallel-multi-port-external-lb"], {}, "stops every rank at the first 503"),
         (["m"], {"VLLM_USE_RUST_FRONTEND": "1"}, "serves HTTP outside Python"),
         (["m"], {"INFERPULSE_MAX_QUEUE": "lots"}, "'lots' for INFERPULSE_MAX_QUEUE"),
@@ -29,8 +30,10 @@ def serve(*arguments, **env):
         ([], {}, "Name a model"),
     ],
 )
-def test_serve_refuses_with_the_reason(arguments, env, message):
-    result = serve(*arguments, **env)
+def test_serve_refuses_with_the_reason(tmp_path, arguments, env, message):
+    result = serve(*arguments, **env, INFERPULSE_STATE_DIR=str(tmp_path))
+    incidents = [read_incident(path) for path in tmp_path.glob("incidents/*.json")]
+    assert [one["cause"] for one in incidents] == ["startup_failed"] * bool(arguments)
     assert result.returncode != 0
     assert message in result.stderr
     assert "Traceback" not in result.stderr
@@ -69,3 +72,15 @@ refuse_if_supervised()
     assert "stops every rank at the first 503" in result.stderr
     supervisor = distribution("vllm").locate_file("vllm/entrypoints/launchers/dp_supervisor.py")
     assert 'name=f"APIServer_DPRank_{' in supervisor.read_text()
+
+
+def test_an_engine_core_on_ray_is_told_to_hook_its_scheduler():
+    script = """
+import os
+from inferpulse.engines.vllm.plugin import register
+from vllm.ray.ray_env import get_env_vars_to_copy
+register()
+assert {"INFERPULSE_ENGINE_HOOKS", "MINE"} <= get_env_vars_to_copy() & os.environ.keys()
+"""
+    env = {"INFERPULSE_ENGINE_HOOKS": "on", "MINE": "1", "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY": "MINE"}
+    subprocess.run([sys.executable, "-c", script], env={**os.environ, **env}, check=True)

@@ -1,6 +1,7 @@
 import dataclasses
+import gzip
 import itertools
-import tracemalloc
+import zlib
 
 import msgspec
 import pytest
@@ -8,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferpulse.requests.parsed_response import ParsedResponse
+from inferpulse.wire.compressed import MAX_INFLATED_BYTES
 from inferpulse.wire.framing import MAX_FRAME_BYTES
 from inferpulse.wire.response import StreamReader, open_reader
 from inferpulse.wire.routes import RouteTable
 from tests.support.frames import DONE, STOP, TOKEN, sse
+from tests.support.memory import peak_memory
 from tests.wire.streams import CASES, CHAT, JSON, NDJSON, SSE, STREAMS
 
 
@@ -139,12 +142,7 @@ def test_an_oversize_frame_that_is_not_json_is_skipped_and_reading_goes_on():
 )
 def test_memory_does_not_grow_with_the_length_of_a_response(content_type, piece):
     def peak(repeats):
-        tracemalloc.start()
-        read(CHAT, content_type, (piece for _ in range(repeats)))
-        try:
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        return peak_memory(lambda: read(CHAT, content_type, (piece for _ in range(repeats))))
 
     assert peak(1200) < peak(400) * 1.1 + 4096
 
@@ -165,3 +163,32 @@ def test_memory_does_not_grow_with_the_length_of_a_response(content_type, piece)
 def test_which_paths_are_inference_routes(path, operation):
     route = RouteTable(["/models/{id}/predict"]).match(path)
     assert (route and route.operation) == operation
+
+
+@settings(max_examples=200)
+@given(
+    name=st.sampled_from(sorted(CASES)),
+    encoding=st.sampled_from([b"gzip", b"X-Gzip", b"deflate"]),
+    cuts=st.lists(st.integers(0, 5000), max_size=10),
+)
+def test_a_compressed_answer_gives_the_same_result_however_it_is_split(name, encoding, cuts):
+    path, content_type, pieces, _ = CASES[name]
+    data = b"".join(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
+    packed = zlib.compress(data) if encoding == b"deflate" else gzip.compress(data, mtime=0)
+    assert read(path, content_type, split(packed, cuts), encoding) == read(
+        path, content_type, [data]
+    )
+
+
+def test_a_gzip_member_for_each_frame_and_a_stream_that_inflates_to_many_slices():
+    members = [gzip.compress(part.encode()) for part in (TOKEN * 9000, TOKEN, STOP, DONE)]
+    answer = read(CHAT, SSE, [b"".join(members)], b"gzip")
+    assert (answer.chunks, answer.finish_reason, answer.unparsed) == (9001, "stop", None)
+
+
+def test_bad_gzip_and_a_bomb_are_unparsed_and_the_bomb_is_never_whole_in_memory():
+    assert read(CHAT, JSON, [b"not gzip"], b"gzip").unparsed == "compressed"
+    bomb = gzip.compress(b'{"a": "') + gzip.compress(b"a" * 2**20) * (MAX_INFLATED_BYTES >> 19)
+    answer = read(CHAT, JSON, [bomb], b"gzip")
+    assert (answer.unparsed, answer.error) == ("too_large", None)
+    assert peak_memory(lambda: read(CHAT, JSON, [bomb], b"gzip")) < 8 * 2**20

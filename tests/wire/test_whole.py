@@ -25,6 +25,11 @@ def body(*finishes):
     return json.dumps({"choices": [{"message": {}, "finish_reason": word} for word in finishes]})
 
 
+def answer(*choices, **fields):
+    return json.dumps({"choices": list(choices), **fields})
+
+
+SAID = {"message": {"content": "a"}}
 WARM = [choice(0)] * 3
 CUT, EMPTY = "stream_incomplete", "no_response"
 
@@ -49,6 +54,25 @@ CUT, EMPTY = "stream_incomplete", "no_response"
         (CHAT, JSON, [body(None)], CUT),
         (CHAT, JSON, [body("stop", "length")], None),
         (CHAT, JSON, [body("stop")[:-1]], CUT),
+        # A document with output needs no finish reason.
+        (CHAT, JSON, [answer(SAID)], None),
+        (CHAT, JSON, [answer({**SAID, "finish_reason": ""}), "\n"], None),
+        (CHAT, JSON, [answer({**SAID, "finish_reason": None}, {"finish_reason": "stop"})], None),
+        (CHAT, JSON, [answer({"message": {"tool_calls": [{"id": "a"}]}})], None),
+        ("/v1/completions", JSON, [answer({"text": "a", "finish_reason": ""}), "\n"], None),
+        ("/v1/messages", JSON, ['{"type": "message", "content": [{"text": "a"}]}'], None),
+        ("/v1/responses", JSON, ['{"object": "response", "output": [{"type": "message"}]}'], None),
+        # Unless something says that it is not whole.
+        (CHAT, JSON, [answer(SAID, {"message": {"content": ""}})], CUT),
+        (CHAT, JSON, [answer({"delta": {"content": "a"}})], CUT),
+        (CHAT, JSON, [answer(SAID)[:-1]], CUT),
+        (CHAT, JSON, [answer({**SAID, "finish_reason": "error"})], "engine_error"),
+        (
+            "/v1/responses",
+            JSON,
+            ['{"object": "response", "status": "in_progress", "output": [{}]}'],
+            CUT,
+        ),
         (CHAT, b"", [body("stop")[:20]], CUT),
         ("/rerank", JSON, ['[{"score": 0.5}, {"sc'], CUT),
         ("/v1/messages", JSON, ['{"type": "message", "stop_reason": null}'], CUT),
@@ -85,6 +109,10 @@ def test_a_choice_that_was_asked_for_and_never_began(closing, error):
     reader.feed((choice(0, "stop") + closing).encode(), 0.0)
     reader.close(0.0)
     assert response.error == error
+
+
+def test_a_large_document_with_no_finish_reason_is_whole():
+    assert read(CHAT, JSON, [answer({"message": {"content": "a" * 3_000_000}})]).error is None
 
 
 def test_numbers_that_only_python_writes_do_not_break_an_answer():

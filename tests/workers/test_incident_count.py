@@ -18,7 +18,7 @@ def test_an_incident_counts_every_workers_requests_at_each_trigger(tmp_path):
             for _ in range(2):
                 other.begin().getresponse()
             wait_until(lambda held=held: server.state()["in_flight"] == held)
-            failing.begin(before=[{"raise": "CUDA out of memory"}]).getresponse()
+            failing.begin(before=[{"oom": "CUDA out of memory"}]).getresponse()
             incident = wait_until(lambda held=held: incident_counts(held + 1))
             assert incident["summary"].endswith(f"; {held + 1} requests were in flight.")
         assert [request["reason"] for request in incident["requests"]][:1] == ["out_of_memory"]

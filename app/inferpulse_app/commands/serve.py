@@ -25,7 +25,10 @@ def serve(engine: str | None, arguments: tuple[str, ...]) -> None:
     known = launchers()
     if (launcher := known.get(given.strip().lower())) is None:
         raise click.UsageError(f"{_OPTION} must be {' or '.join(known)}, not {given!r}.")
-    launcher.launch(passed_on)
+    from inferpulse_app.engines.failed_start import recording_failure
+
+    with recording_failure():
+        launcher.launch(passed_on)
 
 
 def _take_engine(arguments: tuple[str, ...]) -> tuple[str | None, list[str]]:

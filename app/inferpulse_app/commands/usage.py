@@ -32,7 +32,8 @@ def usage(
     """Show each tenant's requests, tokens, GPU seconds and energy.
 
     With no range, the totals are of all that history has. GPU seconds and energy are allocations:
-    each step's time is shared among its requests by a model of what each added to it.
+    each step's time is shared among its requests by a model of what each added to it. UNCOUNTED is
+    the number of requests whose tokens are not known, and so are missing from the sums.
 
     If this machine's node is down, it reads the history in the state folder.
     """

@@ -136,6 +136,7 @@ class Usage(Struct):
     cached_tokens: Count | None
     gpu_seconds: Number | None
     energy_joules: Number | None
+    uncounted_requests: Count | None = None
 
 
 class Node(Struct):

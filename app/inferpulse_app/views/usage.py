@@ -14,7 +14,7 @@ from inferpulse_app.sources.totals import UsageTotals
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, heading, table
 
-_HEADER = ("REQUESTS", "INPUT", "OUTPUT", "CACHED", "GPU SECONDS", "JOULES", "TENANT")
+_HEADER = ("REQUESTS", "UNCOUNTED", "INPUT", "OUTPUT", "CACHED", "GPU SECONDS", "JOULES", "TENANT")
 # A spreadsheet would run the first as a formula, and change the second into a number or a date.
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER_OR_DATE = re.compile(r"(?![1-9]\d{0,14}\Z)[.$]?\d[\d\s.,:/%eE+-]*")
@@ -22,7 +22,7 @@ _NUMBER_OR_DATE = re.compile(r"(?![1-9]\d{0,14}\Z)[.$]?\d[\d\s.,:/%eE+-]*")
 
 def usage_lines(totals: UsageTotals) -> Iterator[Text]:
     if totals.tenants:
-        yield from table(_HEADER, map(_cells, totals.tenants), ">>>>>><")
+        yield from table(_HEADER, map(_cells, totals.tenants), ">>>>>>><")
     if len(totals.by_node) > 1:
         rows = [
             [node or ("(merged)", "dim"), *_cells(row)]
@@ -30,12 +30,13 @@ def usage_lines(totals: UsageTotals) -> Iterator[Text]:
             for row in tenants
         ]
         yield from heading("By node")
-        yield from table(("NODE", *_HEADER), rows, "<>>>>>><")
+        yield from table(("NODE", *_HEADER), rows, "<>>>>>>><")
 
 
 def _cells(row: Usage) -> list[Part]:
     return [
-        *map(values.count, (row.requests, row.input_tokens, row.output_tokens, row.cached_tokens)),
+        *map(values.count, (row.requests, row.uncounted_requests)),
+        *map(values.count, (row.input_tokens, row.output_tokens, row.cached_tokens)),
         values.UNKNOWN if row.gpu_seconds is None else f"{row.gpu_seconds:,.2f}",
         values.count(row.energy_joules),
         ("(no tenant)", "dim") if row.tenant is None else row.tenant,

@@ -4,10 +4,10 @@ import hashlib
 import hmac
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 from inferpulse.admission.tenants import Tenant
-from inferpulse.events.text import clean_text
+from inferpulse.events.text import clean_name, decode_header
 
 Scope = Mapping[str, Any]
 Headers = Iterable[tuple[bytes, bytes]]
@@ -17,8 +17,10 @@ _HASH_DIGITS = 12
 
 def tenant_name(value: object) -> str | None:
     """A number is a name too, as a user's id often is."""
+    if isinstance(value, bytes):
+        value = decode_header(value)
     text = str(value) if type(value) is int else value
-    return clean_text(text.strip()) if isinstance(text, str) else None
+    return clean_name(text.strip(" \t\r\n")) if isinstance(text, str) else None
 
 
 class Callers:
@@ -39,15 +41,14 @@ class Callers:
     def tenant_of(self, scope: Scope) -> str | None:
         """Raises what the operator's function raises."""
         if callable(self._source):
-            found = self._source(scope)
-            return tenant_name(found.decode(errors="replace") if type(found) is bytes else found)
+            return tenant_name(self._source(scope))
         headers = scope.get("headers", ())
         if self._kind == "header":
             # The last one: a gateway that appends its own then outranks the client's.
             values = _values(headers, self._header)
-            return tenant_name(values[-1].decode(errors="replace")) if values else None
+            return tenant_name(values[-1]) if values else None
         if self._kind == "baggage":
-            return tenant_name(_baggage(headers).get(self._name))
+            return tenant_name(_baggage(headers).get(self._header))
         if self._kind == "api_key" and (key := _api_key(headers)):
             return self._by_digest.get(hashlib.sha256(key).hexdigest()) or self._hash(key)
         return None
@@ -61,11 +62,11 @@ def _values(headers: Headers, wanted: bytes) -> list[bytes]:
     return [value for name, value in headers if name == wanted]
 
 
-def _baggage(headers: Headers) -> dict[str, str]:
+def _baggage(headers: Headers) -> dict[bytes, bytes]:
     """W3C Baggage: `key=value;properties`, separated by commas, with percent-encoded values."""
-    members = b",".join(_values(headers, b"baggage")).decode(errors="replace").split(",")
-    pairs = (member.partition(";")[0].partition("=") for member in members)
-    return {key.strip(): unquote(value) for key, _, value in pairs}
+    members = b",".join(_values(headers, b"baggage")).split(b",")
+    pairs = (member.partition(b";")[0].partition(b"=") for member in members)
+    return {key.strip(): unquote_to_bytes(value) for key, _, value in pairs}
 
 
 def _api_key(headers: Headers) -> bytes | None:

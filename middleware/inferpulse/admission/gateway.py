@@ -23,8 +23,7 @@ def read_gateway_headers(headers: Iterable[tuple[bytes, bytes]]) -> GatewayHeade
     found = dict(headers)
 
     def text(names: tuple[bytes, bytes]) -> str | None:
-        value = found.get(names[0]) or found.get(names[1]) or b""
-        return tenant_name(value.decode(errors="replace"))
+        return tenant_name(found.get(names[0]) or found.get(names[1]))
 
     targets = Targets(_seconds(text(_FIRST_TOKEN)), _seconds(text(_TOKEN_TIME)))
     return GatewayHeaders(text(_TENANT), text(_OBJECTIVE), targets)

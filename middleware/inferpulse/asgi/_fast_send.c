@@ -10,7 +10,7 @@
 #include <string.h>
 
 static struct {
-    PyObject *body, *more_body, *outcome, *chunks, *last_chunk_at;
+    PyObject *body, *more_body, *answered_at, *chunks, *last_chunk_at;
     PyObject *send_in_python, *wait_for, *note_waiting, *note_returned, *note_client_gone;
 } names;
 
@@ -56,7 +56,7 @@ static int matches_template(FastSend *self, PyObject *chunk)
  * Otherwise returns NULL with no error set, since Python then deals with it. */
 static PyObject *count_if_ordinary(FastSend *self, PyObject *message)
 {
-    PyObject *chunk, *now = NULL, *outcome = NULL, *chunks = NULL;
+    PyObject *chunk, *now = NULL, *answered_at = NULL, *chunks = NULL;
     int counted = PyDict_CheckExact(message)
         && PyDict_GetItemWithError(message, names.more_body) == Py_True
         && (chunk = PyDict_GetItemWithError(message, names.body)) && PyBytes_CheckExact(chunk)
@@ -64,11 +64,11 @@ static PyObject *count_if_ordinary(FastSend *self, PyObject *message)
         && (now = PyObject_CallNoArgs(self->clock)) && PyFloat_CheckExact(now)
         && PyFloat_AS_DOUBLE(now) < self->until
         && PyFloat_AS_DOUBLE(now) - self->last_at <= self->usual_gap
-        && (outcome = PyObject_GetAttr(self->record, names.outcome)) == Py_None
+        && (answered_at = PyObject_GetAttr(self->record, names.answered_at)) == Py_None
         && (chunks = PyLong_FromSsize_t(self->chunks + 1))
         && PyObject_SetAttr(self->response, names.last_chunk_at, now) == 0
         && PyObject_SetAttr(self->response, names.chunks, chunks) == 0;
-    Py_XDECREF(outcome);
+    Py_XDECREF(answered_at);
     Py_XDECREF(chunks);
     if (!counted) {
         PyErr_Clear();
@@ -339,7 +339,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_fast_
 
 PyMODINIT_FUNC PyInit__fast_send(void)
 {
-    if (!(INTERN(body) && INTERN(more_body) && INTERN(outcome) && INTERN(chunks)
+    if (!(INTERN(body) && INTERN(more_body) && INTERN(answered_at) && INTERN(chunks)
           && INTERN(last_chunk_at) && INTERN(send_in_python) && INTERN(wait_for)
           && INTERN(note_waiting) && INTERN(note_returned) && INTERN(note_client_gone)))
         return NULL;

@@ -1,7 +1,6 @@
-"""The routes under `/pulse`, and the token that guards them."""
+"""The routes under `/pulse`."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -16,14 +15,14 @@ from inferpulse.asgi.event_stream import EventStreams, wait_for_disconnect
 from inferpulse.asgi.request_routes import RequestRoutes
 from inferpulse.asgi.responses import HttpError, Query, json_response
 from inferpulse.asgi.send_wrapper import NODE_HEADER
+from inferpulse.asgi.tokens import Tokens
 from inferpulse.config import Config
 from inferpulse.config.parsers import parse_duration, parse_switch
-from inferpulse.events.notices import Notices
 from inferpulse.export.node_api import NodeApi
 from inferpulse.node.controller import Node
 from inferpulse.node.work import summarize
 from inferpulse.storage.history.queries import HistoryUnavailable
-from inferpulse.storage.secret_files import TOKEN_FILE, load_or_create_secret
+from inferpulse.storage.secret_files import TOKEN_FILE
 
 # What follows one of these is an id, which may hold slashes.
 _COLLECTIONS = ("/requests/", "/incidents/")
@@ -39,23 +38,14 @@ class Admin:
         requests: RequestRoutes,
         node: Node,
         node_id: str,
-        notices: Notices,
+        tokens: Tokens,
     ) -> None:
         self.streams = EventStreams()
-        self.token_file: Path | None = None
         self._api = api
         self._node = node
         self._node_id = node_id
-        self._notices = notices
-        self._state_dir = config.state_dir
+        self._tokens = tokens
         self._dashboard = Dashboard(config.pulse_path)
-        configured = config.admin_token
-        self._token = configured.get_secret_value() if configured else None
-        scraping = config.metrics_token
-        self._metrics_token = scraping.get_secret_value() if scraping else None
-        if scraping is not None and scraping == configured:
-            message = "metrics_token is the admin token too, so a scraper could drain this node"
-            notices.warn("metrics_token", message, "node")
         self._routes: dict[str, dict[str, Handler]] = {
             "/state": {"GET": self._state},
             "/events": {"GET": self._events},
@@ -68,20 +58,6 @@ class Admin:
             "/incidents/": {"GET": self._one_incident},
             "/drain": {"POST": self._drain, "DELETE": self._resume},
         }
-
-    async def load_token(self) -> None:
-        """Without a token the routes stay shut, and serving goes on."""
-        if self._token is not None:
-            return
-        try:
-            self._token, self.token_file = await asyncio.to_thread(
-                load_or_create_secret, self._state_dir, TOKEN_FILE
-            )
-        except OSError as error:
-            message = f"no admin token, so /pulse is shut: {error}. Set admin_token or state_dir."
-            self._notices.warn("admin_token", message, "node")
-        else:
-            self._notices.clear("admin_token", "node")
 
     async def respond_to(self, request: Request, path: str) -> ASGIApp | None:
         """`path` follows the prefix. `None` leaves a path that is not ours to the app."""
@@ -103,16 +79,12 @@ class Admin:
             answer = HttpError(503, "history_unavailable", f"There is no answer: {error}.").response
         return partial(self._send_with_node, answer)
 
-    def may_scrape_callers(self, request: Request) -> bool:
-        """Whether `/metrics` may tell it of tenants and of single requests."""
-        return _bears(request, self._token) or _bears(request, self._metrics_token)
-
     async def _authorize(self, request: Request) -> None:
-        await self.load_token()
-        if self._token is None:
+        await self._tokens.load()
+        if not self._tokens.has_admin_token:
             message = "No admin token could be stored. Set admin_token or a writable state_dir."
             raise HttpError(503, "no_admin_token", message)
-        if not _bears(request, self._token):
+        if not self._tokens.is_admin(request.scope):
             raise HttpError(
                 401,
                 "unauthorized",
@@ -197,9 +169,3 @@ class Admin:
                 "remaining": remaining,
             }
         )
-
-
-def _bears(request: Request, token: str | None) -> bool:
-    scheme, _, offered = request.headers.get("authorization", "").strip().partition(" ")
-    matches = token is not None and secrets.compare_digest(offered.strip().encode(), token.encode())
-    return matches and scheme.lower() == "bearer"

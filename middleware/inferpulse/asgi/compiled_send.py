@@ -37,7 +37,7 @@ class CompiledSendWrapper(SendWrapper):
 
     def note_returned(self, since: float, checks: int) -> None:
         self.pending_sends -= 1
-        if self._loop_watch.checks != checks and self._record.outcome is None:
+        if self._loop_watch.checks != checks and self._record.answered_at is None:
             self._response.note_send(since, self._now())
         self._response.sending_since = None
 

@@ -1,4 +1,4 @@
-"""One tracked request, from receipt until the app returns: admission, deadlines and cut-offs."""
+"""One tracked request, from receipt until it ends: admission, deadlines and cut-offs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,13 +16,14 @@ from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.response_state import ResponseState
 from inferpulse.events.clock import Timer, call_on
 from inferpulse.events.codes import FailReason, Outcome, Reason, TimeoutReason
-from inferpulse.events.text import clean_text
+from inferpulse.events.text import clean_text, decode_header
 from inferpulse.handles.served import ServedRequest
 from inferpulse.node.progress import stream_activity
 from inferpulse.node.traffic import StreamActivity
 from inferpulse.requests.handle import CURRENT
+from inferpulse.requests.record import Verdict
 from inferpulse.requests.transitions import http
-from inferpulse.requests.verdict import CLIENT_LEFT, Verdict, verdict_for_failure
+from inferpulse.requests.verdict import CLIENT_LEFT, SERVER_CANCELLED, verdict_for_failure
 from inferpulse.wire.dialect import Problem, Route
 from inferpulse.wire.request_body import RequestBodyReader
 
@@ -31,7 +32,9 @@ try:
 except ImportError:  # installed with no compiler
     from inferpulse.asgi.send_wrapper import SendWrapper  # type: ignore[assignment]
 
+# Under a limit, an upload has this long for each further part of this size.
 UPLOAD_TIMEOUT_S = 30.0
+UPLOAD_STEP_BYTES = 1024 * 1024
 # A disconnect stops vLLM and a cancel does not, so the app first gets time to act on that.
 CANCEL_AFTER_S = 1.0
 _WANTED_HEADERS = {b"x-request-id", b"origin", b"expect", b"endpoint-load-metrics-format"}
@@ -58,6 +61,7 @@ class Exchange:
         "_task",
         "_ticket",
         "_timers",
+        "_upload_timer",
     )
 
     def __init__(
@@ -81,6 +85,7 @@ class Exchange:
             if name in _WANTED_HEADERS:
                 self._headers[name] = value
         self._timers: list[Timer] = []
+        self._upload_timer: Timer | None = None
         self._own_response: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
         self._outputs = 0
@@ -90,7 +95,7 @@ class Exchange:
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
         named, trace_parent = self._headers.get(b"x-request-id"), None
-        client_id = clean_text(named.decode(errors="replace")) if named else None
+        client_id = clean_text(decode_header(named)) if named else None
         if services.tracing is not None:
             try:
                 trace_parent = services.tracing.find_parent(scope.get("headers", ()))
@@ -117,11 +122,11 @@ class Exchange:
                 self._start_timer(services.config.first_token_timeout, "first_token_timeout")
             if await self._wait_for_admission():
                 await app(self._scope, self._receiver.receive, self._sender.for_app())
-                if record.outcome is None:
+                if record.answered_at is None:
                     started = self._sender.state is not ResponseState.NOT_STARTED
                     self._end_as_failed("stream_incomplete" if started else "no_response")
         except asyncio.CancelledError:
-            services.requests.end(record, Verdict("cancelled", "server_cancelled"))
+            self._sender.close_early(SERVER_CANCELLED)
             if not (self._cancelled_app and self._task and self._task.uncancel() == 0):
                 raise
             self._cancelled_app = False
@@ -136,11 +141,11 @@ class Exchange:
             try:
                 if self._own_response is not None:
                     await self._own_response
+                if record.outcome is None:
+                    await asyncio.sleep(0)  # a task that the app has just made can now report
             finally:
-                if self._ticket is not None:
-                    services.node.gate.leave(self._ticket, served=record.outcome == "completed")
-                    self._ticket = None  # it refers back to us, and a cycle waits for the collector
-                services.node.remove_request(self)
+                if services.requests.app_returned(record, self._release_later):
+                    self._release()
 
     # What the node asks, from any thread.
 
@@ -156,19 +161,23 @@ class Exchange:
             return StreamActivity.UNKNOWN
         if (progress := stream_activity(before, outputs, from_engine=from_engine)) is not None:
             return progress
-        waiting = record.http.stream and not blocked
+        waiting = record.http.stream and not blocked and record.answered_at is None
         return StreamActivity.WAITING if waiting else StreamActivity.UNKNOWN
 
     def cut_off(self, reason: TimeoutReason) -> None:
-        self._on_loop(partial(self._time_out, reason))
+        call_on(self._loop, partial(self._time_out, reason))
 
     # What the receiver reports.
 
     @property
     def in_flight(self) -> bool:
-        return self._record.outcome is None
+        return self._record.answered_at is None
 
     def body_part_arrived(self, part: bytes, *, last: bool) -> None:
+        if self._upload_timer is not None:
+            size = self._receiver.size
+            if last or size % UPLOAD_STEP_BYTES < len(part):
+                self._time_upload(is_done=last)
         if (body := self._body) is None:
             return
         try:
@@ -182,19 +191,19 @@ class Exchange:
             if body.is_json_object:
                 streams = self._route.streams(body.stream)
                 self._services.requests.apply(
-                    self._record, http.body_read, body.model, streams, body.choices
+                    self._record, http.body_read, body.model, streams, body.choices, body.prompts
                 )
                 if self._caller is not None:
                     self._caller.read_body(self._record, body)
 
-    def upload_over_budget(self) -> None:
-        if self._ticket is not None and self._ticket.state == "waiting":
+    def upload_evicted(self) -> None:
+        if self._ticket is None or self._ticket.state != "admitted":
             self._send_own_response("rejected", "overloaded")
 
     def client_left(self) -> None:
-        self._client_left = True
+        self._client_left = self._client_left or self._record.answered_at is None
         if not self._sender.is_sending_last_message:
-            self._services.requests.end(self._record, CLIENT_LEFT)
+            self._sender.close_early(CLIENT_LEFT)
 
     async def _wait_for_admission(self) -> bool:
         """Returns whether the app gets the request."""
@@ -204,24 +213,29 @@ class Exchange:
         expects_continue = b"expect" in self._headers
         if gate.wants_body(record.received_at, can_refuse_early=expects_continue):
             receiver.read_ahead(services.upload_budget)
-            await self._wait(lambda: receiver.arrived, UPLOAD_TIMEOUT_S, "upload_timeout")
-            if record.outcome is not None:
+            self._time_upload()
+            await self._wait(lambda: receiver.arrived)
+            if record.answered_at is not None:
                 return False
         elif not expects_continue:
             receiver.watch()
         self._ticket = ticket = gate.enter(self._describe(), self._wake)
         if ticket.predicted_ttft_s is not None:
             services.requests.apply(record, http.predicted, ticket.predicted_ttft_s)
-        if ticket.state == "waiting":
+        if ticket.state == "waiting" and not receiver.is_over_budget:
             services.requests.apply(record, http.queued, ticket.ahead)
-            timeout = services.config.queue_timeout
-            await self._wait(lambda: ticket.state != "waiting", timeout, "queue_timeout")
+            timer = self._start_timer(services.config.queue_timeout, "queue_timeout")
+            await self._wait(lambda: ticket.state != "waiting" or receiver.is_over_budget)
+            if timer is not None:
+                timer.cancel()
         if ticket.state == "admitted":
             receiver.stop_reading_ahead()
             services.requests.apply(record, http.admitted)
-        elif ticket.state != "waiting" and ticket.state != "left":
+        elif ticket.state == "waiting":
+            self.upload_evicted()
+        elif ticket.state != "left":
             self._send_own_response("rejected", ticket.state)
-        return record.outcome is None
+        return record.answered_at is None
 
     def _describe(self) -> RequestDescription:
         services, record = self._services, self._record
@@ -233,16 +247,24 @@ class Exchange:
         return RequestDescription(record.received_at, record.operation)
 
     def _wake(self) -> None:
-        self._on_loop(self._receiver.notify)
+        call_on(self._loop, self._receiver.notify)
 
-    async def _wait(
-        self, until: Callable[[], bool], timeout: float | None, reason: TimeoutReason
-    ) -> None:
-        timer = self._start_timer(timeout, reason)
-        while not until() and self._record.outcome is None:
+    async def _wait(self, until: Callable[[], bool]) -> None:
+        while not until() and self._record.answered_at is None:
             await self._receiver.changed()
-        if timer is not None:
-            timer.cancel()
+
+    def _time_upload(self, *, is_done: bool = False) -> None:
+        """Starts the upload's deadline afresh. It holds after admission too."""
+        if self._upload_timer is not None:
+            self._upload_timer.cancel()
+        start = self._services.clock.call_later
+        self._upload_timer = None if is_done else start(UPLOAD_TIMEOUT_S, self._check_upload)
+
+    def _check_upload(self) -> None:
+        if self._receiver.waits_for_client:
+            self._time_out("upload_timeout")
+        else:
+            self._time_upload()
 
     def _start_timer(self, timeout: float | None, reason: TimeoutReason) -> Timer | None:
         if timeout is None:
@@ -252,13 +274,16 @@ class Exchange:
         return timer
 
     def _time_out(self, reason: TimeoutReason) -> None:
-        if not self._sender.can_be_cut:
-            return
+        requests, record = self._services.requests, self._record
         if reason == "first_token_timeout" and not self._first_token_is_missing():
             return
-        self._send_own_response("timed_out", reason)
-        self._receiver.close()
-        self._timers.append(self._services.clock.call_later(CANCEL_AFTER_S, self._cancel_app))
+        if self._task is not None and self._sender.can_be_cut:
+            self._send_own_response("timed_out", reason)
+            self._receiver.close()
+            self._timers.append(self._services.clock.call_later(CANCEL_AFTER_S, self._cancel_app))
+        requests.end(record, Verdict("timed_out", reason, "node"))  # background work
+        if reason == "drain_timeout":
+            requests.end_now(record)
 
     def _first_token_is_missing(self) -> bool:
         """Known to be missing: where a first token cannot be seen, it is never late."""
@@ -276,7 +301,7 @@ class Exchange:
         problem = PROBLEMS[reason]
         whole_response = self._sender.state is ResponseState.NOT_STARTED
         frame = self._sender.take_over(problem)
-        if self._record.outcome is not None:
+        if self._record.answered_at is not None:
             return
         status = problem.status if whole_response else None
         self._services.requests.end(self._record, Verdict(outcome, reason, "node", status))
@@ -323,15 +348,26 @@ class Exchange:
 
     def _clean_up(self) -> None:
         self._receiver.close()
-        for timer in self._timers:
-            timer.cancel()
+        self._body = self._read_body = None
+        if self._upload_timer is not None:
+            self._time_upload(is_done=True)
         if self._cancelled_app and self._task is not None:
             self._task.uncancel()  # the app swallowed our cancel
         self._task = None
 
-    def _on_loop(self, callback: Callable[[], None]) -> None:
-        def run_if_open() -> None:
-            if self._task is not None:
-                callback()
+    def _release(self) -> None:
+        """The app has returned and the request has ended, so its slot is free."""
+        node = self._services.node
+        for timer in self._timers:
+            timer.cancel()
+        if self._ticket is not None:
+            node.gate.leave(self._ticket, served=self._record.outcome == "completed")
+            self._ticket = None  # it refers back to us, and a cycle waits for the collector
+        node.remove_request(self)
 
-        call_on(self._loop, run_if_open)
+    def _release_later(self) -> None:
+        """From any thread. A test client's loop ends with its request."""
+        if self._loop.is_running():
+            call_on(self._loop, self._release)
+        else:
+            self._release()

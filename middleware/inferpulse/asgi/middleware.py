@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inferpulse.asgi.exchange import Exchange
 from inferpulse.asgi.metrics_route import serve_metrics
-from inferpulse.asgi.server_spans import SERVER_SEND
+from inferpulse.asgi.server_spans import SERVER_SEND, layers_of
 from inferpulse.asgi.serving import Lifecycle, StartedNode
 from inferpulse.asgi.untracked import pass_through
 from inferpulse.config import Config
@@ -20,7 +21,7 @@ from inferpulse.devices.diagnosis import diagnose
 from inferpulse.events.bus import Bus
 from inferpulse.events.clock import Clock, on_event_loop
 from inferpulse.pulse import Pulse
-from inferpulse.wire.routes import RouteTable
+from inferpulse.wire.routes import METHODS, RouteTable
 
 _TRACKED = "inferpulse.tracked"
 _PING_PATH = "/ping"
@@ -50,6 +51,8 @@ class Middleware:
         self._ordinal = next(_ordinals)
         self._serving: Lifecycle | None = None
         self._makes_server_span = False
+        # FastAPI puts its own `root_path` in the scope, but only once it has been called.
+        self._inner_app = next((one for one in layers_of(app) if isinstance(one, Starlette)), None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         send_chunk = scope.pop(SERVER_SEND, send) if self._makes_server_span else send
@@ -62,16 +65,17 @@ class Middleware:
             if (node := serving.node) is None:
                 node = await serving.open(scope)
             serving.bind_to_loop(node)
-            path = _route_path(scope)
+            path, method = self._route_path(scope), scope.get("method", "")
             # An outer inferpulse may already track it, when a wrapped app is mounted in another.
-            tracks = scope.get("method") == "POST" and _TRACKED not in scope
-            tracks = tracks and not serving.runtime.engine.is_warming_up()
-            if tracks and (route := self._routes.match(path)):
+            tracks = _TRACKED not in scope and not _is_warm_up(serving, scope)
+            route = self._routes.match(path, method) if tracks else None
+            node.tokens.withhold(scope, is_inference=route is not None)
+            if route is not None:
                 scope[_TRACKED] = True
                 exchange = Exchange(node.services, route, path, scope, receive, send, send_chunk)
             else:
                 handler = await self._choose_handler(serving, node, scope, receive, path)
-                if tracks and getattr(handler, "func", None) is pass_through:
+                if tracks and method in METHODS and getattr(handler, "func", None) is pass_through:
                     send = node.route_hints.watch(path, scope, send)
         except Exception as error:
             serving.runtime.errors.record("routing", error)
@@ -91,6 +95,12 @@ class Middleware:
             )
         return self._serving
 
+    def _route_path(self, scope: Scope) -> str:
+        """The path as the app's router sees it. Servers differ on whether it includes the root."""
+        path: str = scope["path"]
+        root = (getattr(self._inner_app, "root_path", "") or scope.get("root_path", "")).rstrip("/")
+        return path[len(root) :] if root and path.startswith(f"{root}/") else path
+
     async def _choose_handler(
         self, serving: Lifecycle, node: StartedNode, scope: Scope, receive: Receive, path: str
     ) -> ASGIApp:
@@ -100,7 +110,7 @@ class Middleware:
                 return await node.readiness.respond(scope, liveness=liveness)
             if route == config.metrics_path:
                 notices, request = serving.runtime.notices, Request(scope)
-                private = node.admin.may_scrape_callers(request)
+                private = node.tokens.may_scrape_callers(scope)
                 return await serve_metrics(notices, node.parts.api, self.app, request, private)
             if route == config.app_health_path:
                 return self.app
@@ -127,10 +137,10 @@ class Middleware:
             if message["type"] == "lifespan.startup.complete":
                 with errors.guard("start_up"):
                     node = await serving.open(scope, receive)
-                    await node.admin.load_token()
+                    await node.tokens.load()
                     await node.readiness.wait_for_results()
                     await serving.wait_for_incidents()
-                    self._on_ready(Ready(serving.runtime.bus, node.admin.token_file, scope))
+                    self._on_ready(Ready(serving.runtime.bus, node.tokens.file, scope))
             else:
                 with errors.guard("shutdown"):
                     if message["type"] == "lifespan.startup.failed":
@@ -146,8 +156,9 @@ class Middleware:
         """Overridden by `serve` and `proxy`, to print their start-up banner."""
 
 
-def _route_path(scope: Scope) -> str:
-    """The path as the app's router sees it. Servers differ on whether it includes the root."""
-    path: str = scope["path"]
-    root = scope.get("root_path", "").rstrip("/")
-    return path[len(root) :] if root and path.startswith(f"{root}/") else path
+def _is_warm_up(serving: Lifecycle, scope: Scope) -> bool:
+    """An engine sends its warm-up requests from this host, so another host's are real."""
+    if not serving.runtime.engine.is_warming_up():
+        return False
+    client, server = scope.get("client"), scope.get("server")
+    return not (client and server) or client[0] in (server[0], "127.0.0.1", "::1")

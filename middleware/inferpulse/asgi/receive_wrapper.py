@@ -12,8 +12,8 @@ from starlette.types import Message, Receive
 
 from inferpulse.asgi.upload_budget import UploadBudget
 
-# A request may ask for a slot once this much of its body is in.
-ADMIT_AFTER_BYTES = 1024 * 1024
+# A request asks for a slot once its body is in, or this much of it, or all that the budget holds.
+ADMIT_AFTER_BYTES = 64 * 1024 * 1024
 
 
 class ReceiveListener(Protocol):
@@ -23,8 +23,8 @@ class ReceiveListener(Protocol):
 
     def body_part_arrived(self, part: bytes, *, last: bool) -> None: ...
 
-    def upload_over_budget(self) -> None:
-        """The bodies that wait for a slot fill their budget, and this one is not at its end."""
+    def upload_evicted(self) -> None:
+        """The request has no slot, and there is no room for its body."""
 
     def client_left(self) -> None: ...
 
@@ -33,7 +33,6 @@ class ReceiveWrapper:
     __slots__ = (
         "_body_ended",
         "_budget",
-        "_budgeted",
         "_buffered",
         "_changed",
         "_closed",
@@ -46,6 +45,7 @@ class ReceiveWrapper:
         "_receive",
         "_waiting_app",
         "arrived",
+        "is_over_budget",
         "size",
     )
 
@@ -54,8 +54,7 @@ class ReceiveWrapper:
     ) -> None:
         # Set while the request waits for a slot. Otherwise at most one message is buffered.
         self._budget: UploadBudget | None = None
-        self._budgeted = 0
-        self.arrived = self._body_ended = False
+        self.arrived = self._body_ended = self.is_over_budget = False
         self._receive = receive
         self._listener: ReceiveListener | None = listener
         self._loop = loop
@@ -87,8 +86,17 @@ class ReceiveWrapper:
 
     def stop_reading_ahead(self) -> None:
         if self._budget is not None:
-            self._budget.give_back(self._budgeted)
-            self._budget, self._budgeted = None, 0
+            self._budget.release(self)
+            self._budget = None
+
+    def evict(self) -> None:
+        if self._listener is not None:
+            self._listener.upload_evicted()
+
+    @property
+    def waits_for_client(self) -> bool:
+        """More of the body is due, and it is not the app's slow reading that holds it up."""
+        return not self._body_ended and (self._budget is not None or not self._buffered)
 
     def close(self) -> None:
         """From now on the app hears that the client has gone."""
@@ -172,7 +180,7 @@ class ReceiveWrapper:
         # After the last part of the body only a disconnect can come, so that read need not wait.
         just_ended = False
         while True:
-            while self._buffered and not just_ended and (self._budget is None or self._body_ended):
+            while self._buffered and not just_ended and not self._reads_ahead():
                 await self.changed()
             try:
                 message = await self._receive()
@@ -188,6 +196,9 @@ class ReceiveWrapper:
             just_ended = not just_ended and not message.get("more_body", False)
             del message  # or the prompt would stay in memory for as long as the stream runs
 
+    def _reads_ahead(self) -> bool:
+        return self._budget is not None and not (self._body_ended or self.is_over_budget)
+
     def _observe(self, message: Message) -> None:
         if (listener := self._listener) is None:
             return
@@ -197,9 +208,7 @@ class ReceiveWrapper:
         elif not self._body_ended:
             part, self._body_ended = message.get("body", b""), not message.get("more_body")
             self.size += len(part)
-            self.arrived = self._body_ended or self.size > ADMIT_AFTER_BYTES
-            listener.body_part_arrived(part, last=self._body_ended)
             if self._budget is not None:
-                self._budgeted += len(part)
-                if not self._budget.take(len(part)) and self.arrived and not self._body_ended:
-                    listener.upload_over_budget()
+                self.is_over_budget = not self._budget.take(self, len(part), last=self._body_ended)
+            self.arrived = self._body_ended or self.is_over_budget or self.size > ADMIT_AFTER_BYTES
+            listener.body_part_arrived(part, last=self._body_ended)

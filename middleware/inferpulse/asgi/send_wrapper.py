@@ -8,7 +8,7 @@ from starlette.types import Message, Send
 from inferpulse.asgi.refusals import Headers
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.response_state import ResponseState, advance
-from inferpulse.requests.record import Record
+from inferpulse.requests.record import Record, Verdict
 from inferpulse.requests.transitions import http
 from inferpulse.requests.verdict import CLIENT_LEFT
 from inferpulse.wire.dialect import Dialect, Problem
@@ -23,6 +23,7 @@ _BODY = "http.response.body"
 class SendWrapper:
     __slots__ = (
         "_dialect",
+        "_endings_sent",
         "_load_format",
         "_loop_watch",
         "_now",
@@ -62,6 +63,8 @@ class SendWrapper:
         self._load_format = load_format
         # The headers left it open whether the response streams.
         self._stream_unknown = False
+        # The finish reason and the ended choices, as of the last send that returned.
+        self._endings_sent: tuple[str | None, int] = (None, 0)
         self._now = services.clock.monotonic
 
     @property
@@ -77,12 +80,26 @@ class SendWrapper:
             return self.pending_sends > 0
         return self.state is not ResponseState.TAKEN_OVER
 
+    def close_early(self, verdict: Verdict) -> None:
+        """The client or the server has ended the exchange. An answer that was already whole is
+        judged as if the response had ended, and any other gets the verdict."""
+        record, reader = self._record, self.reader
+        is_whole = False
+        if reader is not None and record.answered_at is None and reader.backlog is None:
+            with self._services.errors.guard("wire_reader"):
+                # The engine knows of choices that have not yet sent a frame.
+                ended = self._response.choices_ended.bit_count()
+                all_began = not 0 < ended < len(record.engine.sequences)
+                if is_whole := all_began and reader.has_whole_answer():
+                    reader.close(self._now())
+        self._services.requests.end(record, None if is_whole else verdict)
+
     def for_app(self) -> Send:
         """The `send` that the app is given."""
         return self.send
 
     async def send(self, message: Message) -> None:
-        ends = False
+        ends = is_notable = False
         # Copied to locals, since Python is slow to call an attribute that is not a method.
         reader, clock, send = self.reader, self._now, self._send_chunk
         now = clock()
@@ -92,13 +109,13 @@ class SendWrapper:
             except KeyError:
                 body = message.get("body", b"") if message["type"] == _BODY else None
                 more = message.get("more_body")
-            if reader is None or body is None or self._record.outcome:
+            if reader is None or body is None or self._record.answered_at is not None:
                 if self.state is ResponseState.TAKEN_OVER:
                     return
                 send = self._send
                 message, ends = self._watch_unparsed(message)
             elif reader.feed(body, now) or now >= self._progress.due or not more:
-                send = send if more else self._send
+                send, is_notable = send if more else self._send, True
                 if reader.backlog is None:
                     ends = self._watch_parsed(reader, now, last=not more)
                 elif await self._read_backlog(reader, now):
@@ -115,16 +132,18 @@ class SendWrapper:
         try:
             await send(message)
         except OSError:  # how a server that follows ASGI 2.4 says that the client has gone
-            self._services.requests.end(self._record, CLIENT_LEFT)
+            self._send_failed(message)
             raise
         finally:
             self.pending_sends -= 1
             # Only a send that let the loop run can have waited. That saves reading the clock.
-            if self._loop_watch.checks != checks and self._record.outcome is None:
+            if self._loop_watch.checks != checks and self._record.answered_at is None:
                 self._response.note_send(now, clock())
             self._response.sending_since = None
         if ends:
             self._services.requests.end(self._record)
+        elif is_notable:
+            self._endings_sent = self._response.finish_reason, self._response.choices_ended
 
     def take_over(self, problem: Problem) -> bytes | None:
         """Discard what the app sends from now on. Returns the frame that tells the client of
@@ -145,12 +164,20 @@ class SendWrapper:
             headers.append((b"endpoint-load-metrics", load))
         return headers
 
+    def _send_failed(self, message: Message) -> None:
+        """The reader has seen the message, but the client has not."""
+        endings = self._response.finish_reason, self._response.choices_ended
+        if not message.get("body") or (endings[0] is not None and endings == self._endings_sent):
+            self.close_early(CLIENT_LEFT)
+        else:
+            self._services.requests.end(self._record, CLIENT_LEFT)
+
     async def _read_backlog(self, reader: ResponseReader, now: float) -> bool:
         """Reads a large chunk, and lets the loop run between its slices. Returns whether the
-        request is still in flight."""
+        exchange is still open."""
         while reader.backlog is not None:
             await asyncio.sleep(0)
-            if self._record.outcome is not None:
+            if self._record.answered_at is not None:
                 self.reader = None
                 return False
             reader.read_slice(now)
@@ -183,7 +210,7 @@ class SendWrapper:
         if kind == "http.response.start" and self.state is ResponseState.NOT_STARTED:
             return self._start(message), False
         if kind in ("http.response.pathsend", "http.response.zerocopysend"):
-            if self.reader is not None and self._record.outcome is None:
+            if self.reader is not None and self._record.answered_at is None:
                 self.reader.mark_unparsed("unknown_format")
         elif kind != _BODY:
             return message, False
@@ -201,7 +228,7 @@ class SendWrapper:
                 self.state = advance(self.state, ResponseState.OPEN_FIXED_LENGTH)
         finally:
             self.state = advance(self.state, ResponseState.OPEN)
-        if record.outcome is None:
+        if record.answered_at is None:
             status, content_type = int(message["status"]), bytes(found.get(b"content-type", b""))
             # Starlette sends its 500 from inside its `except`, and raises only afterwards.
             if status >= 500 and (error := sys.exception()) is not None:

@@ -30,7 +30,7 @@ class _ExposeServerSend:
 
 def _find_otel_middleware(stack: Any) -> Any:
     return next(
-        (layer for layer in _layers(stack) if type(layer).__name__ == _OTEL_MIDDLEWARE), None
+        (layer for layer in layers_of(stack) if type(layer).__name__ == _OTEL_MIDDLEWARE), None
     )
 
 
@@ -104,7 +104,7 @@ def _global_provider() -> Any:
     return trace.get_tracer_provider()
 
 
-def _layers(stack: Any) -> Iterator[Any]:
+def layers_of(stack: Any) -> Iterator[Any]:
     for _ in range(100):  # an `app` attribute may lead in a circle
         if stack is None:
             return

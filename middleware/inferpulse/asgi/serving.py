@@ -16,6 +16,7 @@ from inferpulse.asgi.server_spans import share_provider
 from inferpulse.asgi.servers import find_supervisor, find_uvicorn, is_exiting
 from inferpulse.asgi.shutdown import Shutdown, StartupDeadline
 from inferpulse.asgi.tenant_source import open_callers
+from inferpulse.asgi.tokens import Tokens
 from inferpulse.asgi.untracked import RouteHints
 from inferpulse.asgi.upload_budget import UploadBudget
 from inferpulse.engines import Engine, Server
@@ -37,6 +38,7 @@ class StartedNode(NamedTuple):
     services: RequestServices
     readiness: Readiness
     admin: Admin
+    tokens: Tokens
     route_hints: RouteHints
 
 
@@ -86,7 +88,7 @@ class Lifecycle:
             return
         runtime.serve_on(asyncio.get_running_loop())
         node.readiness.start_checks()
-        background = [node.admin.load_token()]
+        background = [node.tokens.load()]
         if config.agent_port is not None:
             background.append(
                 serve_agent(
@@ -168,10 +170,11 @@ class Lifecycle:
         )
         queries = RequestQueries(parts.api, runtime.saved_requests, runtime.identity)
         routes = RequestRoutes(parts.api, queries, runtime.pacer, runtime.bus.now)
-        admin = Admin(config, parts.api, routes, parts.node, runtime.identity.id, runtime.notices)
+        tokens = Tokens(config, runtime.notices)
+        admin = Admin(config, parts.api, routes, parts.node, runtime.identity.id, tokens)
         # An engine that has an adapter has many routes that are not inference, and we know them.
         hints = RouteHints(runtime.notices, enabled=not self._has_adapter)
-        self.node = node = StartedNode(parts, services, readiness, admin, hints)
+        self.node = node = StartedNode(parts, services, readiness, admin, tokens, hints)
         self.bind_to_loop(node)
         self._incident_scan = asyncio.create_task(asyncio.to_thread(runtime.load_incidents))
         runtime.ticker.each_tick(lambda now: self._tick(node))

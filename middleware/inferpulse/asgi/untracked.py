@@ -5,12 +5,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from inferpulse.events.notices import Notices
 from inferpulse.events.text import clean_text
 from inferpulse.node.controller import Node
+from inferpulse.requests.handle import leave_ended_exchange
 
 MAX_HINTS = 8
 
 
 class RouteHints:
-    """Tells the operator, once for each, of POST routes that answer and are not tracked."""
+    """Tells the operator, once for each, of POST and PUT routes that answer and are not tracked."""
 
     def __init__(self, notices: Notices, *, enabled: bool) -> None:
         self._notices = notices
@@ -24,23 +25,23 @@ class RouteHints:
 
         async def watch_send(message: Message) -> None:
             if message["type"] == "http.response.start" and message.get("status", 0) < 300:
-                self._hint(_route_of(path, scope))
+                self._hint(scope["method"], _route_of(path, scope))
             await send(message)
 
         return watch_send
 
-    def _hint(self, route: str) -> None:
+    def _hint(self, method: str, route: str) -> None:
         if len(self._routes) < MAX_HINTS:
             self._routes.add(route)
             message = (
-                f"POST {route} is not tracked. If it is inference, add it to the inference_paths "
-                "setting (INFERPULSE_INFERENCE_PATHS)."
+                f"{method} {route} is not tracked. If it is inference, add it to the "
+                "inference_paths setting (INFERPULSE_INFERENCE_PATHS)."
             )
             self._notices.warn(f"untracked:{route}", message, "node")
 
 
 def _has_input(scope: Scope) -> bool:
-    """A POST with no body and no query has no prompt. Over HTTP/2 no header need tell."""
+    """A request with no body and no query has no prompt. Over HTTP/2 no header need tell."""
     headers = dict(scope["headers"])
     has_body = headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers
     is_unsized = b"content-length" not in headers and b"content-type" in headers
@@ -62,6 +63,7 @@ def _route_of(path: str, scope: Scope) -> str:
 async def pass_through(
     app: ASGIApp, node: Node, path: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
+    leave_ended_exchange()
     request = node.add_untracked(clean_text(f"{scope.get('method', 'WEBSOCKET')} {path}") or "")
     try:
         await app(scope, receive, send)

@@ -14,8 +14,6 @@ from inferpulse.devices.driver import FaultAction
 from inferpulse.events.catalogue import suggest
 
 MAX_NODE_NAME = 253
-# Kubernetes sets these in every pod when a Service is called inferpulse or inferpulse-anything.
-_SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_\w+)")
 
 
 def _parse_token(value: object) -> SecretStr | None:
@@ -118,7 +116,8 @@ class Config(Settings):
     )
     inference_paths: parsers.Routes = Field(
         default=(),
-        description="Further POST paths to track. `*` or `{name}` stands for one segment.",
+        description="Further paths to track, for POST and PUT, or for one method as in `GET /ask`. "
+        "`*` or `{name}` stands for one segment.",
     )
     health_path: parsers.Route = Field(default="/health", description="Where health is served.")
     metrics_path: parsers.Route = Field(default="/metrics", description="Where metrics are served.")
@@ -183,8 +182,8 @@ class Config(Settings):
     )
     max_queued_bytes: Annotated[int, BeforeValidator(parsers.parse_size)] = Field(
         default=2**30,
-        description="Size of the bodies that wait for a slot in one worker, together. Past it, "
-        "a waiting request that is still uploading is refused.",
+        description="Size of the bodies that have no slot yet in one worker, together. Past it, "
+        "the upload that has been silent longest is refused.",
     )
     queue_timeout: parsers.Deadline = Field(default=30.0, description="Longest wait for a slot.")
     first_token_timeout: parsers.Deadline = Field(
@@ -273,7 +272,6 @@ def unknown_variables() -> dict[str, str]:
     ]
     return {
         name: f"{name} is not a setting, and is ignored.{suggest(name, known)}"
-        for field, value in read_environment().items()
+        for field in read_environment()
         if (name := f"{PREFIX}{field.upper()}") not in known
-        and not (_SERVICE_LINK.fullmatch(field) or value.startswith("tcp://"))
     }

@@ -132,6 +132,18 @@ def parse_route(value: object) -> str:
     return value.rstrip("/") or "/"
 
 
+def parse_routes(value: object) -> tuple[object, ...]:
+    """Each may follow a method, as in `GET /ask`."""
+    if isinstance(value, str):  # a space would end the item
+        value = re.sub(r"(?i)\b(GET|POST|PUT|PATCH)\s+(?=/)", r"\1:", value)
+    return list_of(_parse_method_and_route)(value)
+
+
+def _parse_method_and_route(value: object) -> str:
+    found = re.fullmatch(r"(?i)(GET|POST|PUT|PATCH)[\s:]+(.*)", str(value))
+    return f"{found[1].upper()} {parse_route(found[2])}" if found else parse_route(value)
+
+
 def parse_folder(value: object) -> Path:
     if not isinstance(value, str | Path) or "\0" in str(value):
         raise ValueError("a folder's path")
@@ -199,7 +211,7 @@ Switch = Annotated[bool, BeforeValidator(parse_switch)]
 Count = Annotated[int, BeforeValidator(whole_number(0))]
 Limit = Annotated[int | None, optional(whole_number(1))]
 Route = Annotated[str, BeforeValidator(parse_route)]
-Routes = Annotated[tuple[str, ...], BeforeValidator(list_of(parse_route))]
+Routes = Annotated[tuple[str, ...], BeforeValidator(parse_routes)]
 Folder = Annotated[Path | None, optional(parse_folder)]
 # A node that starts, drains or has stopped must not be restarted for it.
 Conditions = Annotated[tuple[Condition, ...], BeforeValidator(list_of(one_of(*FAULT_CONDITIONS)))]

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import msgspec
 
-from inferpulse.devices.error_origin import has_own_words
+from inferpulse.devices.error_origin import has_own_words, may_quote
 from inferpulse.devices.nvidia import errors as cuda
 from inferpulse.events.codes import Cause, MemoryPool
 from inferpulse.events.text import clean_text
@@ -61,6 +61,8 @@ _SIGNATURES: tuple[tuple[MemoryPool, tuple[str, ...], str], ...] = (
         r"|alloc_req_slots runs out of memory)",
     ),
 )
+_OOM_CLASSES = ("OutOfMemoryError", "MemoryError")
+_LIBRARY_CLASSES = (*cuda.LIBRARY_CLASSES, *cuda.ERROR_CLASSES, "ResourceExhaustedError")
 _DEVICE_ERROR = re.compile(cuda.DEVICE_ERROR)
 _REQUESTED = re.compile(
     r"(?:(?:[Tt]ried|[Tt]rying|[Ff]ailed|Unable|Attempting) to (?:allocate|reserve)"
@@ -82,13 +84,27 @@ class Diagnosis(msgspec.Struct, frozen=True):
 
 def diagnose(error: BaseException | None) -> Diagnosis:
     """Unlike the error, the result can be sent to another process."""
+    return _diagnose(error, trusts_text=True)
+
+
+def diagnose_request_error(error: BaseException) -> Diagnosis:
+    """For an error that the process survives. Its message may quote a client, so the words of an
+    OOM count only where they are a library's or the program's own."""
+    return _diagnose(error, trusts_text=False)
+
+
+def _diagnose(error: BaseException | None, *, trusts_text: bool) -> Diagnosis:
     if error is None:
         return Diagnosis()
     cause: Cause = "exception"
     for link in _chain(error):
         classes = {base.__name__ for base in type(link).__mro__}
         text = _text_of(link)
-        if (pool := _pool_of(classes, text)) is not None:
+        pool, words = _find_oom(classes, text)
+        if words is not None and not trusts_text and classes.isdisjoint(_OOM_CLASSES):
+            is_native = not classes.isdisjoint(_LIBRARY_CLASSES)
+            pool = None if may_quote(link, error, words, is_native=is_native) else pool
+        if pool is not None:
             return Diagnosis("out_of_memory", clean_text(type(link).__name__), pool, _size(text))
         if cuda.FATAL_ERROR.match(text) and _is_from_library(link, classes):
             return Diagnosis("device_error", clean_text(type(link).__name__), context_lost=True)
@@ -113,13 +129,14 @@ def _size(text: str) -> int | None:
     return size if size < 2**63 else None  # it must fit the integers of every export
 
 
-def _pool_of(classes: set[str], text: str) -> MemoryPool | None:
+def _find_oom(classes: set[str], text: str) -> tuple[MemoryPool | None, re.Match[str] | None]:
+    """The pool, and the words that name it unless the error's class does."""
     for pool, carriers, pattern in _SIGNATURES:
-        if not classes.isdisjoint(carriers) and re.search(pattern, text, re.DOTALL):
-            return pool
+        if not classes.isdisjoint(carriers) and (words := re.search(pattern, text, re.DOTALL)):
+            return pool, words
     if "OutOfMemoryError" in classes:
-        return "device"
-    return "host" if "MemoryError" in classes else None
+        return "device", None
+    return "host" if "MemoryError" in classes else None, None
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

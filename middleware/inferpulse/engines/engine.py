@@ -112,11 +112,14 @@ class Engine:
         """The models and LoRA adapters that are served now."""
         self._parts().state.set_models(_names(models), _names(adapters))
 
-    def set_devices(self, devices: Sequence[str] | None, *, certain: bool = True) -> None:
+    def set_devices(
+        self, devices: Sequence[str] | None, *, certain: bool = True, total: int | None = None
+    ) -> None:
         """Before serving begins: the GPUs in use, as in `CUDA_VISIBLE_DEVICES`, or `None` for
-        all. Where it is not `certain` that each is used, their faults only degrade the node."""
+        all. Where it is not `certain` that each is used, their faults only degrade the node.
+        `total` is the engine's number of GPUs on all hosts. With fewer here, energy is unknown."""
         entries = None if devices is None else tuple(map(str, devices))
-        self._parts().state.set_devices(DeviceSelection(entries, certain=certain))
+        self._parts().state.set_devices(DeviceSelection(entries, certain=certain), total)
 
     def set_hooks(
         self,
@@ -130,9 +133,10 @@ class Engine:
         scheduling is learnt only with the next token, and with `None` no longer. `every_step`
         says whether silence is a stall. `has_work` says whether anything, tracked or not, waits
         for a step. `is_busy` says whether a drain must wait, and is `has_work` unless given."""
-        self._parts().state.set_hooks(
-            hooks, every_step=every_step, has_work=has_work, is_busy=is_busy
-        )
+        parts = self._parts()
+        if hooks is None and parts.state.facts.hooks is not None:
+            parts.requests.note_reports_lost()
+        parts.state.set_hooks(hooks, every_step=every_step, has_work=has_work, is_busy=is_busy)
 
     def step(
         self,
@@ -194,7 +198,8 @@ class Engine:
 
     def warming_up(self, until: Callable[[], bool]) -> None:
         """For an engine that sends itself requests over HTTP before it serves. Until the function
-        returns true, the node is `starting`, and no request is tracked or refused."""
+        returns true, the node is `starting`, and no request from this host is tracked or
+        refused."""
         self._parts().state.warm_up(until)
 
     def asleep(self) -> None:

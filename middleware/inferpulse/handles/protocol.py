@@ -1,6 +1,7 @@
-"""What a handle in another process shares with its server: a socket, and a table of flags.
+"""What a handle in another process shares with its server: a socket, a table of flags, and a
+count of the bytes that each connection has to send.
 
-Both are in a folder that only the server's user can open.
+All are in a folder that only the server's user can open.
 """
 
 import mmap
@@ -11,7 +12,7 @@ from typing import NamedTuple
 SOCKET_NAME = "reports"
 # A flag is overwritten once this many later handles have been passed on.
 _FLAGS = 65536
-_FLAG_BYTES = 8
+_NUMBER_BYTES = 8
 
 
 class Address(NamedTuple):
@@ -24,17 +25,22 @@ class Address(NamedTuple):
     tenant: str | None
 
 
+def share_numbers(path: Path, count: int, *, create: bool) -> memoryview:
+    """Whole numbers in a mapped file. They start at 0."""
+    descriptor = os.open(path, os.O_RDWR | (create and os.O_CREAT), 0o600)
+    try:
+        if create:  # written, since a hole in a full /dev/shm would be a SIGBUS later
+            os.write(descriptor, bytes(count * _NUMBER_BYTES))
+        return memoryview(mmap.mmap(descriptor, count * _NUMBER_BYTES)).cast("Q")
+    finally:
+        os.close(descriptor)
+
+
 class CancelledFlags:
     """In shared memory, so that asking costs no message, and works for a late reader."""
 
     def __init__(self, folder: Path, *, create: bool) -> None:
-        descriptor = os.open(folder / "cancelled", os.O_RDWR | (create and os.O_CREAT), 0o600)
-        try:
-            if create:  # written, since a hole in a full /dev/shm would be a SIGBUS later
-                os.write(descriptor, bytes(_FLAGS * _FLAG_BYTES))
-            self._numbers = memoryview(mmap.mmap(descriptor, _FLAGS * _FLAG_BYTES)).cast("Q")
-        finally:
-            os.close(descriptor)
+        self._numbers = share_numbers(folder / "cancelled", _FLAGS, create=create)
 
     def set(self, number: int) -> None:
         self._numbers[number % _FLAGS] = number

@@ -1,6 +1,7 @@
 """A process's connection to a server whose handles it has been given."""
 
 import os
+import secrets
 import select
 import socket
 import threading
@@ -9,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from inferpulse.handles.protocol import SOCKET_NAME, CancelledFlags
+from inferpulse.handles.protocol import SOCKET_NAME, CancelledFlags, share_numbers
 
 # What the server has not read waits here. Past this, reports are dropped.
 MAX_BACKLOG_BYTES = 4 * 1024 * 1024
-# How long a sequence's last report waits for a backlog, so that the answer does not overtake it.
+# How long a sequence's last report waits for a backlog, since the process may exit next.
 LAST_REPORT_WAIT_S = 0.1
 _MAX_SERVERS = 256
 
@@ -31,6 +32,11 @@ class Connection:
         try:
             self._flags = CancelledFlags(Path(folder), create=False)
             self._socket.connect(str(Path(folder, SOCKET_NAME)))
+            # By this the server knows, when the answer comes, whether reports still wait here.
+            counter = f"queued-{secrets.token_hex(8)}"
+            self._queued_bytes = share_numbers(Path(folder, counter), 1, create=True)
+            self._queue(f"{counter}\n".encode())
+            self._write()
         except (OSError, ValueError):
             self._close()
         # A server that cannot be reached may be on another host, and still wait for its answer.
@@ -46,10 +52,10 @@ class Connection:
             if self.is_closed:
                 return
             if len(self._backlog) < MAX_BACKLOG_BYTES:
-                self._backlog += line
+                self._queue(line)
             elif number not in self._incomplete:
                 self._incomplete.add(number)
-                self._backlog += msgspec.json.encode((number, "reports_lost", (), at)) + b"\n"
+                self._queue(msgspec.json.encode((number, "reports_lost", (), at)) + b"\n")
             self._write()
             if self._backlog and not self._is_flushing:
                 self._is_flushing = True
@@ -57,6 +63,10 @@ class Connection:
         deadline = time.monotonic() + is_last * LAST_REPORT_WAIT_S
         while 0 < len(self._backlog) < MAX_BACKLOG_BYTES and time.monotonic() < deadline:
             time.sleep(0.001)
+
+    def _queue(self, line: bytes) -> None:
+        self._backlog += line
+        self._queued_bytes[0] += len(line)
 
     def _write(self) -> None:
         try:

@@ -11,7 +11,7 @@ from inferpulse.handles.protocol import Address
 from inferpulse.handles.remote import connection_to
 from inferpulse.handles.server import HandleServer
 from inferpulse.node.failures import describe_failure
-from inferpulse.requests.handle import CURRENT, Request
+from inferpulse.requests.handle import CURRENT, OUTSIDE, Request
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 from inferpulse.requests.transitions import engine as reports
@@ -95,10 +95,12 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    """The child's copy of the request is not the one that is served."""
+    """The child's copy of the handle reports to the server. But the child may go on to work for
+    other requests, as a pool's worker does, so it has no current request."""
     if isinstance(request := CURRENT.get(None), ServedRequest):
         request._record = request._store = None
         request.__class__ = RemoteRequest  # type: ignore[assignment]
+    CURRENT.set(OUTSIDE)
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

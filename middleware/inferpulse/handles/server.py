@@ -6,6 +6,8 @@ import shutil
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from os import getpid
 from typing import Any
 
@@ -14,7 +16,7 @@ import msgspec
 from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import check_emitted
 from inferpulse.events.notices import Notices
-from inferpulse.handles.protocol import SOCKET_NAME, Address, CancelledFlags
+from inferpulse.handles.protocol import SOCKET_NAME, Address, CancelledFlags, share_numbers
 from inferpulse.node.failures import Failure, FailureReporter
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
@@ -23,6 +25,25 @@ from inferpulse.workers.folder import NodeFolder
 
 _READ_BYTES = 256 * 1024
 _CLOSE_POLL_S = 0.5
+
+
+@dataclass(eq=False)
+class _Sender:
+    """A process that has connected."""
+
+    # The start of a line whose end has not arrived.
+    unfinished: bytes = b""
+    bytes_read: int = 0
+    # Shared with it: one number, the bytes that it has queued so far. Its first line names that.
+    bytes_queued: memoryview | None = None
+    # The requests in flight that it has reported on.
+    records: set[Record] = field(default_factory=set)
+    # For each request whose response has ended: the bytes that had been queued by then.
+    awaited: dict[Record, int] = field(default_factory=dict)
+
+    @property
+    def bytes_held(self) -> int:
+        return 0 if self.bytes_queued is None else self.bytes_queued[0] - self.bytes_read
 
 
 class HandleServer:
@@ -46,6 +67,7 @@ class HandleServer:
         # Those that are in flight and have been passed on.
         self._records: dict[int, Record] = {}
         self._numbers: dict[Record, int] = {}
+        self._senders: set[_Sender] = set()
 
     def pass_on(self, record: Record) -> Address | None:
         """`None` if it cannot be done."""
@@ -59,9 +81,11 @@ class HandleServer:
             if (number := self._numbers.get(record)) is None:
                 number = next(self._counter)
                 self._records[number], self._numbers[record] = record, number
+                if record.abandoned:
+                    self._on_abandoned(record)
                 if record.outcome is not None:
                     self._on_ended(record)
-        self._store.apply(record, reports.passed_on, self._catch_up)
+        self._store.apply(record, reports.passed_on, partial(self._await_reports, record))
         return Address(str(folder.path), number, record.id, record.tenant)
 
     def close(self) -> None:
@@ -80,16 +104,33 @@ class HandleServer:
                 self._listener.setblocking(False)
                 self._selector = selectors.DefaultSelector()
                 self._selector.register(self._listener, selectors.EVENT_READ)
+                self._store.on_abandoned(self._on_abandoned)
                 self._store.on_ended(self._on_ended)
                 self._folder = folder
                 threading.Thread(target=self._run, name="inferpulse-handles", daemon=True).start()
             return self._folder
 
+    def _on_abandoned(self, record: Record) -> None:
+        if (number := self._numbers.get(record)) is not None:
+            self._flags.set(number)
+
     def _on_ended(self, record: Record) -> None:
+        if record.abandoned:
+            self._on_abandoned(record)
         if (number := self._numbers.pop(record, None)) is not None:
             del self._records[number]
-            if record.outcome != "completed":
-                self._flags.set(number)
+            for sender in self._senders:
+                sender.records.discard(record)
+                sender.awaited.pop(record, None)
+
+    def _await_reports(self, record: Record) -> bool:
+        """A worker's answer travels by another way, and can overtake its reports. Returns whether
+        some that were made before now have not yet arrived."""
+        self._catch_up()
+        behind = [sender for sender in self._senders if sender.bytes_held > 0]
+        for sender in behind:
+            sender.awaited[record] = sender.bytes_read + sender.bytes_held
+        return bool(behind)
 
     def _run(self) -> None:
         while not self._is_closed:
@@ -97,13 +138,13 @@ class HandleServer:
                 self._catch_up()
         with self._lock:
             for key in list(self._selector.get_map().values()):
-                self._drop(key.fileobj)
+                self._drop(key.fileobj, key.data)
             self._selector.close()
         if self._folder is not None:
             self._folder.close()
 
     def _catch_up(self) -> None:
-        """Applies all that has been sent. Nothing here blocks, and the lock keeps the order."""
+        """Applies what has arrived. Nothing here blocks, and the lock keeps the order."""
         with self._lock, self._bus.errors.guard("handles"):
             if self._is_closed:
                 return
@@ -111,12 +152,13 @@ class HandleServer:
                 while True:
                     connection, _ = self._listener.accept()
                     connection.setblocking(False)
-                    self._selector.register(connection, selectors.EVENT_READ, bytearray())
+                    self._senders.add(sender := _Sender())
+                    self._selector.register(connection, selectors.EVENT_READ, sender)
             for key, _events in self._selector.select(0):
                 if key.data is not None:
                     self._read(key.fileobj, key.data)
 
-    def _read(self, connection: Any, unfinished: bytearray) -> None:
+    def _read(self, connection: Any, sender: _Sender) -> None:
         try:
             data = connection.recv(_READ_BYTES)
         except BlockingIOError:
@@ -124,18 +166,35 @@ class HandleServer:
         except OSError:
             data = b""
         if not data:
-            return self._drop(connection)
-        *lines, unfinished[:] = (unfinished + data).split(b"\n")
+            return self._drop(connection, sender)
+        sender.bytes_read += len(data)
+        *lines, sender.unfinished = (sender.unfinished + data).split(b"\n")
+        if lines and sender.bytes_queued is None and self._folder is not None:
+            counter = self._folder.path / lines.pop(0).decode()
+            sender.bytes_queued = share_numbers(counter, 1, create=False)
+            counter.unlink()
         for line in lines:
-            self._apply(*msgspec.json.decode(line))
-        return None
+            self._apply(sender, *msgspec.json.decode(line))
+        return self._stop_awaiting(sender, sender.bytes_read)
 
-    def _drop(self, connection: Any) -> None:
+    def _drop(self, connection: Any, sender: _Sender | None) -> None:
         self._selector.unregister(connection)
         connection.close()
+        if sender is not None:
+            self._senders.discard(sender)
+            for record in list(sender.records) if sender.bytes_held > 0 else ():
+                self._store.apply(record, reports.reports_lost)
+            self._stop_awaiting(sender, sender.bytes_read + sender.bytes_held)
 
-    def _apply(self, number: int, name: str, values: Any, at: float) -> None:
-        record = self._records.get(number)
+    def _stop_awaiting(self, sender: _Sender, up_to: int) -> None:
+        for record in [record for record, wanted in sender.awaited.items() if wanted <= up_to]:
+            sender.awaited.pop(record, None)
+            if not any(record in other.awaited for other in self._senders):
+                self._store.apply(record, reports.reports_arrived)
+
+    def _apply(self, sender: _Sender, number: int, name: str, values: Any, at: float) -> None:
+        if (record := self._records.get(number)) is not None:
+            sender.records.add(record)
         if name == "failed":
             self.failures.request_failed(record, msgspec.convert(values, Failure))
         elif record is not None and name == "emit":

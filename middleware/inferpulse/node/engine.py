@@ -63,6 +63,8 @@ class EngineState:
         self.priority_order: PriorityOrder | None = None
         self.priority_header: bytes | None = None
         self.devices: DeviceSelection | None = None
+        # On all of its hosts.
+        self.total_devices: int | None = None
         self.under_pressure = False
         self.load_reports = 0
         self.models: list[str] = []
@@ -140,8 +142,8 @@ class EngineState:
         self._stages = facts.pop("stages", self._stages)
         self._info.describe(**facts)
 
-    def set_devices(self, devices: DeviceSelection) -> None:
-        self.devices = devices
+    def set_devices(self, devices: DeviceSelection, total: int | None) -> None:
+        self.devices, self.total_devices = devices, total
 
     def set_hooks(
         self,

@@ -5,7 +5,7 @@ from threading import RLock
 
 import msgspec
 
-from inferpulse.devices.diagnosis import Diagnosis, diagnose
+from inferpulse.devices.diagnosis import Diagnosis, diagnose, diagnose_request_error
 from inferpulse.devices.hardware import Hardware
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Source
@@ -40,9 +40,8 @@ def describe_failure(error: BaseException, now: float | None = None) -> Failure:
         return Failure(Diagnosis(), None, False, None)
     seen_at = vars(error).get(_FIRST_SEEN)
     vars(error).setdefault(_FIRST_SEEN, time.monotonic() if now is None else now)
-    return Failure(
-        diagnose(error), classify_exception(error), hasattr(error, "status_code"), seen_at
-    )
+    diagnosis = diagnose_request_error(error)
+    return Failure(diagnosis, classify_exception(error), hasattr(error, "status_code"), seen_at)
 
 
 class FailureReporter:
@@ -68,7 +67,9 @@ class FailureReporter:
             self._report(record, failure, "engine")
 
     def job_raised(self, error: BaseException) -> None:
-        self._report(None, describe_failure(error), "training")
+        """A training job has no clients, so its errors' words are believed."""
+        failure = msgspec.structs.replace(describe_failure(error), diagnosis=diagnose(error))
+        self._report(None, failure, "training")
 
     def startup_failed(self, diagnosis: Diagnosis, source: Source) -> None:
         with self._lock:

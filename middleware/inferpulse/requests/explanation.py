@@ -27,6 +27,7 @@ _REASONS: dict[Reason, str] = {
     "worker_died": "its worker process died",
     "client_disconnected": "the client left",
     "server_cancelled": "the server cancelled its handler",
+    "work_cancelled": "its background work was cancelled",
     "upload_timeout": "its body did not arrive in time",
     "queue_timeout": "no slot came free in time",
     "first_token_timeout": "no first token in time",
@@ -63,7 +64,7 @@ def explain(record: Record, now: float) -> str:
     spent = record.phases.times(None, now) | (record.phases.times(last.index, now) if last else {})
     clauses = [
         *_waiting(record, last, spent, total),
-        *_computing(record, last, spent),
+        *_computing(record, last, spent, now),
         *_interruptions(record, last, spent, total),
         *_costs(record),
         *_missed_target(record),
@@ -108,15 +109,18 @@ def _waiting(
             yield f"waited {format_seconds(spent['queue'])}{behind}"
 
 
-def _computing(record: Record, last: Sequence | None, spent: dict[str, float]) -> Iterator[str]:
+def _computing(
+    record: Record, last: Sequence | None, spent: dict[str, float], now: float
+) -> Iterator[str]:
     if last is not None and "prefill" in spent:
-        size = "the prompt" if last.prompt_tokens is None else _count(last.prompt_tokens, "token")
-        if last.prompt_tokens is not None and last.computed_tokens != last.prompt_tokens:
-            size = (
-                f"{last.computed_tokens} of {size}" if last.computed_tokens else f"part of {size}"
-            )
-        cached = f" ({last.cached_tokens} cached)" if last.cached_tokens else ""
-        yield f"prefilled {size}{cached} in {format_seconds(spent['prefill'])}"
+        done, cached, _, whole = record.counts
+        size = "the prompt" if whole is None else _count(whole, "token")
+        if whole is not None and done != whole:
+            size = f"{done} of {size}" if done else f"part of {size}"
+        # The last choice to end may only have reused what another one computed.
+        times = (record.phases.time_in("prefill", index, now) for index in record.engine.sequences)
+        took = format_seconds(max(seconds or 0 for seconds in times))
+        yield f"prefilled {size}{f' ({cached} cached)' if cached else ''} in {took}"
     elif "wait" in spent and "decode" in spent:
         yield f"waited {format_seconds(spent['wait'])} for the first token"
     elif "wait" in spent:

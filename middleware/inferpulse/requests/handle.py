@@ -1,5 +1,6 @@
 """The interface through which an engine reports on a request."""
 
+import asyncio
 import operator
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -46,7 +47,7 @@ class Request:
     @property
     def cancelled(self) -> bool:
         """Nobody waits for more output: the client left, or the request was cut or failed."""
-        return self._record is not None and self._record.outcome not in (None, "completed")
+        return self._record is not None and self._record.abandoned
 
     def tokenization_started(self) -> None:
         """Templating and tokenizing begin."""
@@ -155,6 +156,21 @@ class Request:
         """An exception from where the middleware cannot see it, such as another thread. The
         request fails, however its response ends, and an OOM is reported as one."""
 
+    def continues_in(self, task: asyncio.Future[Any]) -> None:
+        """The work goes on in `task`, whatever becomes of the HTTP exchange. The request stays in
+        flight until the task ends, and takes its outcome from it. A deadline cancels the task."""
+        if self._record is not None:
+            self._report(reports.task_started, task)
+            task.add_done_callback(self._task_ended)
+
+    def _task_ended(self, task: asyncio.Future[Any]) -> None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.failed(error)
+            # asyncio logs an error only if nobody has asked for it, and we just have.
+            message = "A request's background task raised"
+            task.get_loop().call_exception_handler({"message": message, "exception": error})
+        self._report(reports.task_ended, task)
+
     def emit(self, kind: str, /, **data: Any) -> None:
         """As `Pulse.emit`, but the event belongs to this request and joins its timeline."""
         self._emit(*check_emitted(kind, data), "hook")
@@ -211,13 +227,23 @@ def _as_count(value: int) -> int:
 
 
 CURRENT: ContextVar[Request] = ContextVar("inferpulse_request")
-_OUTSIDE = Request()
+OUTSIDE = Request()
 
 
 def current_request() -> Request:
     """The handle of the request being served. Take it in the handler and pass it on: a context
-    variable does not follow work into an executor or a batching task."""
-    request = CURRENT.get(_OUTSIDE)
-    if request._record is None or not request._record.engine.expected:
+    variable does not follow work into an executor, a batching task or another process."""
+    request = CURRENT.get(OUTSIDE)
+    if (record := request._record) is None:
+        return request
+    if record.outcome is not None and record.http.app_returned:
+        return OUTSIDE  # a task that the request once started now works for others
+    if not record.engine.expected:
         request._report(reports.expect_reports)
     return request
+
+
+def leave_ended_exchange() -> None:
+    """A server can start a connection's next request in the context of its last one."""
+    if (record := CURRENT.get(OUTSIDE)._record) is not None and record.answered_at is not None:
+        CURRENT.set(OUTSIDE)

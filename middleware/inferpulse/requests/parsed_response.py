@@ -13,15 +13,27 @@ from inferpulse.requests.intervals import (
 )
 
 
-# Not a msgspec struct, whose fields are slower to write: two of these are set for each chunk.
 @dataclass(slots=True)
-class ParsedResponse:
-    response_id: str | None = None
-    model: str | None = None
+class Usage:
+    """Token counts as a server states them. `counts.py` decides whether they are believed."""
+
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+
+
+# Not a msgspec struct, whose fields are slower to write: two of these are set for each chunk.
+@dataclass(slots=True)
+class ParsedResponse(Usage):
+    response_id: str | None = None
+    model: str | None = None
     cache_write_tokens: int = 0
+    # By index, if the frames of single choices carry usage. The response's counts are the sums.
+    choice_usage: dict[int, Usage] | None = None
+    # One bit for each prompt that is in those sums.
+    prompts_counted: int = 0
+    # The value of `chunks` when the output count last changed.
+    chunks_counted: int = 0
     finish_reason: FinishReason | None = None
     stop_condition: StopCondition | None = None
     context_exhausted: bool = False
@@ -29,8 +41,9 @@ class ParsedResponse:
     # One bit for each choice's index.
     choices_seen: int = 0
     choices_ended: int = 0
-    # The request's `n`.
+    # The request's `n`, and the number of its prompts.
     choices_requested: int = 1
+    prompts_requested: int = 1
 
     # Frames that hold output. Keep-alives and bookkeeping frames are not counted.
     chunks: int = 0
@@ -49,6 +62,8 @@ class ParsedResponse:
     ended: bool = False
     # Its format has no sign of one, as with embeddings and scores.
     has_no_ending: bool = False
+    # It says that the work was accepted, and is still to be done.
+    is_receipt: bool = False
     error: FailReason | None = None
     error_code: int | None = None
     # What the error itself says of that, if there is one.

@@ -1,17 +1,19 @@
 """Everything known about one request. Only `transitions/` changes it; all else reads it."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from inferpulse.events.bus import Bus
-from inferpulse.events.codes import FailReason, Operation, Outcome, Reason, RejectReason
+from inferpulse.events.codes import FailReason, Operation, Outcome, Reason, RejectReason, Source
 from inferpulse.events.identity import NodeIdentity
 from inferpulse.requests.costs import NO_COSTS, Costs
+from inferpulse.requests.counts import TokenCounts, count_tokens
 from inferpulse.requests.engine_info import EngineInfo
 from inferpulse.requests.event_log import EventLog
 from inferpulse.requests.intervals import Intervals
@@ -20,7 +22,9 @@ from inferpulse.requests.phases import Phases
 from inferpulse.requests.sequence import Sequence, Stage
 from inferpulse.requests.targets import NO_TARGETS, Miss, Targets
 
+# A request's first sequences have events and phases. The later ones are only counted.
 MAX_SEQUENCES = 256
+MAX_UNLISTED_SEQUENCES = 65_536
 
 
 class RequestStage(Enum):
@@ -54,6 +58,14 @@ class OutputTimes(NamedTuple):
     long_gaps: Intervals
 
 
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: Reason | None
+    source: Source = "wire"
+    # Of the response that we send in the app's place.
+    status_code: int | None = None
+
+
 # The parts of a record are structs, which are made several times as fast as dataclasses.
 
 
@@ -69,17 +81,29 @@ class HttpState(Struct, gc=False):
     admitted_at: float | None = None
     # A send is waiting for the client to read.
     client_blocked: bool = False
+    app_returned: bool = False
 
 
 class EngineReports(Struct, gc=False):
     """What the engine has said."""
 
     sequences: dict[int, Sequence] = field(default_factory=dict)
-    too_many_sequences: bool = False
-    # Reports from another process were dropped, so the counts are short.
+    # Those past `MAX_SEQUENCES`, until the request ends.
+    unlisted: dict[int, Sequence] | None = None
+    # Of both kinds, the number that have not ended.
+    open_sequences: int = 0
+    # Some reports were dropped, so the counts are short.
     reports_lost: bool = False
-    # If the handle is in another process: applies the reports that are on their way.
-    catch_up: Callable[[], None] | None = None
+    # If the handle is in another process: applies the reports that have arrived, and returns
+    # whether that process still holds others.
+    catch_up: Callable[[], bool] | None = None
+    awaits_reports: bool = False
+    # The time of the latest report that came after the HTTP exchange had ended.
+    reported_at: float = -math.inf
+    # The request's own background tasks that still run. Then whether any has ended, and how.
+    tasks: tuple[asyncio.Future[Any], ...] = ()
+    task_ended: bool = False
+    task_cancelled: bool = False
     # The app took the request's handle, so reports are likely to come.
     expected: bool = False
     tokenized_tokens: int | None = None
@@ -95,7 +119,7 @@ class EngineReports(Struct, gc=False):
 
     @property
     def active(self) -> bool:
-        return any(sequence.active for sequence in self.sequences.values())
+        return self.open_sequences > 0
 
     @property
     def ended_at(self) -> float:
@@ -145,9 +169,17 @@ class Record(Struct, eq=False):
     reporter: Literal["wire", "engine"] | None = None
     first_token_at: float | None = None
     error_type: str | None = None
+    # When the HTTP exchange ended, and how. The request's work may go on: see `lifetime`.
+    answered_at: float | None = None
+    verdict: Verdict | None = None
+    # The work is the answer, and the HTTP response only a way to start it or to watch it.
+    in_background: bool = False
+    # Nobody waits for more output.
+    abandoned: bool = False
     outcome: Outcome | None = None
     reason: Reason | None = None
     ended_at: float | None = None
+    final_counts: TokenCounts | None = None
 
     # `steps/` owns these two, and brings `costs` up to date for whoever is about to read it.
     costs: Costs = NO_COSTS
@@ -179,7 +211,7 @@ class Record(Struct, eq=False):
 
     def wire_time_per_output_token(self, ended_at: float) -> float | None:
         """OpenTelemetry's definition: the time after the first token, over the further tokens."""
-        first_at, count = self.response.first_chunk_at, self.response.output_tokens
+        first_at, count = self.response.first_chunk_at, self.counts.output
         if first_at is None or count is None or count < 2:
             return None
         return (ended_at - first_at) / (count - 1)
@@ -221,39 +253,20 @@ class Record(Struct, eq=False):
             gaps.append(min(self.received_at + self.duration(now), self.engine.ended_at) - since)
         return max(gaps, default=None)
 
-    # The response's own `usage` wins over our count: it is what the client was told.
+    @property
+    def counts(self) -> TokenCounts:
+        return self.final_counts or count_tokens(self)
 
     @property
     def input_tokens(self) -> int | None:
-        if self.response.input_tokens is not None:
-            return self.response.input_tokens
-        if self.engine.tokenized_tokens is not None:
-            return self.engine.tokenized_tokens
-        return self._sum_over_prompts(lambda sequence: sequence.prompt_tokens)
+        """As `counts.input`. But in flight, and if it was rejected, the size of its prompts."""
+        counts = self.counts
+        return counts.prompt_size if self.outcome in (None, "rejected") else counts.input
 
     @property
     def cached_tokens(self) -> int | None:
-        if self.response.cached_tokens is not None:
-            return self.response.cached_tokens
-        return self._sum_over_prompts(lambda sequence: sequence.cached_tokens)
+        return self.counts.cached
 
     @property
     def output_tokens(self) -> int | None:
-        if self.response.output_tokens is not None:
-            return self.response.output_tokens
-        if not self.engine.sequences or self.engine.too_many_sequences or self.engine.reports_lost:
-            return None
-        if self.engine.tokens:
-            return self.engine.tokens
-        # An engine that never counts tokens has not said that there were none.
-        silent = (
-            self.response.chunks or self.outcome == "completed" or self.operation == "embeddings"
-        )
-        return None if silent else 0
-
-    def _sum_over_prompts(self, count: Callable[[Sequence], int | None]) -> int | None:
-        least: dict[int, int] = {}
-        for sequence in self.engine.sequences.values():
-            if (value := count(sequence)) is not None:
-                least[sequence.prompt] = min(value, least.get(sequence.prompt, value))
-        return sum(least.values()) if least and not self.engine.too_many_sequences else None
+        return self.counts.output

@@ -49,6 +49,8 @@ class Sequence(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     computed_tokens: int | None = None
+    # Its whole prompt has been computed or reused.
+    is_prefilled: bool = False
     output_tokens: int = 0
     # The output count at which the context window is nearly used up; 0 once said, or unknown.
     context_warning_at: int = 0

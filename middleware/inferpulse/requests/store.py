@@ -10,10 +10,9 @@ from typing import Any, TypeVar, TypeVarTuple
 from inferpulse.events.codes import OUTCOMES, FailReason, Operation, Outcome, Source
 from inferpulse.events.payload import Kind
 from inferpulse.requests.phases import Phases
-from inferpulse.requests.record import Context, Record
+from inferpulse.requests.record import Context, Record, Verdict
 from inferpulse.requests.timeline import timeline_of
-from inferpulse.requests.transitions import ending, engine, http, publishing, step
-from inferpulse.requests.verdict import Verdict, final_verdict
+from inferpulse.requests.transitions import ending, engine, http, lifetime, publishing, step
 
 # Each outcome has its own history, so a flood of refusals cannot push out the failures.
 HISTORY: dict[Outcome, int] = {**dict.fromkeys(OUTCOMES, 250), "completed": 1000}
@@ -59,6 +58,9 @@ class RequestStore:
         self._history = {name: _History(size) for name, size in HISTORY.items()}
         self._on_ending: list[Callable[[Record], None]] = []
         self._on_ended: list[Callable[[Record], None]] = []
+        self._on_abandoned: list[Callable[[Record], None]] = []
+        # For the requests that have outlasted their exchange: what to call when each ends.
+        self._waiters: dict[Record, Callable[[], None]] = {}
         self._numbers = itertools.count(secrets.randbits(32))
 
     @property
@@ -72,6 +74,11 @@ class RequestStore:
     def on_ended(self, callback: Callable[[Record], None]) -> None:
         """It is called under the lock, after the outcome's event, and must not block."""
         self._on_ended.append(callback)
+
+    def on_abandoned(self, callback: Callable[[Record], None]) -> None:
+        """It is called under the lock once nobody waits for a request's output, which can be
+        before its outcome."""
+        self._on_abandoned.append(callback)
 
     def open(
         self,
@@ -117,6 +124,8 @@ class RequestStore:
                     now = bus.clock.monotonic()
                     stamp = now if at is None else min(now, max(at, record.received_at))
                     transition(record, stamp, *args)
+                    if record.answered_at is not None and lifetime.is_over(record, now):
+                        self._end(record)
         except Exception as error:
             bus.errors.record("tracker", error)
 
@@ -144,11 +153,30 @@ class RequestStore:
                 self._bus.publish_data(kind, data, source, record.id, at)
 
     def end(self, record: Record, verdict: Verdict | None = None) -> None:
-        """With no verdict, the response has ended and is judged by what it held."""
+        """The HTTP exchange is over, and so is the request unless its work goes on. With no
+        verdict, the response has ended and is judged by what it held."""
         if record.outcome is None:
-            if record.engine.catch_up is not None:
-                record.engine.catch_up()
-            self.apply(record, self._end, verdict)
+            self.apply(record, self._close_exchange, verdict)
+
+    def app_returned(self, record: Record, on_end: Callable[[], None]) -> bool:
+        """Returns whether the request has ended. If not, `on_end` is called when it does, under
+        the lock and on any thread."""
+        with self._lock:
+            lifetime.app_returned(record)
+            self.apply(record, http.time_passed)
+            if record.outcome is None:
+                self._waiters[record] = on_end
+            return record.outcome is not None
+
+    def end_now(self, record: Record) -> None:
+        """For a request whose exchange is closed, on a node that cannot wait for its work."""
+        with self._lock, self._bus.errors.guard("tracker"):
+            if record.outcome is None and record.answered_at is not None:
+                self._end(record)
+
+    def note_reports_lost(self) -> None:
+        for record in self.in_flight():
+            self.apply(record, engine.reports_lost)
 
     def note_engine_death(self, reason: FailReason, error_type: str | None) -> None:
         with self._lock:
@@ -157,7 +185,7 @@ class RequestStore:
 
     def tick(self, now: float) -> None:
         for record in self.in_flight():
-            if now >= record.progress.due:
+            if now >= record.progress.due or record.answered_at is not None:
                 self.apply(record, http.time_passed)
 
     def engine_has_work(self) -> bool:
@@ -203,14 +231,21 @@ class RequestStore:
         with self._lock:
             return None if record.outcome else read(record, self._bus.clock.monotonic(), *args)
 
-    def _end(self, record: Record, at: float, verdict: Verdict | None) -> None:
-        verdict = final_verdict(record, verdict)
+    def _close_exchange(self, record: Record, at: float, verdict: Verdict | None) -> None:
+        lifetime.close_exchange(record, at, verdict)
+        for notify in self._on_abandoned if record.abandoned else ():
+            notify(record)
+
+    def _end(self, record: Record) -> None:
+        verdict = lifetime.final_verdict(record)
         del self._in_flight[record.id]
         try:
             for notify in self._on_ending:
                 notify(record)
-            ending.end(record, at, verdict)
+            ending.end(record, lifetime.last_heard_at(record), verdict)
         finally:
             self._history[verdict.outcome].keep(record)
+            if (waiter := self._waiters.pop(record, None)) is not None:
+                waiter()
         for notify in self._on_ended:
             notify(record)

@@ -35,6 +35,8 @@ def judge(record: "Record", token_time_s: float | None) -> tuple[bool | None, Mi
     first_target, token_target = record.targets
     # Where no first token can be seen, the caller has it with the whole answer.
     first_s = record.duration(0) if record.ttft_s is None else record.ttft_s
+    if record.reason == "client_disconnected" and record.answered_at is not None:
+        first_s = min(first_s, record.answered_at - record.received_at)
     if first_target is not None and first_s > first_target:
         return False, "first_token"
     if token_target is not None and (_time_per_output(record, token_time_s) or 0) > token_target:

@@ -1,9 +1,7 @@
 """Deciding a request's one outcome, from what is known of it."""
 
-from typing import NamedTuple
-
-from inferpulse.events.codes import Outcome, Reason, RejectReason, Source
-from inferpulse.requests.record import Record, RequestStage
+from inferpulse.events.codes import Reason, RejectReason
+from inferpulse.requests.record import Record, RequestStage, Verdict
 
 _REJECTIONS: dict[int, RejectReason] = {
     401: "unauthorized",
@@ -13,15 +11,8 @@ _REJECTIONS: dict[int, RejectReason] = {
 }
 
 
-class Verdict(NamedTuple):
-    outcome: Outcome
-    reason: Reason | None
-    source: Source = "wire"
-    # Of the response that we send in the app's place.
-    status_code: int | None = None
-
-
 CLIENT_LEFT = Verdict("cancelled", "client_disconnected")
+SERVER_CANCELLED = Verdict("cancelled", "server_cancelled")
 
 
 def verdict_for_response(record: Record) -> Verdict:
@@ -48,7 +39,21 @@ def verdict_for_response(record: Record) -> Verdict:
     return Verdict("completed", response.finish_reason or next(filter(None, reasons), None))
 
 
-def final_verdict(record: Record, verdict: Verdict | None) -> Verdict:
+def verdict_for_background(record: Record) -> Verdict:
+    """The outcome of work that has gone on without its HTTP exchange, and is now over."""
+    engine = record.engine
+    if engine.task_cancelled:
+        return Verdict("cancelled", "work_cancelled", "engine")
+    if engine.refusal is not None and record.stage is not RequestStage.EXECUTING:
+        return Verdict("rejected", engine.refusal, "engine")
+    verdict = verdict_for_response(record)
+    never_ran = record.context.engine.facts.hooks is not None and not engine.sequences
+    if verdict.outcome == "completed" and never_ran:
+        return Verdict("failed", engine.failure or "engine_abort", "engine")
+    return verdict
+
+
+def verdict_for_exchange(record: Record, verdict: Verdict | None) -> Verdict:
     """With none given, the response has ended. A failure that the app has reported is also why a
     client gives up waiting."""
     if verdict is None:
@@ -60,7 +65,10 @@ def final_verdict(record: Record, verdict: Verdict | None) -> Verdict:
 
 
 def verdict_for_failure(record: Record, seen_on_wire: Reason | None) -> Verdict:
-    """The engine knows the cause better than the wire, which only sees the effect."""
-    if record.engine.failure is not None:
-        return Verdict("failed", record.engine.failure, "engine")
+    """The engine knows the cause better than the wire, which only sees the effect. But an abort
+    is also how an engine refuses a bad request, and then the response says more."""
+    failure = record.engine.failure
+    was_refused = failure == "engine_abort" and record.response.fault == "caller"
+    if failure is not None and not (was_refused and seen_on_wire is not None):
+        return Verdict("failed", failure, "engine")
     return Verdict("failed", seen_on_wire)

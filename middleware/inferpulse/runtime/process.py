@@ -126,6 +126,9 @@ class Runtime(CommonParts):
         if remaining := work.summarize(node.drain.remaining_work()):
             message = f"stopping with work undone: {', '.join(remaining)}"
             self.notices.warn("work_undone", message, "node")
+        for record in self.requests.in_flight():
+            if record.abandoned:
+                self.requests.end_now(record)
         node.stop()
         self.stop_background()
 

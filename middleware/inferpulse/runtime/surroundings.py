@@ -17,9 +17,14 @@ def read_surroundings(hardware: Hardware, engine: EngineState, *, has_peers: boo
     reasons = {reason for reading in readings for reason in reading.clock_reasons or ()}
     # A card's counter cannot be divided among workers with an engine each, or among MIG slices.
     is_ours = (engine.shared or not has_peers) and not any(d.identity.parent for d in devices)
+    is_ours &= len(devices) >= (engine.total_devices or 0)
+    # Where this node holds no memory, the neighbour is its engine, started by another parent.
+    has_neighbour = any(r.memory_own_bytes and r.memory_neighbour_bytes for r in readings)
     counters = _all_known(reading.energy_joules for reading in readings) if is_ours else None
     watts = _all_known(reading.power_watts for reading in readings)
-    return Surroundings(_clocks(reasons), counters, sum(watts or ()) or None, counted_by_peer)
+    return Surroundings(
+        _clocks(reasons), counters, sum(watts or ()) or None, counted_by_peer, has_neighbour
+    )
 
 
 def _clocks(reasons: set[str]) -> Clocks:

@@ -47,6 +47,8 @@ class Surroundings(NamedTuple):
     watts: float | None = None
     # Other workers log the same engines, and one of them counts their totals for the node.
     counted_by_peer: bool = False
+    # Another process uses one of the cards, so the counters rise for its work too.
+    has_neighbour: bool = False
 
 
 class Attribution:
@@ -171,7 +173,10 @@ class Attribution:
             self.ranks.apply_reports(now, around.clocks)
         except Exception as error:
             self._bus.errors.note("step_log", error)
-        self._energy.note_reading(now, around.energy_counters, around.watts)
+        if around.has_neighbour:
+            self._energy.forget()
+        else:
+            self._energy.note_reading(now, around.energy_counters, around.watts)
         self._count_totals(around)
         evidence, seen = self._gather_evidence(now, around.clocks), time.monotonic()
         for record in ended:

@@ -83,10 +83,14 @@ class EnergyShares:
         while self.is_due(until):
             self._share_interval(self._readings.popleft(), self._readings[0], engines)
         if self._charges and self._charges[0].end < until - LONGEST_WAIT_S:
-            for charge in self._charges:
-                charge.account.misses_energy = True
-            self._charges, self._cards, self._known_from = [], None, math.inf
-            self._readings.clear()
+            self.forget()
+
+    def forget(self) -> None:
+        """The energy of what has not been shared out is unknown, until the next reading."""
+        for charge in self._charges:
+            charge.account.misses_energy = True
+        self._charges, self._cards, self._known_from = [], None, math.inf
+        self._readings.clear()
 
     def _share_interval(self, first: _Reading, last: _Reading, engines: int) -> None:
         used = [(c.account, _take_until(c, last.at)) for c in self._charges if c.start < last.at]

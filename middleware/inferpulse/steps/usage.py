@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferpulse.requests.costs import Cause, Delay
+from inferpulse.requests.counts import is_uncounted
 from inferpulse.requests.record import Record
 from inferpulse.requests.targets import cause_of_miss
 from inferpulse.steps.attainment import RecentAttainment
@@ -15,7 +16,7 @@ MAX_UNLISTED = 1000
 MAX_UNLISTED_LABELS = 32
 USAGE_FIELDS = (
     *("requests", "input_tokens", "output_tokens", "cached_tokens"),
-    *("gpu_seconds", "energy_joules"),
+    *("gpu_seconds", "energy_joules", "uncounted_requests"),
 )
 # The values of those fields, by tenant.
 UsageCounts = dict[str, list[Any]]
@@ -33,6 +34,8 @@ class TenantUsage:
     cached_tokens: int | None = None
     gpu_seconds: float | None = None
     energy_joules: float | None = None
+    # Of `requests`, those whose input or output tokens are not known.
+    uncounted_requests: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     lost_s: dict[Cause, float] = field(default_factory=dict)
     delayed_others_s: float = 0.0
@@ -102,6 +105,9 @@ class UsageTable:
         if record.outcome == "rejected":
             return
         row.requests += 1
+        row.uncounted_requests += is_uncounted(
+            record.operation, record.input_tokens, record.output_tokens
+        )
         if (tokens := record.input_tokens) is not None:
             row.input_tokens = (row.input_tokens or 0) + tokens
         if (tokens := record.output_tokens) is not None:

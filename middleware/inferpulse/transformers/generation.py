@@ -5,7 +5,7 @@ from typing import Any
 
 from inferpulse.requests.handle import Request, current_request
 from inferpulse.transformers.progress import Progress
-from inferpulse.transformers.settings import read_settings
+from inferpulse.transformers.settings import Settings, read_settings
 
 
 def generate(
@@ -26,6 +26,8 @@ def generate(
         raise ValueError(f"Give one request, or one for each of the {rows} rows of the batch.")
     progress = Progress(requests, settings, arguments.get("streamer"))
     criteria = [*(arguments.get("stopping_criteria") or ()), progress.should_stop]
+    if settings.pads_with_end_token:
+        criteria = _watch_criteria(criteria, progress, settings, arguments.get("tokenizer"))
     arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
     if not settings.searches_beams:  # which takes no streamer
         arguments["streamer"] = progress
@@ -37,6 +39,19 @@ def generate(
         raise
     progress.finish(output)
     return output
+
+
+def _watch_criteria(
+    criteria: list[Any], progress: Progress, settings: Settings, tokenizer: Any
+) -> list[Any]:
+    """A stopped row's first padding would pass for its end token. Only the criteria can tell."""
+    from transformers import StopStringCriteria
+
+    # transformers looks for its own criteria by their class, so those stay in the list too.
+    stock = [one for one in criteria if type(one).__module__.startswith("transformers.")]
+    if settings.stop_strings and tokenizer is not None:
+        criteria = [*criteria, StopStringCriteria(tokenizer, settings.stop_strings)]
+    return [*stock, *map(progress.watch, criteria)]
 
 
 def _as_requests(request: Request | Sequence[Request] | None) -> list[Request]:

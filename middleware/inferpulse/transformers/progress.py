@@ -1,15 +1,21 @@
 """Follows one call to `generate`: as its streamer, and as one of its stopping criteria."""
 
+import itertools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from inferpulse.events.internal_errors import InternalErrors
 from inferpulse.requests.handle import Request
+from inferpulse.requests.transitions import engine as reports
 from inferpulse.transformers.settings import Settings
 
 # A handler may call `generate` several times. Each answer is a sequence of its own.
 _sequence_counts: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+# Those whose last call raised.
+_failed: WeakSet[Request] = WeakSet()
 _errors = InternalErrors()
 
 
@@ -20,6 +26,8 @@ class _Answer:
     prompt_index: int
     prompt_tokens: int | None
     tokens: int = 0
+    # Once a criterion has stopped it: its tokens until then. The rest are padding.
+    limit: float = math.inf
     ended: bool = False
 
 
@@ -40,6 +48,9 @@ class Progress:
 
     def start(self) -> None:
         for one in self._answers:
+            if one.request in _failed:
+                _failed.discard(one.request)
+                one.request._report(reports.retried)
             one.request.prefill_started(
                 one.prompt_tokens, prompt_index=one.prompt_index, index=one.index
             )
@@ -56,6 +67,22 @@ class Progress:
             return input_ids.new_zeros(rows).bool()
         is_by_row = len(stops) == rows and not self._settings.searches_beams
         return input_ids.new_tensor(stops if is_by_row else [all(stops)] * rows).bool()
+
+    def watch(self, criterion: Callable[..., Any]) -> Callable[..., Any]:
+        """The same stopping criterion, which also notes after how many tokens it stops each row."""
+        steps = itertools.count(1)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            stops, step = criterion(*args, **kwargs), next(steps)
+            with _errors.guard("transformers"):
+                flags = stops.tolist() if hasattr(stops, "tolist") else stops
+                for answer, stop in zip(
+                    self._answers, flags if type(flags) is list else (), strict=False
+                ):
+                    answer.limit = min(answer.limit, step) if stop else answer.limit
+            return stops
+
+        return watched
 
     def put(self, value: Any) -> None:
         """First the prompt, and then each step's tokens."""
@@ -84,6 +111,7 @@ class Progress:
 
     def fail(self, error: BaseException) -> None:
         for request in {answer.request for answer in self._answers}:
+            _failed.add(request)
             request.failed(error)
         # transformers does not, and whoever reads it would wait for ever.
         if self._streamer is not None and not self._streamer_ended:
@@ -93,7 +121,9 @@ class Progress:
     def _add(self, answer: _Answer, tokens: list[int]) -> None:
         settings, count, reason = self._settings, 0, None
         for token in () if answer.ended else tokens:
-            if token in settings.eos_tokens:
+            if answer.tokens + count >= answer.limit:
+                reason = settings.other_ending
+            elif token in settings.eos_tokens:
                 count, reason = count + 1, "eos"
             elif token == settings.pad_token and self._can_be_padded():
                 reason = settings.other_ending

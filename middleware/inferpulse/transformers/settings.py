@@ -19,6 +19,13 @@ class Settings(NamedTuple):
     max_new_tokens: int
     # Why an answer ends that has no end token and is not at its limit.
     other_ending: str
+    stop_strings: str | list[str] | None
+
+    @property
+    def pads_with_end_token(self) -> bool:
+        """With no padding token, transformers pads a batch with an end token."""
+        is_batch = len(self.prompt_tokens) * self.answers_per_prompt > 1 and not self.searches_beams
+        return is_batch and (self.pad_token is None or self.pad_token in self.eos_tokens)
 
 
 def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
@@ -47,6 +54,7 @@ def read_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
         pad_tokens[0] if pad_tokens else None,
         limit,
         _OTHER_ENDINGS.get(tuple(stops), "stop"),
+        setting("stop_strings"),
     )
 
 

@@ -74,6 +74,13 @@ class BodyReader(ResponseReader):
             return True
         return False if self._is_document else None
 
+    def has_whole_answer(self) -> bool:
+        if self._stream is not None:
+            return self._stream.has_whole_answer()
+        if self._skimmer is not None:
+            return self._skimmer.complete
+        return self._typed and self._held.startswith((b"{", b"[")) and is_json(self._held)
+
     def error_frame(self, problem: Problem) -> bytes | None:
         if self._stream is None or self.backlog is not None:
             return None
@@ -231,7 +238,7 @@ class BodyReader(ResponseReader):
 
     def _read_document(self, message: Json) -> None:
         response, expected = self.response, self.dialect
-        self._read(message)
+        has_output = self._read(message)
         response.model = self._model
         if response.error is not None:
             return
@@ -242,6 +249,11 @@ class BodyReader(ResponseReader):
             return
         # An app's own format can resemble a dialect by chance, but hardly down to its choices.
         certain = response.choices_seen or (self._needs_answer and self.dialect is expected)
-        if certain and self._status == 200 and not is_whole(response, may_be_cut=False):
+        if not certain or self._status != 200 or is_whole(response, may_be_cut=False):
+            return
+        dialect = self.dialect
+        if dialect.is_partial(message) or not (
+            has_output and dialect.answers_every_choice(message)
+        ):
             answered = bool(response.choices_seen) or "choices" not in message
             fail_unfinished(response, answered=answered, broke_off=False)

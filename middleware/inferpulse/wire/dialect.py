@@ -13,6 +13,9 @@ from inferpulse.requests.parsed_response import ParsedResponse
 Json = dict[str, Any]
 Ending = tuple[FinishReason, StopCondition | None]
 
+# No request has this many tokens. A server's marker for "none" often has, such as 2**31 - 1.
+MAX_COUNT = 10**9
+
 _CONTEXT_ERRORS = ("context_length_exceeded", "exceed_context_size_error")
 _LENGTH_PARAMETERS = ("input_tokens", "input_text")
 # Servers borrow one another's words, so every dialect takes them all, in either case.
@@ -62,7 +65,7 @@ class Route(NamedTuple):
 
 
 class Dialect(ABC):
-    # Its POST routes. These are tracked under any prefix, so that mounted apps work.
+    # Its routes. These are tracked under any prefix, so that mounted apps work.
     paths: ClassVar[dict[str, Operation]] = {}
     # These are words that other routes end in too (`/reports/generate`), so only at the root.
     root_paths: ClassVar[dict[str, Operation]] = {}
@@ -120,6 +123,14 @@ class Dialect(ABC):
     def is_frame(self, message: Json) -> bool:
         """Whether a message in this dialect can only be part of a stream."""
 
+    def is_partial(self, document: Json) -> bool:
+        """Whether a whole JSON body says of itself that more was to come."""
+        return self.is_frame(document)
+
+    def answers_every_choice(self, document: Json) -> bool:
+        """Whether each choice of a whole JSON body has output or an ending."""
+        return True
+
     def identity(self, message: Json) -> Json:
         """The part of the message that has the response's `id` and `model`."""
         return message
@@ -166,4 +177,4 @@ def as_objects(value: object) -> list[Json]:
 
 
 def as_count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**48 else None
+    return value if type(value) is int and 0 <= value < MAX_COUNT else None

@@ -51,6 +51,10 @@ class ResponseReader:
         """If the next chunk can be known to be ordinary by a comparison."""
         return None
 
+    def has_whole_answer(self) -> bool:
+        """Whether all that can still come is a formality, such as usage or `[DONE]`."""
+        return False
+
     def error_frame(self, problem: Problem) -> bytes | None:
         """What to append to tell the client of a problem, if anything can be appended here."""
         return None
@@ -104,7 +108,10 @@ class ResponseReader:
             read_error(message, response)
         if not self.recognised:
             return False
+        counted = response.output_tokens
         has_output = self.dialect.read(message, response)
+        if response.output_tokens != counted:
+            response.chunks_counted = response.chunks + has_output
         if response.output_tokens == 0 and (has_output or response.chunks):
             response.output_tokens = None  # the server does not count them
         if not self._identified:

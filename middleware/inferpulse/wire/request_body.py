@@ -1,4 +1,4 @@
-"""What we read from a request's body: the model, `stream`, `n`, and what admission needs."""
+"""What we read from a request's body: the model, `stream`, its choices, and admission's fields."""
 
 import re
 from typing import Any
@@ -19,9 +19,13 @@ _STRING = rb'"(?:[^"\\]++|\\.)*"'
 _VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
 _FIELDS = rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%%b))*" % _STRING
 _WHOLE_FIELDS = re.compile(_FIELDS % (rb"%b|%b\s*+\}" % (_VALUE, _FIELDS % _VALUE)))
-_ALWAYS_READ = ("model", "stream", "n")
+_ALWAYS_READ = ("model", "stream", "n", "sampling_params")
+# Each may hold one prompt or a list of them. They are large, so they are not decoded.
+_PROMPT_FIELDS = ("prompt", "text", "input_ids")
+_starts_list_of_prompts = re.compile(rb'\[\s*["\[]').match
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
-_FOR_ADMISSION = ("priority", "sampling_params", *_OUTPUT_LIMITS)
+_FOR_ADMISSION = ("priority", *_OUTPUT_LIMITS)
 
 
 class BodyFields:
@@ -39,9 +43,13 @@ class BodyFields:
         self.keys = list(keys)
         # The attribute that holds the first part of the tenant's path.
         self.tenant_attribute = keys[tenant_path[0]] if tenant_path else ""
+        self.prompt_fields = [name for name in _PROMPT_FIELDS if name not in keys]
         self.struct = msgspec.defstruct(
             "Fields",
-            [(attribute, object, None) for attribute in keys.values()],
+            [
+                *((attribute, object, None) for attribute in keys.values()),
+                *((name, msgspec.Raw, None) for name in self.prompt_fields),
+            ],
             rename={attribute: key for key, attribute in keys.items()},
             gc=False,
         )
@@ -60,8 +68,12 @@ class RequestBodyReader:
 
     # Nothing more will be learnt: the body has ended, is no JSON object, or has too many fields.
     done = False
+    # The number of prompts in a batch. It is not known for a body over `MAX_REQUEST_BYTES`.
+    prompts = 1
     _is_object = False
-    _held: bytearray | None = None
+    # The parts themselves, so that a body which waits for a slot is in memory only once.
+    _held: list[bytes] | None = None
+    _size = 0
     _skimmer: Skimmer | None = None
     _outline_read = 0
 
@@ -92,7 +104,9 @@ class RequestBodyReader:
     def choices(self) -> int | None:
         if not self.done:
             self._catch_up()
-        count = self._wanted.n
+        count, sampling = self._wanted.n, self._wanted.sampling_params
+        if count is None and isinstance(sampling, dict):
+            count = sampling.get("n")
         return count if type(count) is int and count > 0 else None
 
     @property
@@ -106,7 +120,7 @@ class RequestBodyReader:
         if not self.done:
             self._catch_up()
         limits = [getattr(self._wanted, name, None) for name in _OUTPUT_LIMITS]
-        if isinstance(sampling := getattr(self._wanted, "sampling_params", None), dict):
+        if isinstance(sampling := self._wanted.sampling_params, dict):
             limits += sampling.get("max_new_tokens"), sampling.get("max_tokens")
         return next((limit for limit in limits if type(limit) is int and 0 < limit < 2**48), None)
 
@@ -122,29 +136,37 @@ class RequestBodyReader:
     def feed(self, part: bytes, *, last: bool) -> None:
         if self.done:
             return
-        body: bytes | bytearray = part
-        if self._skimmer is None and len(part) + len(self._held or b"") <= MAX_REQUEST_BYTES:
-            if self._held is not None or not last:
-                body = self._held = self._held or bytearray()
-                self._held += part
+        body, self._size = part, self._size + len(part)
+        if self._skimmer is None and self._size <= MAX_REQUEST_BYTES:
             if not last:
+                self._held = self._held or []
+                self._held.append(part)
                 return
-            self._held = None
+            if self._held is not None:
+                body, self._held = b"".join([*self._held, part]), None
             try:
                 self._wanted = self._fields.decode(body)
             except (ValueError, RecursionError):
                 pass  # the outline is read more leniently, as Python's servers read
             else:
                 self.done = self._is_object = True
+                self._count_prompts()
                 return
         self._skim(body)
         if last and not self.done:
             self._finish()
 
-    def _skim(self, part: bytes | bytearray) -> None:
+    def _count_prompts(self) -> None:
+        for name in self._fields.prompt_fields:
+            if (value := getattr(self._wanted, name)) is not None:
+                setattr(self._wanted, name, None)  # it would keep the whole body in memory
+                if _starts_list_of_prompts(value):
+                    self.prompts = len(_decode_items(value))
+
+    def _skim(self, part: bytes) -> None:
         if self._held:
             held, self._held = self._held, None
-            self._skim(held)
+            self._skim(b"".join(held))
         if self.done:
             return
         if self._skimmer is None:

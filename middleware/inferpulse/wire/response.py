@@ -2,6 +2,7 @@
 
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.body import BodyReader
+from inferpulse.wire.compressed import ENCODINGS, CompressedReader
 from inferpulse.wire.dialect import Dialect
 from inferpulse.wire.framing import SseFramer
 from inferpulse.wire.reader import ResponseReader
@@ -21,11 +22,15 @@ def open_reader(
     sized: bool = True,
 ) -> ResponseReader:
     """`sized` says that it has a Content-Length, and so is no stream of text."""
+    encoding = content_encoding.strip().lower()
+    if encoding in ENCODINGS:
+        plain = open_reader(dialect, response, content_type, b"", status, sized=sized)
+        return CompressedReader(plain)
     media_type = content_type.partition(b";")[0].strip().lower()
     needs_answer = dialect.needs_answer and status == 200
     may_be_text = not sized and 200 <= status < 300
     reader_class = ResponseReader
-    if content_encoding and content_encoding.strip().lower() not in (b"", b"identity"):
+    if encoding not in (b"", b"identity"):
         response.unparsed = "compressed"
     elif media_type == b"text/event-stream":
         return StreamReader(dialect, response, needs_answer, SseFramer())

@@ -58,6 +58,11 @@ class StreamReader(ResponseReader):
             return None
         return self._head, self._tail, _MAX_TEXT_BYTES
 
+    def has_whole_answer(self) -> bool:
+        response = self.response
+        is_sound = self.recognised and response.error is None and not response.has_no_ending
+        return is_sound and is_whole(response, may_be_cut=True)
+
     def error_frame(self, problem: Problem) -> bytes | None:
         if not self._framer.between_frames or self.backlog is not None:
             return None

@@ -1,6 +1,6 @@
 """Token counts, under each name that servers give them."""
 
-from inferpulse.requests.parsed_response import ParsedResponse
+from inferpulse.requests.parsed_response import ParsedResponse, Usage
 from inferpulse.wire.dialect import Json, as_count, as_object
 
 _INPUT_DETAILS = ("prompt_tokens_details", "input_tokens_details", "prompt_token_details")
@@ -16,18 +16,21 @@ _CACHED_KEYS = frozenset(_INPUT_DETAILS + _CACHED)
 
 
 def read_counts(
-    response: ParsedResponse,
+    response: Usage,
     input_tokens: object,
     output_tokens: object,
     cached_tokens: object = None,
 ) -> None:
-    """A count that is absent or not a count leaves the earlier one in place. No prompt is empty,
-    so zeros with no input count are from a server that does not count."""
-    if count := as_count(input_tokens):
+    """A count that is absent leaves the earlier one in place, and a number that cannot be a count
+    makes it unknown. No prompt is empty, so zeros with no input count are from a server that does
+    not count."""
+    count = as_count(input_tokens)
+    if count or (count is None and type(input_tokens) is int):
         response.input_tokens = count
     counts = response.input_tokens is not None
     count = as_count(output_tokens)
-    if count or (count == 0 and counts and not response.output_tokens):
+    is_impossible = count is None and type(output_tokens) is int
+    if count or is_impossible or (count == 0 and counts and not response.output_tokens):
         response.output_tokens = count
     if cached_tokens is not None:
         count = as_count(cached_tokens)
@@ -35,7 +38,7 @@ def read_counts(
             response.cached_tokens = count
 
 
-def read_usage(usage: Json, response: ParsedResponse, *, generates: bool = True) -> None:
+def read_usage(usage: Json, response: Usage, *, generates: bool = True) -> None:
     """A `usage` object of OpenAI's kind, in which the input count includes the cached tokens."""
     prompt = usage.get("prompt_tokens") or usage.get("input_tokens")
     output = usage.get("completion_tokens") or usage.get(
@@ -53,6 +56,31 @@ def read_usage(usage: Json, response: ParsedResponse, *, generates: bool = True)
             else:  # reasoning that is counted in the total alone
                 output = known_output + rest
     read_counts(response, prompt, output, cached)
+
+
+def read_choice_usage(usage: Json, index: int, prompt: int, response: ParsedResponse) -> None:
+    """A `usage` object that counts one choice so far. Outputs add up over the choices, and a
+    prompt counts once, by the choice that reported it first."""
+    if response.choice_usage is None:
+        response.choice_usage = {}
+        response.input_tokens = response.output_tokens = response.cached_tokens = None
+    if (own := response.choice_usage.get(index)) is None:
+        own = response.choice_usage[index] = Usage()
+    before = own.input_tokens, own.output_tokens, own.cached_tokens
+    read_usage(usage, own)
+    response.output_tokens = _revised(response.output_tokens, before[1], own.output_tokens)
+    if before[0] is not None or not response.prompts_counted >> prompt & 1:
+        response.prompts_counted |= (own.input_tokens is not None) << prompt
+        response.input_tokens = _revised(response.input_tokens, before[0], own.input_tokens)
+        response.cached_tokens = _revised(response.cached_tokens, before[2], own.cached_tokens)
+    else:
+        own.input_tokens = own.cached_tokens = None
+
+
+def _revised(total: int | None, old_part: int | None, new_part: int | None) -> int | None:
+    if new_part is None:
+        return total if old_part is None else None
+    return (total or 0) + new_part - (old_part or 0)
 
 
 def _cached_tokens(usage: Json) -> int | None:

@@ -1,8 +1,9 @@
 """When an answer is whole. A response that fails here is never `completed`.
 
-An answer in a dialect needs that dialect's sign of an ending for every choice. A format with no
-such sign needs only a clean end, which for JSON means that its brackets close. On a dialect's own
-route there must be an answer of some kind.
+A stream in a dialect needs that dialect's sign of an ending for every choice. A JSON document is
+also whole without one, if it has output for every choice and does not say that more was to come. A
+format with no such sign needs only a clean end, which for JSON means that its brackets close. On a
+dialect's own route there must be an answer of some kind.
 """
 
 from inferpulse.events.codes import FailReason
@@ -26,7 +27,8 @@ def is_whole(response: ParsedResponse, *, may_be_cut: bool) -> bool:
         return False
     if response.ended or (response.has_no_ending and not response.choices_seen):
         return True
-    if may_be_cut and 0 < response.choices_ended.bit_count() < response.choices_requested:
+    requested = response.choices_requested * response.prompts_requested
+    if may_be_cut and 0 < response.choices_ended.bit_count() < requested:
         return False
     return response.finish_reason is not None
 

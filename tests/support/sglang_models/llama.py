@@ -4,6 +4,8 @@ import time
 
 import torch
 import transformers
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.fake.conn import FakeKVReceiver
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.models import llama
 from sglang.srt.runtime_context import get_model, get_parallel
@@ -24,6 +26,7 @@ class LlamaForCausalLM(ScriptedDevice, llama.LlamaForCausalLM):
             self.run_beside_scheduler()
         if self.folder:
             self.add_hook_faults()
+            self.add_peer_faults()
 
     def run_beside_scheduler(self):
         """As on a GPU, the scheduler waits only when it reads a step's result."""
@@ -36,7 +39,7 @@ class LlamaForCausalLM(ScriptedDevice, llama.LlamaForCausalLM):
     def add_hook_faults(self):
         flush = SchedulerHooks._flush
 
-        def flush_unless_told(hooks, steps, now):
+        def flush_unless_told(hooks, steps, now, **options):
             if self.read("break_hook"):
                 raise AttributeError("as if SGLang had changed")
             if self.read("drop_step_reports"):
@@ -44,9 +47,22 @@ class LlamaForCausalLM(ScriptedDevice, llama.LlamaForCausalLM):
                     subscriber.number += 1
                 hooks._publisher.needs_snapshot, steps.reports = True, []
             else:
-                flush(hooks, steps, now)
+                flush(hooks, steps, now, **options)
 
         SchedulerHooks._flush = flush_unless_told
+
+    def add_peer_faults(self):
+        """For a decode node on SGLang's own stand-in for a prefill node."""
+        poll = FakeKVReceiver.poll
+
+        def poll_unless_told(receiver):
+            while self.read("hang_scheduler"):
+                time.sleep(0.005)
+            if self.read("peer_fails"):
+                return KVPoll.Failed
+            return KVPoll.Bootstrapping if self.read("peer_is_silent") else poll(receiver)
+
+        FakeKVReceiver.poll = poll_unless_told
 
     def forward(self, input_ids, positions, forward_batch, *_, **__):
         lengths = forward_batch.seq_lens.tolist()

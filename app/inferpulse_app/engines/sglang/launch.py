@@ -5,8 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 import click
+import wrapt
 
+from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang.middleware import MIDDLEWARE_VARIABLE
+from inferpulse.events.internal_errors import InternalErrors
+from inferpulse_app.engines.failed_start import record_failure
 from inferpulse_app.engines.launching import KEEP_ALIVE_S, prepare, refuse_bypass, say
 from inferpulse_app.engines.sglang import cpu
 from inferpulse_app.engines.sglang.middleware import ServedMiddleware
@@ -46,11 +50,21 @@ def _run(arguments: list[str]) -> None:
     load_plugins()
     server_args = prepare_server_args(arguments)
     _refuse_unsupported(server_args)
+    # When one of its processes fails to start, SGLang kills this one too.
+    wrapt.register_post_import_hook(_hook_kill, "sglang.srt.entrypoints.engine")
     try:
         with suppress(KeyboardInterrupt):
             run_server(server_args)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
+
+
+def _hook_kill(module: Any) -> None:
+    def before_kill(pid: int, include_parent: bool = True, *_: Any, **__: Any) -> None:
+        if include_parent:
+            record_failure(None)
+
+    Patcher(InternalErrors().note).wrap(module, "kill_process_tree", before=before_kill)
 
 
 def _refuse_unsupported(server_args: Any) -> None:

@@ -9,6 +9,7 @@ from inferpulse.engines.sglang.description import CPU_FALLBACK_VARIABLE
 from inferpulse.engines.sglang.middleware import SglangMiddleware
 from inferpulse.events.streams import write_or_drop
 from inferpulse_app.engines.banner import Served, banner
+from inferpulse_app.engines.failed_start import note_serving
 
 
 class ServedMiddleware(SglangMiddleware):
@@ -28,6 +29,7 @@ class ServedMiddleware(SglangMiddleware):
 
         def print_once(event: Event) -> None:
             unsubscribe()
+            note_serving()
             write_or_drop(sys.stderr, f"{text}\n")
 
         # SGLang warms up after it has begun to listen.

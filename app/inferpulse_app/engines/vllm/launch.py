@@ -58,7 +58,9 @@ def _refuse_unsupported(is_set: Callable[[str], bool]) -> None:
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip().lower() not in ("", "0", "false"):
         modes.append("VLLM_USE_RUST_FRONTEND serves HTTP outside Python")
     if modes:
-        raise refuse_bypass(modes[0], "vllm serve")
+        # A headless host's engine cores report to another host's API server.
+        plain = "INFERPULSE_ENGINE_HOOKS=1 vllm serve --headless" if is_set("headless") else None
+        raise refuse_bypass(modes[0], plain or "vllm serve")
 
 
 def _choose_platform(config: Config) -> bool:

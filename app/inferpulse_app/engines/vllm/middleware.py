@@ -9,6 +9,7 @@ from inferpulse.asgi.middleware import Ready
 from inferpulse.engines.vllm.server import find_uvicorn
 from inferpulse.events.streams import write_or_drop
 from inferpulse_app.engines.banner import Served, banner
+from inferpulse_app.engines.failed_start import note_serving
 
 
 class ServedMiddleware(Middleware):
@@ -16,6 +17,7 @@ class ServedMiddleware(Middleware):
     engine_died = False
 
     def _on_ready(self, ready: Ready) -> None:
+        note_serving()
         ready.bus.consume(["fatal_native_failure"], _note_engine_death)
         state = ready.scope["app"].state
         if getattr(state.engine_client.engine_core, "client_index", 0) == 0:

@@ -11,6 +11,7 @@ const figure = (name, format) => (row) => (row[name] == null ? null : format(row
 const COLUMNS = [
   ["Tenant", "name", ({ tenant }) => (tenant ? tenantLink(tenant) : el("span", "muted", "none"))],
   ["Requests", "number", figure("requests", count)],
+  ["Uncounted", "number", figure("uncounted_requests", count)],
   ["Input", "number", figure("input_tokens", count)],
   ["Cached", "number", figure("cached_tokens", count)],
   ["Output", "number", figure("output_tokens", count)],

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from inferpulse.engines import Adapter, Engine, Server
+from inferpulse.engines.background import hook_background_responses
 from inferpulse.engines.changes import ChangeReporter
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import show_warnings
@@ -30,7 +31,7 @@ class SglangAdapter(Adapter):
         self._control: ServerControl | None = None
         self._sequences: SequenceTracker | None = None
         self._schedulers: Schedulers | None = None
-        self._is_asleep = False
+        self._is_asleep = self._has_been_up = self._warm_up_failed = False
         self._reported_at = 0.0
 
     async def attach(self, app: Any) -> bool:
@@ -65,6 +66,7 @@ class SglangAdapter(Adapter):
         registry = getattr(manager, "lora_registry", None)
         adapters = sorted(registry.get_all_adapters()) if registry is not None else []
         engine.set_models([manager.served_model_name], adapters)
+        self._has_warmed_up()
         asleep = bool(manager.is_pause or (schedulers is not None and schedulers.any_released))
         if asleep != self._is_asleep:
             self._is_asleep = asleep
@@ -76,12 +78,15 @@ class SglangAdapter(Adapter):
     async def _hook(self, state: Any) -> None:
         engine, manager, patcher = self.engine, self._manager, self._patcher
         # SGLang kills itself if its warm-up request is refused.
-        engine.warming_up(until=lambda: manager.server_status.name != "Starting")
+        engine.warming_up(until=self._has_warmed_up)
+        if (http_server := sys.modules.get("sglang.srt.entrypoints.http_server")) is not None:
+            patcher.wrap(http_server, "kill_process_tree", before=self._before_kill)
         if not patcher.has_set(manager, fields.MANAGER):
             return self._fall_back_to_wire(f"SGLang {self._version} cannot be hooked")
         control = self._control = ServerControl(engine, manager, self._is_busy)
         control.take_signals()
         description.describe(engine, manager)
+        hook_background_responses(state, patcher)
         if not engine.hooks_enabled:
             return self._fall_back_to_wire("INFERPULSE_ENGINE_HOOKS is not set")
         subscriptions = await asyncio.to_thread(channel.subscribe)
@@ -104,6 +109,24 @@ class SglangAdapter(Adapter):
             "scheduler", every_step=True, has_work=self._has_work, is_busy=self._is_busy
         )
 
+    def _has_warmed_up(self) -> bool:
+        """A disaggregated node whose warm-up fails stays up, and calls itself `UnHealthy`. Later
+        that status means only that one probe was slow."""
+        status: str = self._manager.server_status.name
+        if status == "Up" and not self._has_been_up:
+            self._has_been_up = True
+            self.engine.recovered()
+        elif status not in ("Up", "Starting") and not (self._has_been_up or self._warm_up_failed):
+            self._warm_up_failed = True
+            self.engine.faulted()
+            self.engine.report("backend_initialization_failed", cause="unknown")
+        return status != "Starting"
+
+    def _before_kill(self, pid: int, include_parent: bool = True, *_: Any, **__: Any) -> None:
+        """Any other node whose warm-up fails kills itself."""
+        if include_parent and self._manager.server_status.name == "Starting":
+            self.engine.failed_to_start(sys.exception())
+
     def _problem_with(self, hellos: list[channel.Hello]) -> str | None:
         from sglang.srt.runtime_context import get_parallel
 
@@ -119,11 +142,10 @@ class SglangAdapter(Adapter):
         return None
 
     def _has_work(self) -> bool:
-        """How long a grammar takes to compile is up to the client who sent it."""
         if self._schedulers is None or not self._is_busy():
             return False
         states = list(self._manager.rid_to_state.values())
-        return sum(state.dispatched for state in states) > self._schedulers.loads.count_compiling()
+        return sum(state.dispatched for state in states) > self._schedulers.loads.count_blocked()
 
     def _is_busy(self) -> bool:
         """Whether stopping it now would lose work, whoever asked for that work."""

@@ -22,7 +22,7 @@ from inferpulse.engines.startup import StartupEvent
 # A tuple that begins with its name.
 Report = tuple[Any, ...]
 
-PROTOCOL = 1
+PROTOCOL = 2
 CONNECT_TIMEOUT_S = 10.0
 # What a worker has not read waits in the scheduler. Past this, it is lost.
 MAX_BACKLOG_BYTES = 8 * 1024 * 1024

@@ -41,8 +41,10 @@ def describe(engine: Engine, manager: Any) -> None:
 
 
 def describe_schedulers(engine: Engine, hellos: list[Hello]) -> None:
+    from sglang.srt.runtime_context import get_parallel
+
     if devices := sorted({hello.device for hello in hellos if hello.device is not None}):
-        engine.set_devices(devices)
+        engine.set_devices(devices, total=len(devices) * get_parallel().nnodes)
     if ranks := [hello for hello in hellos if hello.reports_steps]:
         slots = sum(rank.batch_slots for rank in ranks)
         engine.describe(

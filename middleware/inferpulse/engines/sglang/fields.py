@@ -38,4 +38,5 @@ STEPS: Fields = {
 SCHEDULER = (
     *("running_batch", "waiting_queue", "grammar_manager", "request_retirer", "tree_cache"),
     *("pool_stats_observer", "prefill_admission_no_token", "weight_updater", "spec_algorithm"),
+    "disaggregation_mode",
 )

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from inferpulse.engines import diagnose
-from inferpulse.engines.loads import CoreLoad
+from inferpulse.engines.loads import PEER_WAIT_INTERVAL_S, CoreLoad
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import fields
 from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
@@ -44,7 +44,7 @@ class SchedulerHooks:
         self._in_step = self._is_idle = False
         self._evicted_tokens = self._evictions_open = 0
         self._usage_before_retractions: float | None = None
-        self._sample_due = 0.0
+        self._sample_due = self._peer_wait_due = 0.0
         # Running, waiting, compiling, and whether its memory is released; as last sent.
         self._counts = (0, 0, 0, False)
 
@@ -129,12 +129,21 @@ class SchedulerHooks:
         if (steps := self._steps) is None:
             return
         has_news = steps.reports or steps.released or self._count(steps) != self._counts
-        if has_news or not self._is_idle:
+        awaits_peer = self._awaits_peer(steps)
+        if has_news or not self._is_idle or (awaits_peer and monotonic() >= self._peer_wait_due):
             self._is_idle, self._sample_due = True, 0.0
             steps.on_idle(now := monotonic())
-            self._flush(steps, now)
+            self._peer_wait_due = now + PEER_WAIT_INTERVAL_S
+            self._flush(steps, now, awaits_peer=awaits_peer)
         elif self._publisher.has_backlog:
             self._publisher.send([])
+
+    def _awaits_peer(self, steps: StepRecorder) -> bool:
+        """While no step runs, a request that is not in the waiting queue is in a queue for the
+        handshake, for room to receive its cache, or for the transfer."""
+        scheduler = self._scheduler
+        is_split = bool(steps.sequences) and scheduler.disaggregation_mode.name != "NULL"
+        return is_split and len(steps.sequences) > len(scheduler.waiting_queue)
 
     def _on_retraction(self, req: Any, *_: Any, **__: Any) -> None:
         # Read once, and first: each retraction frees tokens, so the cache no longer looks full.
@@ -177,13 +186,13 @@ class SchedulerHooks:
         waiting = len(steps.sequences) - steps.running + compiling
         return steps.running, waiting, compiling, bool(self._scheduler.weight_updater.offload_tags)
 
-    def _flush(self, steps: StepRecorder, now: float) -> None:
+    def _flush(self, steps: StepRecorder, now: float, *, awaits_peer: bool = False) -> None:
         reports, steps.reports = steps.reports, []
         counts = self._count(steps)
         # A plain step is two reports: its end, and its tokens.
         if counts != self._counts or now >= self._sample_due or len(reports) > 2:
             running, waiting, compiling, is_released = self._counts = counts
-            load = CoreLoad(running, waiting, self._kv_usage(), compiling)
+            load = CoreLoad(running, waiting, self._kv_usage(), compiling, awaits_peer=awaits_peer)
             blocks, self._evicted_tokens = divmod(self._evicted_tokens, self._hello.page_size)
             reports.append(("sample", steps.durations, blocks, is_released, *load))
             steps.durations, self._sample_due = [], now + SAMPLE_INTERVAL_S

@@ -34,6 +34,8 @@ class Binding:
     sent_at: float
     # It only puts a prompt in the cache, for the choices that follow.
     is_primer: bool = False
+    # SGLang has refused it, and runs a prompt of one token in its place.
+    is_stub: bool = False
     # Its prefill has been reported, or its prompt's size.
     started: bool = False
     ended: bool = False
@@ -102,7 +104,9 @@ class SequenceTracker:
     def scheduled(
         self, binding: Binding, at: float, prompt: int, cached: int | None, external: int | None
     ) -> None:
-        if not binding.started:
+        if prompt == 1 and (binding.prompt_tokens or 0) > 1:
+            binding.is_stub = True
+        elif not binding.started:
             self._leave_queue(binding)
             binding.request.prefill_started(
                 prompt,
@@ -117,7 +121,8 @@ class SequenceTracker:
         """Each is a sequence's output so far. A length that is no news is ignored."""
         counts = []
         for binding, length in lengths:
-            if length > binding.tokens and not (binding.ended or binding.is_primer):
+            is_real = not (binding.ended or binding.is_primer or binding.is_stub)
+            if length > binding.tokens and is_real:
                 if not binding.started:  # another node has computed its prompt
                     self._leave_queue(binding)
                     binding.request.prompt_counted(
@@ -218,8 +223,6 @@ class SequenceTracker:
         request, reason, matched = binding.request, ending.get("type"), ending.get("matched")
         if reason == "abort":
             status = ending.get("status_code") or 0
-            if 400 <= status < 500:  # the response says so, and it is no failure of the engine's
-                return
             if status == 503:
                 request.overloaded()
             reason = "error" if status >= 500 and status != 503 else "abort"

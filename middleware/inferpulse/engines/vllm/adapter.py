@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from inferpulse.engines import Adapter, Engine, Server
+from inferpulse.engines.background import hook_background_responses
 from inferpulse.engines.changes import ChangeReporter
 from inferpulse.engines.loads import CoreLoad, LoadReporter
 from inferpulse.engines.patching import Patcher
@@ -129,6 +130,7 @@ class VllmAdapter(Adapter):
             wrap(llm, name, after=lambda *_, **__: engine.asleep())
         wrap(llm, "resume_generation", after=lambda *_, **__: engine.awake())
         wrap(llm, "wake_up", after=self._on_wake)
+        hook_background_responses(self._state, self._patcher)
 
     async def _attach_scheduler(self, sequences: SequenceTracker, faults: FaultWatch) -> str | None:
         """Returns why it could not be done, if so."""
@@ -163,7 +165,10 @@ class VllmAdapter(Adapter):
             return f"vLLM {self._version} has no way that we know to call its engine cores"
         except Exception:
             self._patcher.note_missing(f"EngineCore.{transport.ATTACH_METHOD}")
-            return "the engine core does not have the plugin, or could not attach it"
+            return (
+                "an engine core could not attach the plugin: each host needs inferpulse "
+                "installed, and INFERPULSE_ENGINE_HOOKS=1"
+            )
         if any(reply["protocol"] != transport.PROTOCOL for reply in replies):
             self._patcher.note_missing("inferpulse protocol")
             return "the engine core runs another version of inferpulse"
@@ -202,7 +207,7 @@ class VllmAdapter(Adapter):
         self.engine.set_hooks(
             "scheduler" if live else "api",
             every_step=live or self._stats_show_steps,
-            has_work=lambda: sequences.any_waiting_on_engine(self._loads.count_compiling()),
+            has_work=lambda: sequences.any_waiting_on_engine(self._loads.count_blocked()),
             is_busy=self._is_busy,
         )
         if not live:

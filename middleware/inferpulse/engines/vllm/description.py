@@ -37,7 +37,8 @@ def describe(engine: Engine, llm: Any) -> None:
     describe_capacity(engine, llm)
     if getattr(type(current_platform), "is_inferpulse_fallback", False):
         engine.report("cpu_fallback_activated")
-    describe_devices(engine, config, on_cpu=current_platform.is_cpu())
+    cores = len(getattr(llm.engine_core, "core_engines", ())) or 1
+    describe_devices(engine, config, on_cpu=current_platform.is_cpu(), cores=cores)
     if current_platform.is_cpu():
         engine.report("device_selected", device="cpu")
 
@@ -53,9 +54,9 @@ def describe_capacity(engine: Engine, llm: Any) -> None:
     )
 
 
-def describe_devices(engine: Engine, config: Any, *, on_cpu: bool) -> None:
+def describe_devices(engine: Engine, config: Any, *, on_cpu: bool, cores: int = 1) -> None:
     devices, certain = assigned_devices(config, on_cpu=on_cpu)
-    engine.set_devices(devices, certain=certain)
+    engine.set_devices(devices, certain=certain, total=config.parallel_config.world_size * cores)
 
 
 def assigned_devices(config: Any, *, on_cpu: bool) -> Assignment:

@@ -17,7 +17,8 @@ from typing import Any
 
 import msgspec
 
-from inferpulse.engines import Diagnosis, diagnose
+from inferpulse.devices.diagnosis import diagnose_request_error
+from inferpulse.engines import Diagnosis
 
 # The socket's name and a secret: any local process can reach an abstract socket.
 ADDRESS_VARIABLE = "_INFERPULSE_MEMORY_ERRORS"
@@ -51,7 +52,10 @@ def mark_reported(error: BaseException) -> None:
 
 def _send(error: BaseException) -> None:
     name, _, secret = os.environ.get(ADDRESS_VARIABLE, "").partition(":")
-    if not name or _SEEN in vars(error) or (found := diagnose(error)).cause != "out_of_memory":
+    if not name or _SEEN in vars(error):
+        return
+    # The engine also logs what it survives, such as an error that quotes a client's grammar.
+    if (found := diagnose_request_error(error)).cause != "out_of_memory":
         return
     mark_reported(error)
     # A full socket already holds the news, and a closed one has no reader.

@@ -15,6 +15,8 @@ from inferpulse.events.internal_errors import InternalErrors
 
 # Set by `inferpulse serve`.
 SERVE_VARIABLE = "_INFERPULSE_SERVE"
+_COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+_HOOKS_VARIABLE = "INFERPULSE_ENGINE_HOOKS"
 
 
 def register() -> None:
@@ -29,7 +31,15 @@ def register() -> None:
             patcher.wrap(executor_class, "__init__", before=exit_with_parent)
     if hooks:
         with errors.guard("vllm_plugin"):
+            _pass_on_to_ray()
             _install(errors)
+
+
+def _pass_on_to_ray() -> None:
+    """An engine core that is a Ray actor gets only the variables that vLLM copies for it."""
+    os.environ[_HOOKS_VARIABLE] = "1"
+    if _HOOKS_VARIABLE not in (copied := os.environ.get(_COPIED_TO_RAY, "")):
+        os.environ[_COPIED_TO_RAY] = f"{copied},{_HOOKS_VARIABLE}".lstrip(",")
 
 
 def _install(errors: InternalErrors) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 CoreEvent = tuple[Any, ...]
 
 EVENTS_REQUEST_ID = "__inferpulse__"
-PROTOCOL = 5
+PROTOCOL = 6
 ATTACH_METHOD = "inferpulse_attach"
 # Set on vLLM's client class once it takes our batches out, and on a client once they have a reader.
 _INSTALLED = "_inferpulse_installed"

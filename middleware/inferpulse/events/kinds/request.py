@@ -90,9 +90,10 @@ class RequestCompleted(RequestEnded):
     time_per_output_token_s: float | None = None
 
 
-@kind("terminal", "wire")
+@kind("terminal", "wire", "engine")
 class RequestCancelled(RequestEnded):
-    """The client left, or the server cancelled the handler, before the answer ended."""
+    """The client left, or the handler or its background work was cancelled, before the answer was
+    whole."""
 
     reason: CancelReason | None = None
 

@@ -46,6 +46,13 @@ MISSES = Metric(
 GOOD_TOKENS = Metric(
     "inferpulse.goodput_tokens", "counter", "", "Output tokens of requests that met their targets."
 )
+UNCOUNTED = Metric(
+    "inferpulse.uncounted_requests",
+    "counter",
+    "",
+    "Ended requests whose input or output tokens are not known. Rejected ones are left out.",
+)
+TENANT_UNCOUNTED = _by_tenant("uncounted_requests", "", "Its requests whose tokens are not known.")
 TENANT_JUDGED = _by_tenant("target_requests", "", "Its ended requests that had a target.", "result")
 TENANT_MISSES = _by_tenant("target_misses", "", "Its misses, by their largest delay.", "cause")
 TENANT_GOOD_TOKENS = _by_tenant("goodput_tokens", "", "Its output tokens that met their targets.")
@@ -63,6 +70,7 @@ _OF_NODE = {
     TENANT_JUDGED: JUDGED,
     TENANT_MISSES: MISSES,
     TENANT_GOOD_TOKENS: GOOD_TOKENS,
+    TENANT_UNCOUNTED: UNCOUNTED,
 }
 _ALL = (*_OF_NODE.values(), REQUESTS, TOKENS, GPU_TIME, ENERGY, CAUSED_TIME, *_OF_NODE)
 
@@ -72,6 +80,7 @@ def collect_usage(attribution: Attribution, *, has_targets: bool) -> list[Series
     rows, steps = attribution.usage.rows().values(), attribution.ranks.describe()
     points: dict[Metric, dict[Labels, float]] = {metric: defaultdict(float) for metric in _ALL}
     points[LOST_TIME].update({(cause,): 0 for cause in get_args(Cause)})
+    points[UNCOUNTED][()] = 0
     if has_targets:
         points[JUDGED].update({("met",): 0, ("missed",): 0})
         points[MISSES].update({(cause,): 0 for cause in MISS_CAUSES})
@@ -102,6 +111,7 @@ def _points(row: TenantUsage) -> list[tuple[Metric, Labels, float | None]]:
         (TOKENS, ("input",), row.input_tokens),
         (TOKENS, ("output",), row.output_tokens),
         (TOKENS, ("cached",), row.cached_tokens),
+        (TENANT_UNCOUNTED, (), row.uncounted_requests),
         (GPU_TIME, (), row.gpu_seconds),
         (ENERGY, (), row.energy_joules),
         *((TENANT_LOST_TIME, (cause,), s) for cause, s in row.lost_s.copy().items()),

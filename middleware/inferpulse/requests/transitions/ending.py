@@ -6,14 +6,14 @@ from inferpulse.events.codes import Outcome
 from inferpulse.events.kinds import generation, kv_cache, prefill, request
 from inferpulse.events.kinds.request import Fault
 from inferpulse.requests import cache_use
+from inferpulse.requests.counts import count_tokens
 from inferpulse.requests.fault import classify_failure
-from inferpulse.requests.record import Record
+from inferpulse.requests.record import Record, Verdict
 from inferpulse.requests.sequence import Sequence, Stage
 from inferpulse.requests.targets import NO_TARGETS, judge
 from inferpulse.requests.transitions import engine, http
 from inferpulse.requests.transitions.publishing import drop_progress, emit
 from inferpulse.requests.transitions.table import advance_request, advance_sequence
-from inferpulse.requests.verdict import Verdict
 
 _OUTCOME_EVENTS: dict[Outcome, Any] = {
     "completed": request.RequestCompleted,
@@ -54,7 +54,11 @@ def end(record: Record, at: float, verdict: Verdict) -> None:
         record.response.note_send(record.response.sending_since, at)
     record.outcome, record.reason, record.ended_at = verdict.outcome, verdict.reason, at
     record.http.status_code = record.http.status_code or verdict.status_code
-    record.engine.catch_up = None
+    record.abandoned = verdict.outcome != "completed"
+    reports = record.engine
+    reports.reports_lost |= reports.awaits_reports
+    record.final_counts = count_tokens(record)
+    reports.catch_up, reports.unlisted, reports.tasks, reports.open_sequences = None, None, (), 0
     drop_progress(record)
     if record.reporter == "engine":
         _close_tokenizing(record, at, verdict)
@@ -112,7 +116,7 @@ def _close_wire(record: Record, at: float, verdict: Verdict) -> None:
         _complete_wire(record, at)
     elif record.reporter == "wire" and response.first_chunk_at is not None:
         interrupted = _GENERATION_EVENTS[verdict.outcome](
-            output_tokens=response.output_tokens,
+            output_tokens=record.output_tokens,
             chunks=response.chunks,
             duration_s=at - response.first_chunk_at,
             longest_gap_s=response.longest_gap_s or None,
@@ -126,9 +130,9 @@ def _close_wire(record: Record, at: float, verdict: Verdict) -> None:
 def _complete_wire(record: Record, at: float) -> None:
     """Report what only the end of a response shows: usage and why it stopped."""
     response = record.response
-    if response.cached_tokens is not None:
+    if record.cached_tokens is not None:
         block_size = record.context.engine.facts.block_size
-        use = None, response.input_tokens, response.cached_tokens, block_size
+        use = None, record.input_tokens, record.cached_tokens, block_size
         emit(record, cache_use.classify(cache_use.RESTORE, *use), "wire", at)
     generated = record.reporter == "wire" or response.finish_reason or response.output_tokens
     if record.operation == "embeddings" or not generated:
@@ -138,7 +142,7 @@ def _complete_wire(record: Record, at: float) -> None:
     elif response.finish_reason in ("stop", "tool_calls"):
         emit(record, generation.StopConditionReached(None, response.stop_condition), "wire", at)
     completed = generation.GenerationCompleted(
-        output_tokens=response.output_tokens,
+        output_tokens=record.output_tokens,
         chunks=response.chunks or None,
         duration_s=None if response.first_chunk_at is None else at - response.first_chunk_at,
         longest_gap_s=response.longest_gap_s or None,

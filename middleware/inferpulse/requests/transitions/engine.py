@@ -1,7 +1,9 @@
 """What an engine reports of a request and its sequences."""
 
+import asyncio
 import math
 from collections.abc import Callable
+from typing import Any
 
 from inferpulse.events.codes import FailReason, FinishReason, RejectReason, Source, Violation
 from inferpulse.events.kinds import generation, kv_cache, prefill
@@ -9,8 +11,9 @@ from inferpulse.events.kinds.diagnostic import InvariantProtocolViolation
 from inferpulse.events.kinds.request import RequestExecutionStarted, RequestQueued, RequestResumed
 from inferpulse.requests import cache_use
 from inferpulse.requests.intervals import LONG_GAP_S, keeping_longest
-from inferpulse.requests.record import MAX_SEQUENCES, Record
+from inferpulse.requests.record import MAX_SEQUENCES, MAX_UNLISTED_SEQUENCES, Record
 from inferpulse.requests.sequence import FINISH_REASONS, Sequence, Stage
+from inferpulse.requests.transitions import lifetime
 from inferpulse.requests.transitions.http import admission_wait
 from inferpulse.requests.transitions.publishing import drop_progress, emit, publish_progress
 from inferpulse.requests.transitions.table import advance_request, advance_sequence, sequence_allows
@@ -22,12 +25,38 @@ def expect_reports(record: Record, at: float) -> None:
     record.engine.expected = True
 
 
-def passed_on(record: Record, at: float, catch_up: Callable[[], None]) -> None:
+def passed_on(record: Record, at: float, catch_up: Callable[[], bool]) -> None:
     record.engine.catch_up = catch_up
 
 
 def reports_lost(record: Record, at: float) -> None:
     record.engine.reports_lost = True
+
+
+def reports_arrived(record: Record, at: float) -> None:
+    record.engine.awaits_reports = False
+
+
+def retried(record: Record, at: float) -> None:
+    """The app has caught the error that it reported, and tries again."""
+    record.engine.raised, record.engine.failure, record.error_type = False, None, None
+
+
+def gave_up(record: Record, at: float) -> None:
+    """The engine has dropped the request, and does not say whose fault that is."""
+    record.engine.failure = record.engine.failure or "engine_abort"
+
+
+def task_started(record: Record, at: float, task: asyncio.Future[Any]) -> None:
+    record.engine.tasks += (task,)
+    lifetime.note_task(record)
+
+
+def task_ended(record: Record, at: float, task: asyncio.Future[Any]) -> None:
+    engine = record.engine
+    engine.tasks = tuple(other for other in engine.tasks if other is not task)
+    engine.task_cancelled |= task.cancelled()
+    engine.task_ended, engine.reported_at = True, at
 
 
 def tokenization_started(record: Record, at: float) -> None:
@@ -66,6 +95,8 @@ def queued(record: Record, at: float, index: int, ahead: int | None) -> None:
             sequence.ahead = ahead
             record.engine.queued_at = min(record.engine.queued_at, at)
         emit(record, RequestQueued("engine", ahead, False, index), "engine", at)
+    else:
+        _unlisted(record, index)
 
 
 def overtaken(record: Record, at: float, index: int, count: int) -> None:
@@ -83,6 +114,8 @@ def prefill_started(
     prompt: int | None,
 ) -> None:
     if not (sequence := _sequence_for(record, at, index, "prefill_started")):
+        if unlisted := _unlisted(record, index):
+            _set_prompt(unlisted, prompt_tokens, cached_tokens, prompt)
         return
     advance_sequence(sequence, "prefill_started")
     record.engine.prefill_at = min(record.engine.prefill_at, at)
@@ -105,10 +138,10 @@ def prompt_counted(
 ) -> None:
     """The prompt's size and cache use. Comes alone when the time of scheduling is not known."""
     if (sequence := record.engine.sequences.get(index)) is None:
+        if unlisted := _unlisted(record, index):
+            _set_prompt(unlisted, prompt_tokens, cached_tokens, prompt)
         return
-    sequence.prompt = index if prompt is None else prompt
-    sequence.prompt_tokens = prompt_tokens
-    sequence.cached_tokens = sequence.computed_tokens = cached_tokens
+    _set_prompt(sequence, prompt_tokens, cached_tokens, prompt)
     if cached_tokens is not None:
         _report_cache_use(record, at, sequence, cached_tokens, external_tokens)
     if prompt_tokens is not None and (window := record.context.engine.facts.context_tokens):
@@ -122,6 +155,8 @@ def prefill_progress(record: Record, at: float, index: int, computed_tokens: int
     if sequence := _sequence_for(record, at, index, "prefill_progress"):
         sequence.computed_tokens = computed_tokens
         _note_progress(record, at, sequence)
+    elif unlisted := _unlisted(record, index):
+        unlisted.computed_tokens = computed_tokens
 
 
 def preempted(record: Record, at: float, index: int, kv_usage: float | None) -> None:
@@ -155,8 +190,15 @@ def tokens(record: Record, at: float, index: int, count: int) -> None:
     elif sequence := _sequence_for(record, at, index, "tokens"):
         _start_decoding(record, at, sequence)
     else:
+        if unlisted := _unlisted(record, index):
+            unlisted.is_prefilled = True
+            unlisted.output_tokens += count
+            record.engine.tokens += count
+            record.progress.engine_updates += 1
         return
     sequence.last_token_at = at
+    if record.answered_at is not None:
+        lifetime.note_report(record, at)
     sequence.output_tokens += count
     record.engine.tokens += count
     _note_progress(record, at, sequence)
@@ -165,8 +207,10 @@ def tokens(record: Record, at: float, index: int, count: int) -> None:
 
 
 def finished(record: Record, at: float, index: int, reason: str | None) -> None:
-    if not (sequence := _sequence_for(record, at, index, "finished")):
+    listed = _sequence_for(record, at, index, "finished")
+    if not (sequence := listed or _unlisted(record, index)):
         return
+    record.engine.open_sequences -= 1
     if reason in ("abort", "error"):
         sequence.aborted, sequence.ended_at = True, at
         record.phases.end(sequence.index, at)
@@ -174,6 +218,10 @@ def finished(record: Record, at: float, index: int, reason: str | None) -> None:
             record.engine.failure = "engine_abort" if reason == "abort" else "engine_error"
         return
     record.context.engine.note_finished_sequence()
+    sequence.is_prefilled = True
+    if listed is None:
+        sequence.stage = Stage.DONE
+        return
     finish_reason, condition = (
         FINISH_REASONS.get(reason, ("other", None)) if reason else (None, None)
     )
@@ -255,10 +303,12 @@ def _sequence_for(record: Record, at: float, index: int, report: str) -> Sequenc
     """The sequence, if the table lets this report apply to it."""
     if not _become_reporter(record):
         return None
-    sequence = record.engine.sequences.get(index)
+    engine = record.engine
+    if record.answered_at is not None:
+        lifetime.note_report(record, at)
+    sequence = engine.sequences.get(index)
     if sequence is None:
-        if len(record.engine.sequences) >= MAX_SEQUENCES:
-            record.engine.too_many_sequences = True
+        if len(engine.sequences) >= MAX_SEQUENCES:
             return None
         sequence = Sequence(index, prompt=index)
     if sequence.aborted:
@@ -267,8 +317,32 @@ def _sequence_for(record: Record, at: float, index: int, report: str) -> Sequenc
         late = sequence.stage is Stage.DONE
         violation(record, at, index, "after_finish" if late else "out_of_order", report)
         return None
-    record.engine.sequences[index] = sequence
+    engine.open_sequences += index not in engine.sequences
+    engine.sequences[index] = sequence
     return sequence
+
+
+def _unlisted(record: Record, index: int) -> Sequence | None:
+    """The sequence, if it is one of those that are only counted, and has not ended."""
+    engine = record.engine
+    if len(engine.sequences) < MAX_SEQUENCES or index in engine.sequences:
+        return None
+    engine.unlisted = engine.unlisted or {}
+    if (sequence := engine.unlisted.get(index)) is None:
+        if len(engine.unlisted) >= MAX_UNLISTED_SEQUENCES:
+            engine.reports_lost = True
+            return None
+        sequence = engine.unlisted[index] = Sequence(index, prompt=index)
+        engine.open_sequences += 1
+    return sequence if sequence.active else None
+
+
+def _set_prompt(
+    sequence: Sequence, prompt_tokens: int | None, cached_tokens: int | None, prompt: int | None
+) -> None:
+    sequence.prompt = sequence.index if prompt is None else prompt
+    sequence.prompt_tokens = prompt_tokens
+    sequence.cached_tokens = sequence.computed_tokens = cached_tokens
 
 
 def _start_executing(record: Record, at: float, engine_wait: float | None) -> None:
@@ -314,7 +388,7 @@ def _complete_prefill(record: Record, at: float, sequence: Sequence, source: Sou
     media_completed(record, at, sequence.index, source)
     if record.progress.sequence is sequence:
         drop_progress(record)
-    sequence.computed_tokens = sequence.prompt_tokens
+    sequence.computed_tokens, sequence.is_prefilled = sequence.prompt_tokens, True
     duration = record.phases.time_in("prefill", sequence.index, at)
     done = prefill.PrefillCompleted(sequence.index, sequence.prompt_tokens, duration)
     emit(record, done, source, at)

@@ -35,10 +35,15 @@ def predicted(record: Record, at: float, ttft_s: float) -> None:
 
 
 def body_read(
-    record: Record, at: float, model: str | None, stream: bool | None, choices: int | None = None
+    record: Record,
+    at: float,
+    model: str | None,
+    stream: bool | None,
+    choices: int | None = None,
+    prompts: int = 1,
 ) -> None:
     record.http.requested_model = model
-    record.response.choices_requested = choices or 1
+    record.response.choices_requested, record.response.prompts_requested = choices or 1, prompts
     if record.http.status_code is None:
         record.http.stream = stream
 

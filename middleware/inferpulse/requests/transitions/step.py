@@ -21,7 +21,7 @@ def tokens(context: Context, at: float, counts: Iterable[tuple[Record, int, int]
             continue
         reports, progress = record.engine, record.progress
         sequence = reports.sequences.get(index)
-        if sequence is None or sequence.stage is not decoding:
+        if sequence is None or sequence.stage is not decoding or record.answered_at is not None:
             engine.tokens(record, at, index, count)
             continue
         if sequence.last_token_at != since or count != size:

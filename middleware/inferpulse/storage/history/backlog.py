@@ -7,11 +7,12 @@ from typing import Any
 from inferpulse.events.event import Event
 from inferpulse.events.identity import NodeIdentity
 from inferpulse.events.pacing import Pacer
+from inferpulse.requests.counts import is_uncounted
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 from inferpulse.steps.attribution import Attribution
 from inferpulse.storage.history.indexing import USAGE_COLUMNS
-from inferpulse.storage.history.rows import UNFINISHED, Row, brief_row, row_from
+from inferpulse.storage.history.rows import UNFINISHED, Row, brief_row, operation_of, row_from
 from inferpulse.storage.history.usage import add_amounts
 
 MAX_ROWS = 8192
@@ -77,16 +78,28 @@ class Backlog:
 
     def _row_of(self, record: Record) -> Row:
         timeline, log = self._store.timeline(record, with_events=False), record.events
-        return row_from(
+        row = row_from(
             timeline, self._attribution.usage.name_of(record), len(log.kept) + log.omitted
         )
+        if row.outcome == UNFINISHED:  # it adds to usage if the process ends now
+            row.input_tokens = record.counts.input
+        return row
 
     def _keep_usage(self, rows: list[Row]) -> None:
-        totals = {total[2]: total[3:] for total in self.totals}
+        totals = {_key_of(total[2], *total[6:8]): total[3:] for total in self.totals}
         for row in rows:
-            if (tenant := row.usage_tenant) is not None:
-                at, amounts = row.received_at, [1, *(getattr(row, n) for n in USAGE_COLUMNS)]
-                first, last, *before = totals.get(tenant) or (at, at, *[None] * len(amounts))
-                totals[tenant] = min(first, at), max(last, at), *add_amounts(before, amounts)
+            if row.usage_tenant is None:
+                continue
+            if not is_uncounted(operation_of(row), row.input_tokens, row.output_tokens):
+                row.output_tokens = row.output_tokens or 0
+            key = _key_of(row.usage_tenant, row.input_tokens, row.output_tokens)
+            at, amounts = row.received_at, [1, *(getattr(row, n) for n in USAGE_COLUMNS)]
+            first, last, *before = totals.get(key) or (at, at, *[None] * len(amounts))
+            totals[key] = min(first, at), max(last, at), *add_amounts(before, amounts)
         node = self._node.name, self._node.id
-        self.totals = [(*node, tenant, *total) for tenant, total in totals.items()]
+        self.totals = [(*node, key[0], *total) for key, total in totals.items()]
+
+
+def _key_of(tenant: str, input_tokens: int | None, output_tokens: int | None) -> tuple[Any, ...]:
+    """As `BY_KNOWN_COUNTS`."""
+    return tenant, input_tokens is None, output_tokens is None

@@ -38,6 +38,8 @@ _REQUEST = """(
     id TEXT, client_id TEXT, response_id TEXT, delays BLOB, numbers BLOB)"""
 _USAGE = """first_at INT, last_at INT, requests INT,
     input_tokens INT, output_tokens INT, cached_tokens INT, gpu_time INT, energy INT"""
+# True of a row whose tokens are not known, and of a total of such rows: no total mixes the two.
+LACKS_A_COUNT = "(input_tokens IS NULL OR output_tokens IS NULL)"
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
@@ -45,6 +47,7 @@ CREATE TABLE nodes (number INTEGER PRIMARY KEY, name TEXT, id TEXT);
 CREATE TABLE texts (number INTEGER PRIMARY KEY, text TEXT);
 CREATE TABLE requests {_REQUEST};
 CREATE INDEX requests_by_time ON requests (received_at);
+CREATE INDEX requests_lacking_a_count ON requests (received_at) WHERE {LACKS_A_COUNT};
 CREATE TABLE in_flight {_REQUEST};
 CREATE TABLE events (node INT, time INT, event TEXT);
 CREATE TABLE id_hashes (hash_and_row INTEGER PRIMARY KEY);

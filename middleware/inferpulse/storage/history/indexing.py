@@ -10,11 +10,22 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from inferpulse.events.pacing import Pacer
-from inferpulse.storage.history.database import Column, as_json, each_of, ints, select, strings
+from inferpulse.storage.history.database import (
+    LACKS_A_COUNT,
+    Column,
+    as_json,
+    each_of,
+    ints,
+    select,
+    strings,
+)
 
 MINUTE = 60_000_000
 LAST_INDEXED = "(SELECT last_row FROM indexed)"
 USAGE_COLUMNS = ("input_tokens", "output_tokens", "cached_tokens", "gpu_time", "energy")
+# `counts.is_uncounted`, for a row. Its operation is the second of its layout's first list.
+IS_UNCOUNTED = f"""({LACKS_A_COUNT} AND (input_tokens IS NULL OR layout NOT IN (
+    SELECT number FROM texts WHERE text GLOB '[[][[]"*","embeddings",*')))"""
 MAX_UNINDEXED_ROWS = 4096
 _ROWS_AT_ONCE = 1024
 # An entry is an id's hash, and below it the row's number.

@@ -1,6 +1,5 @@
 """Turns what a process left when it ended without stopping into an incident. It blocks."""
 
-import itertools
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable
@@ -78,11 +77,9 @@ def _incident_of(
             return None
         if earlier.get("cause") != UNCLEAN_STOP:  # else it is this one, from an earlier try
             taken.append(earlier.get("id"))
-    # An id's time is in whole seconds, and a kill often follows a fault within one.
-    ids = (incident_id(last.seen_at + later, run.instance) for later in itertools.count())
     in_flight = len(requests) if is_whole else None
     return {
-        "id": next(one for one in ids if one not in taken),
+        "id": incident_id(last.seen_at, run.instance, taken),
         "time": last.seen_at,
         "cause": UNCLEAN_STOP,
         "summary": summarize_unclean_stop(sorted(found.run.pid for found in dead), in_flight),

@@ -9,7 +9,7 @@ from inferpulse.storage.history.database import DamagedFile, as_json, connect, e
 from inferpulse.storage.history.folder import HistoryFolder
 from inferpulse.storage.history.indexing import MINUTE, USAGE_COLUMNS
 from inferpulse.storage.history.runs import find_runs
-from inferpulse.storage.history.usage import Rows, usage_by_minute
+from inferpulse.storage.history.usage import BY_KNOWN_COUNTS, Rows, usage_by_minute
 from inferpulse.storage.saved_files import FormatError
 
 MAX_TOTALS = 100_000
@@ -85,7 +85,8 @@ def _merge(db: sqlite3.Connection, length: int, until: int) -> None:
     sums = ", ".join(f"sum({name})" for name in ("requests", *USAGE_COLUMNS))
     db.execute(
         f"""INSERT INTO totals SELECT node, node_id, tenant, min(first_at), max(last_at), {sums}
-        FROM totals WHERE last_at <= ? GROUP BY node, node_id, tenant, first_at / ?""",
+        FROM totals WHERE last_at <= ?
+        GROUP BY node, node_id, tenant, first_at / ?, {BY_KNOWN_COUNTS}""",
         (until, length),
     )
     db.execute("DELETE FROM totals WHERE rowid <= ? AND last_at <= ?", (last_row, until))

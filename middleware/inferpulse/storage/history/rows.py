@@ -128,7 +128,7 @@ def row_from(timeline: Mapping[str, Any], usage_tenant: str | None, events: int)
 
 def brief_row(record: Record, now: float, usage_tenant: str | None) -> Row:
     """A cheap row for a request in flight: it has no phases, delays or costs."""
-    http, duration = record.http, record.duration(now)
+    http, duration, counts = record.http, record.duration(now), record.counts
     parts = _NUMBER_OR_ID.split(f"{opening(record, duration)}.")
     fields = record.path, record.operation, http.stream, http.status_code, record.priority, None
     events = len(record.events.kept) + record.events.omitted
@@ -138,8 +138,9 @@ def brief_row(record: Record, now: float, usage_tenant: str | None) -> Row:
         received_at=round((record.unix_offset + record.received_at) * 1e6),
         duration=round(duration * 1e6),
         ttft=to_micro(record.ttft_s),
-        input_tokens=record.input_tokens,
-        output_tokens=record.output_tokens,
+        input_tokens=counts.input,
+        output_tokens=counts.output,
+        cached_tokens=counts.cached,
         node=record.context.node.name,
         outcome=UNFINISHED,
         tenant=record.tenant,
@@ -159,6 +160,10 @@ def timeline_from(values: Sequence[Any]) -> Timeline:
         return _timeline(Row(*values[:-1]), values[-1])
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise msgspec.DecodeError(f"a row cannot be read ({error})") from None
+
+
+def operation_of(row: Row) -> str:
+    return str(msgspec.json.decode(row.layout)[0][_IN_LAYOUT.index("operation")])
 
 
 def mark_unfinished(timeline: Timeline) -> Timeline:

@@ -8,8 +8,8 @@ import msgspec
 
 from inferpulse.requests.search import Selection
 from inferpulse.steps.usage import UsageCounts, usage_json
-from inferpulse.storage.history.database import ints, select, strings, text_of
-from inferpulse.storage.history.indexing import LAST_INDEXED, MINUTE, USAGE_COLUMNS
+from inferpulse.storage.history.database import LACKS_A_COUNT, ints, select, strings, text_of
+from inferpulse.storage.history.indexing import IS_UNCOUNTED, LAST_INDEXED, MINUTE, USAGE_COLUMNS
 from inferpulse.storage.history.reader import Filter, Reader, within
 from inferpulse.storage.history.rows import NODE_COLUMNS
 
@@ -23,6 +23,11 @@ _OF_TOTALS = [*strings("node", "node_id", optional=True), *strings("tenant")]
 _SUMS = ints(*(f"sum({name})" for name in ("requests", *USAGE_COLUMNS)), optional=True)
 _AMOUNTS = ", ".join(USAGE_COLUMNS)
 _AS_USAGE = f"node, usage_tenant, received_at, received_at, 1, {_AMOUNTS}"
+# Totals are kept apart by which counts are known, so that each knows its uncounted requests.
+BY_KNOWN_COUNTS = "input_tokens IS NULL, output_tokens IS NULL"
+_AMOUNTS_IN_TOTALS = _AMOUNTS.replace(
+    "output_tokens", f"ifnull(output_tokens, iif({IS_UNCOUNTED}, NULL, 0)) AS output_tokens"
+)
 
 
 class Usage(msgspec.Struct):
@@ -63,23 +68,26 @@ def read_usage(reader: Reader, selection: Selection) -> Usage:
     for rows in by_file.values():
         for name, node_id, tenant, is_cut, *amounts in reader.pacer.each(rows):
             usage.rounded |= bool(is_cut)
-            if amounts[0]:
+            if amounts[0] or amounts[-1]:
                 usage.add((name, node_id), tenant, in_plain_units(amounts))
     return usage
 
 
 def usage_by_minute(db: sqlite3.Connection) -> Rows:
     """All of a segment's, as rows for the table of totals."""
-    rest = f"""FROM (SELECT * FROM usage_by_minute UNION ALL SELECT {_AS_USAGE} FROM requests
-        WHERE rowid > {LAST_INDEXED} AND usage_tenant NOT NULL)
-        GROUP BY node, usage_tenant, first_at / {MINUTE}"""
-    own = select(db, [*_OF_ROWS, *ints("min(first_at)", "max(last_at)"), *_SUMS], rest, {})
+    rest = f"""FROM (SELECT node, usage_tenant, received_at, 1 AS requests, {_AMOUNTS_IN_TOTALS}
+        FROM requests WHERE usage_tenant NOT NULL)
+        GROUP BY node, usage_tenant, received_at / {MINUTE}, {BY_KNOWN_COUNTS}"""
+    times = ints("min(received_at)", "max(received_at)")
+    own = select(db, [*_OF_ROWS, *times, *_SUMS], rest, {})
     amounts = [*ints("first_at", "last_at", "requests"), *ints(*USAGE_COLUMNS, optional=True)]
     return own + select(db, [*_OF_TOTALS, *amounts], "FROM totals", {})
 
 
 def in_plain_units(amounts: Sequence[Any]) -> list[Any]:
-    return [*amounts[:-2], *(None if micro is None else micro / 1e6 for micro in amounts[-2:])]
+    *counts, gpu_time, energy, uncounted = amounts
+    plain = (None if micro is None else micro / 1e6 for micro in (gpu_time, energy))
+    return [*counts, *plain, uncounted]
 
 
 def add_amounts(first: Iterable[Any], second: Iterable[Any]) -> list[Any]:
@@ -109,8 +117,15 @@ def _of_segment(
     rest = f"""FROM ({" UNION ALL ".join(sources)})
         WHERE usage_tenant NOT NULL AND {of_nodes.sql} GROUP BY node, usage_tenant"""
     limits = {"since": times.start, "until": times.stop, "first": first_minute, "end": end_minute}
-    columns = [*_OF_ROWS, *ints("0"), *_SUMS]
-    return select(db, columns, rest, of_nodes.parameters | limits) + _of_totals(db, nodes, times)
+    parameters = of_nodes.parameters | limits
+    rows = select(db, [*_OF_ROWS, *ints("0"), *_SUMS, *ints("0")], rest, parameters)
+    only_a_count = ints("0", "0", *["NULL"] * len(USAGE_COLUMNS), "count(*)", optional=True)
+    for table in tables:
+        rest = f"""FROM {table} WHERE received_at >= :since AND received_at < :until
+            AND {IS_UNCOUNTED} AND usage_tenant NOT NULL AND {of_nodes.sql}
+            GROUP BY node, usage_tenant"""
+        rows += select(db, [*_OF_ROWS, *only_a_count], rest, parameters)
+    return rows + _of_totals(db, nodes, times)
 
 
 def _of_totals_file(db: sqlite3.Connection, nodes: Filter, times: range) -> tuple[Rows, Rows]:
@@ -121,6 +136,7 @@ def _of_totals(db: sqlite3.Connection, nodes: Filter, times: range) -> Rows:
     counted = within(nodes, times, "first_at")
     is_cut = "max(first_at < :since OR last_at >= :until)"
     sums = [f"sum(CASE WHEN {counted.sql} THEN {n} END)" for n in ("requests", *USAGE_COLUMNS)]
+    sums.append(f"sum(iif({counted.sql} AND {LACKS_A_COUNT}, requests, 0))")
     rest = f"""FROM totals WHERE {nodes.sql} AND last_at >= :since AND first_at < :until
         GROUP BY node, node_id, tenant"""
     return select(db, [*_OF_TOTALS, *ints(is_cut, *sums, optional=True)], rest, counted.parameters)

@@ -5,8 +5,8 @@ from typing import ClassVar
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire import dialect
 from inferpulse.wire.dialect import Dialect, Json, Problem, as_count, as_object, as_objects
-from inferpulse.wire.usage import read_counts, read_usage
-from inferpulse.wire.whole import note_choice
+from inferpulse.wire.usage import read_choice_usage, read_counts, read_usage
+from inferpulse.wire.whole import MAX_CHOICES, note_choice
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
 _OUTPUT_FIELDS = frozenset((*_TEXT_FIELDS, "reasoning_details", "thinking", "audio", "images"))
@@ -29,10 +29,21 @@ class OpenAi(Dialect):
         return "choices" in message or message.get("object") == "list"
 
     def is_frame(self, message: Json) -> bool:
-        return str(message.get("object")).endswith(".chunk") or any(
-            "message" not in choice and ("delta" in choice or not choice.get("finish_reason"))
-            for choice in as_objects(message.get("choices"))
+        # A text completion's frames look like its whole answer, but for a null reason.
+        return self.is_partial(message) or any(
+            "message" not in choice and choice.get("finish_reason", "") is None
+            for choice in as_objects(None if message.get("usage") else message.get("choices"))
         )
+
+    def is_partial(self, document: Json) -> bool:
+        return str(document.get("object")).endswith(".chunk") or any(
+            "message" not in choice and "delta" in choice
+            for choice in as_objects(document.get("choices"))
+        )
+
+    def answers_every_choice(self, document: Json) -> bool:
+        choices = as_objects(document.get("choices"))
+        return all(choice.get("finish_reason") or _holds_output(choice) for choice in choices)
 
     def read(self, message: Json, response: ParsedResponse) -> bool:
         choices, usage = message.get("choices"), message.get("usage")
@@ -45,7 +56,9 @@ class OpenAi(Dialect):
         if "timings" in message and "predicted_n" in (timings := as_object(message["timings"])):
             _read_llama_cpp_counts(as_objects(choices), as_object(usage), timings, response)
         elif type(usage) is dict:
-            read_usage(usage, response, generates=not is_list)
+            only_choice = choices[0] if type(choices) is list and len(choices) == 1 else None
+            if not (type(only_choice) is dict and _read_own_usage(usage, only_choice, 0, response)):
+                read_usage(usage, response, generates=not is_list)
         if type(choices) is not list:
             response.has_no_ending |= is_list or bool(choices)
             return False
@@ -66,6 +79,8 @@ def _read_choice(choice: Json, position: int, response: ParsedResponse) -> bool:
     ending = choice.get("finish_reason")
     # In a body, some servers give every choice the same index.
     index = position if "message" in choice and "delta" not in choice else choice.get("index")
+    if ending and "usage" in choice:  # Moonshot
+        _read_own_usage(as_object(choice["usage"]), choice, position, response)
     note_choice(response, position if index is None else index, ended=bool(ending))
     if choice.get("error"):
         dialect.read_error(choice, response)
@@ -74,8 +89,23 @@ def _read_choice(choice: Json, position: int, response: ParsedResponse) -> bool:
         # vLLM names the stop string or token that matched.
         if ending == "stop" and (matched := choice.get("stop_reason")) is not None:
             response.stop_condition = "stop_string" if isinstance(matched, str) else "stop_token"
-        if "usage" in choice:  # Moonshot
-            read_usage(as_object(choice["usage"]), response)
+    return _holds_output(choice)
+
+
+def _read_own_usage(usage: Json, choice: Json, position: int, response: ParsedResponse) -> bool:
+    """Returns false if the usage is the whole response's: it comes after the choice has ended."""
+    index = choice.get("index", position)
+    if type(index) is not int or not 0 <= index < MAX_CHOICES:
+        return False
+    if response.choices_ended >> index & 1:
+        return False
+    # A chat has one prompt. A completion numbers each prompt's choices together.
+    prompt = index // response.choices_requested if "text" in choice else 0
+    read_choice_usage(usage, index, prompt, response)
+    return True
+
+
+def _holds_output(choice: Json) -> bool:
     delta = choice.get("delta", choice.get("message"))
     if type(delta) is dict:
         for name, value in delta.items():

@@ -32,6 +32,9 @@ class Responses(OpenAi):
         kind = message.get("type")
         return isinstance(kind, str) and kind.startswith("response.")
 
+    def is_partial(self, document: Json) -> bool:
+        return self.is_frame(document) or document.get("status") in ("queued", "in_progress")
+
     def identity(self, message: Json) -> Json:
         return as_object(message.get("response")) or message
 
@@ -40,8 +43,9 @@ class Responses(OpenAi):
         if message.get("object") == "response":
             status = message.get("status")
             self._read_response(message, status, response)
-            # The whole answer to a background request is that it was taken.
-            response.ended |= status == "queued" or message.get("background") is True
+            is_background = message.get("background") is True
+            if status == "queued" or (is_background and status == "in_progress"):
+                response.ended = response.is_receipt = True
             return bool(message.get("output"))
         if kind in _FINAL_EVENTS:
             body = as_object(message.get("response"))

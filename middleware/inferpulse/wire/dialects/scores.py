@@ -5,7 +5,7 @@ from inferpulse.wire.dialect import Json, as_object
 from inferpulse.wire.dialects.openai import OpenAi
 from inferpulse.wire.usage import read_usage
 
-_RESULT_FIELDS = ("data", "results", "answers")
+_RESULT_FIELDS = ("data", "results", "answers", "scores")
 
 
 class Scores(OpenAi):
@@ -33,7 +33,7 @@ class Scores(OpenAi):
 
     def read(self, message: Json, response: ParsedResponse) -> bool:
         read_usage(as_object(message.get("usage")), response, generates=False)
-        if "results" in message and response.input_tokens and response.output_tokens is None:
+        if response.input_tokens and response.output_tokens is None:
             response.output_tokens = 0  # a ranking generates nothing, and does not say so
         response.has_no_ending = True
         return False

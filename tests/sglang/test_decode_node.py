@@ -1,0 +1,43 @@
+"""A decode node, with SGLang's own stand-in for the prefill node at the other end."""
+
+import pytest
+
+from tests.support.engine_server import Controls
+from tests.support.sglang_server import SCRIPTED, SCRIPTED_ENV, SglangServer, serve_command
+from tests.support.waiting import wait_until
+
+DECODE = ("--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake")
+DECODE += ("--disaggregation-decode-retraction-backup", "cpu_tensor")
+ASK = {"text": "Hi", "sampling_params": {"max_new_tokens": 3}}
+# This host is SGLang's marker for its stand-in, which opens no connection.
+ASK |= {"bootstrap_host": "2.2.2.2", "bootstrap_room": 1}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("decode")
+    Controls(folder / "worker").write("peer_fails", 1)
+    command = serve_command(*SCRIPTED, *DECODE)
+    with SglangServer(command, folder, env=SCRIPTED_ENV, preloaded=True, stall_timeout=1) as server:
+        yield server
+
+
+def test_a_node_whose_warm_up_failed_is_not_ready_until_it_has_generated(server):
+    wait_until(lambda: "warmup failed" in server.log or server.process.poll(), 240)
+    assert server.health("/health/ready") == (503, "unavailable", ["engine_faulted"])
+    assert wait_until(server.incidents)[0]["cause"] == "startup_failed"
+    (server.worker.folder / "peer_fails").unlink()
+    assert server.http.get("/health_generate").status_code == 200
+    server.start()
+
+
+def test_waiting_for_the_other_node_is_no_stall_while_the_scheduler_runs(server):
+    with server.worker.told("peer_is_silent"):
+        server.send_raw("held", "/generate", **ASK)
+        wait_until(lambda: (server.timeline("held") or {}).get("duration_s", 0) > 4)
+        assert server.health() == (200, "accepting", [])
+        with server.worker.told("hang_scheduler"):
+            wait_until(lambda: server.health() == (503, "unavailable", ["engine_stalled"]))
+    assert server.ended("held")["outcome"] == "completed"
+    wait_until(lambda: server.health()[0] == 200)
+    server.assert_clean()
