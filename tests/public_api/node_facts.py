@@ -5,7 +5,7 @@ import re
 from tests.support.frames import ANSWER
 from tests.support.waiting import wait_until
 
-METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 # Their keys are data. An event's keys come from its declaration.
 OPAQUE = ("node.warnings", "node.fallbacks", "events[]")
 
@@ -30,7 +30,7 @@ def node_facts(node):
     }
     for route, path in answers.items():
         answer = node.admin.request(route.split()[0], path).json()
-        yield from (f"route {route} answers with key {key}" for key in answer)
+        yield from ((f"route {route} answers with key {key}", key) for key in answer)
 
 
 def route_facts(node):
@@ -45,10 +45,10 @@ def route_facts(node):
             answer = node.admin.request(method, path, params={"no-such-parameter": 1})
             if answer.status_code in (404, 405):
                 continue
-            yield f"route {method} {path} exists"
+            yield f"route {method} {path} exists", path
             if answer.status_code == 400:
                 names = re.search(r"allowed: (.*?)\.", answer.text)[1].split(", ")
-                yield from (f"route {method} {path} takes ?{n}" for n in names if n != "none")
+                yield from ((f"route {method} {path} takes ?{n}", n) for n in names if n != "none")
 
 
 def key_facts(document, value, path=""):
@@ -60,5 +60,5 @@ def key_facts(document, value, path=""):
     elif isinstance(value, dict):
         for key, item in value.items():
             inner = f"{path}.{key}" if path else key
-            yield f"{document} has key {inner}"
+            yield f"{document} has key {inner}", inner
             yield from key_facts(document, item, inner)

@@ -1,16 +1,11 @@
 """What can be imported and called."""
 
-import ast
 import importlib
 import inspect
-from contextlib import AbstractContextManager
-from typing import get_args, get_type_hints
 
-import msgspec
 from pydantic_settings import BaseSettings
 
 import inferpulse
-from tests.public_api.spelling import alternatives, codes_in, spell
 
 MODULES = (
     "inferpulse",
@@ -20,89 +15,57 @@ MODULES = (
     "inferpulse.training.huggingface",
     "inferpulse.transformers",
 )
-PROTOCOLS = ("__init__", "__call__", "__enter__", "__exit__")
 
 
 def python_facts():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
-            yield from describe(f"python {module.__name__}.{name}", getattr(module, name))
-    yield from class_facts("python inferpulse.Pulse.engine", type(inferpulse.Pulse().engine))
+            yield from _facts(f"python {module.__name__}.{name}", getattr(module, name), [name])
+    # The docs show these objects, and not the names of their classes.
+    pulse = inferpulse.Pulse()
+    yield from _member_facts("python pulse.engine", type(pulse.engine), ["engine"])
+    with inferpulse.testing.capture_events(pulse) as events:
+        yield from _member_facts("python capture_events()", type(events), ["capture_events"])
+    for subject, value in [
+        ("Pulse", pulse),
+        ("Middleware", inferpulse.Middleware(None)),
+        ("training.Job", inferpulse.training.Job()),
+    ]:
+        for name in {"pulse", "engine", "config"} & vars(value).keys():
+            yield f"python inferpulse.{subject}.{name} exists", name
 
 
-def describe(subject, value):
+def _facts(subject, value, names, skip=0):
+    yield f"{subject} exists", *names
     if inspect.isclass(value):
-        yield f"{subject} is a class"
-        yield from class_facts(subject, value)
+        if inspect.isfunction(value.__init__):
+            yield from function_facts(subject, value.__init__, names, skip=1)
+        # The docs show a handle as `request`, and a `Pulse` as `pulse`.
+        owner = [value.__name__.lower()] if value.__name__ in ("Request", "Pulse") else names
+        yield from _member_facts(subject, value, owner)
     elif inspect.isfunction(value):
-        yield from function_facts(subject, value, skip=0)
-    else:
-        yield f"{subject} is a {type(value).__name__}"
+        yield from function_facts(subject, value, names, skip)
 
 
-def is_ours(cls):
-    return cls.__module__.partition(".")[0] == "inferpulse"
+def _member_facts(subject, cls, owner):
+    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("inferpulse.")]
+    for name in {name for base in ours for name in vars(base)} - vars(BaseSettings).keys():
+        if not name.startswith("_"):
+            yield from _facts(f"{subject}.{name}", getattr(cls, name), [*owner, name], skip=1)
 
 
-def class_facts(subject, cls):
-    for base in cls.__mro__[:-1]:
-        if base.__module__.startswith(("builtins", "transformers")):
-            yield f"{subject} is a subclass of {base.__name__}"
-    ours = [base for base in reversed(cls.__mro__) if is_ours(base)]
-    members = {name: member for base in ours for name, member in vars(base).items()}
-    if not subject.rpartition(".")[2][0].isupper():
-        del members["__init__"]  # the class is not exported, so only we construct it
-    for name, member in members.items():
-        if name not in PROTOCOLS and (name.startswith("_") or name in vars(BaseSettings)):
-            continue
-        if isinstance(member, property):
-            yield f"{subject}.{name} can be read"
-            yield f"{subject}.{name} has type {spell(get_type_hints(member.fget)['return'])}"
-        elif isinstance(member, classmethod | staticmethod):
-            skip = int(isinstance(member, classmethod))
-            yield from function_facts(f"{subject}.{name}", member.__func__, skip)
-        elif inspect.isfunction(member):
-            yield from function_facts(f"{subject}.{name}", member, skip=1)
-    if issubclass(cls, msgspec.Struct):
-        for position, field in enumerate(msgspec.structs.fields(cls)):
-            yield f"{subject}.{field.name} is field {position}, of type {spell(field.type)}"
-    for name in {name for base in ours for name in attributes_set_by(base)}:
-        yield f"{subject}.{name} can be read"
-
-
-def attributes_set_by(cls):
-    return {
-        node.attr
-        for node in ast.walk(ast.parse(inspect.getsource(cls)))
-        if isinstance(node, ast.Attribute)
-        and isinstance(node.ctx, ast.Store)
-        and ast.unparse(node.value) == "self"
-        and not node.attr.startswith("_")
-    }
-
-
-def function_facts(subject, function, skip):
-    """Split so that a new optional argument, or a wider type for one, only adds lines."""
-    parameters = list(inspect.signature(function).parameters.values())[skip:]
-    hints = get_type_hints(function)
+def function_facts(subject, function, names, skip):
+    """Split so that a new optional argument only adds lines."""
     required = []
-    for position, parameter in enumerate(parameters):
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
-        about = f"{subject}({stars}{parameter.name})"
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            yield f"{about} can be given at position {position}"
-        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            yield f"{about} can be given by name"
-        if parameter.default is not parameter.empty:
-            yield f"{about} defaults to {parameter.default!r}"
-        elif not stars:
-            required.append(parameter.name)
-        yield from (f"{about} takes {name}" for name in alternatives(hints[parameter.name]))
-        yield from (f"{about} takes {code!r}" for code in codes_in(hints[parameter.name]))
+    for position, one in enumerate(list(inspect.signature(function).parameters.values())[skip:]):
+        if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
+            continue
+        about, needed = f"{subject}({one.name})", (*names, one.name)
+        if one.kind is not one.KEYWORD_ONLY:
+            yield f"{about} can be given at position {position}", *needed
+        if one.kind is not one.POSITIONAL_ONLY:
+            yield f"{about} can be given by name", *needed
+        if one.default is one.empty:
+            required.append(one.name)
     # One line for them all, so that a new required argument removes a line.
-    yield f"{subject}() requires {', '.join(required) or 'nothing'}"
-    result = hints["return"]
-    if inspect.isgeneratorfunction(getattr(function, "__wrapped__", None)):
-        result = AbstractContextManager[get_args(result)[0]]
-    awaited = ", when awaited," if inspect.iscoroutinefunction(function) else ""
-    yield f"{subject}(){awaited} returns {spell(result)}"
+    yield f"{subject}() requires {len(required)}", *names

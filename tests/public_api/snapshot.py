@@ -8,20 +8,21 @@ def read(path):
     return set(path.read_text().splitlines())
 
 
-def add(path, facts):
+def add(path, documented):
     """Never removes a line, so that it cannot be used to hide a break."""
-    path.write_text("".join(f"{line}\n" for line in sorted(read(path) | facts)))
+    path.write_text("".join(f"{line}\n" for line in sorted(read(path) | documented)))
 
 
-def differences(path, facts):
-    """What to tell the developer, or nothing."""
+def differences(path, true, documented):
+    """What to tell the developer, or nothing. A name that leaves the docs must still work."""
     released, lines = read(path), []
-    if removed := sorted(released - facts):
+    if removed := sorted(released - true):
         lines.append(
-            "BROKEN: released API must keep working, and this no longer holds. Restore it:"
+            "BROKEN: restore this. If users gain from the break, give the step in CHANGELOG.md "
+            "and delete the line:"
         )
         lines += [f"- {line}" for line in removed]
-    if added := sorted(facts - released):
-        lines.append(f"NEW: if this is meant to be public, for good, run `{ADD_COMMAND}`:")
+    if added := sorted(documented - released):
+        lines.append(f"NEW: the docs show this. If it is meant to be public, run `{ADD_COMMAND}`:")
         lines += [f"+ {line}" for line in added]
     return "\n".join(lines)

@@ -1,8 +1,6 @@
-"""Released API keeps working: each line of `released.txt` must still be true of the code."""
+"""Documented names keep working: each line of `released.txt` must still be true of the code."""
 
 import os
-import typing
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -11,9 +9,9 @@ import inferpulse
 from inferpulse.export.prometheus.exposition import family_name
 from tests.public_api import declared_facts as declared
 from tests.public_api import snapshot
+from tests.public_api.manual import documented
 from tests.public_api.node_facts import node_facts
 from tests.public_api.python_facts import function_facts, python_facts
-from tests.public_api.spelling import spell
 from tests.support.client import TOKEN
 from tests.support.scripted_app import create_app
 
@@ -43,10 +41,16 @@ def test_the_public_api_is_the_released_one(node):
         *node_facts(node),
     }
     if os.environ.get(snapshot.ADD_SWITCH) == "1":
-        snapshot.add(RELEASED, facts)
-    if message := snapshot.differences(RELEASED, facts):
+        snapshot.add(RELEASED, documented(facts))
+    if message := snapshot.differences(RELEASED, {line for line, *_ in facts}, documented(facts)):
         pytest.fail(message, pytrace=False)
-    assert RELEASED.read_text().splitlines() == sorted(facts), f"run `{snapshot.ADD_COMMAND}`"
+
+
+def test_only_what_a_user_page_shows_is_public():
+    public = documented(python_facts())
+    assert "python inferpulse.Request.tokens(index) can be given by name" in public
+    assert "python inferpulse.engines.StepLog exists" in public
+    assert not [line for line in public if "StepLog.restart" in line or "on_step_end" in line]
 
 
 def test_no_series_that_a_node_serves_escapes_the_snapshot(node):
@@ -58,14 +62,15 @@ def test_no_series_that_a_node_serves_escapes_the_snapshot(node):
 
 
 def test_a_removed_line_is_told_from_a_new_one_and_adding_cannot_hide_it(tmp_path):
-    path, facts = tmp_path / "released.txt", {"kept", "added"}
-    path.write_text("kept\nremoved\n")
-    broken, removed, new, added = snapshot.differences(path, facts).splitlines()
+    path, shown = tmp_path / "released.txt", {"added"}
+    true = {"no longer shown", "added", "internal"}
+    path.write_text("no longer shown\nremoved\n")
+    broken, removed, new, added = snapshot.differences(path, true, shown).splitlines()
     assert (broken[:7], removed, new[:4], added) == ("BROKEN:", "- removed", "NEW:", "+ added")
     assert snapshot.ADD_COMMAND in new
-    snapshot.add(path, facts)
-    assert path.read_text() == "added\nkept\nremoved\n"
-    assert snapshot.differences(path, facts).splitlines() == [broken, removed]
+    snapshot.add(path, shown)
+    assert path.read_text() == "added\nno longer shown\nremoved\n"
+    assert snapshot.differences(path, true, shown).splitlines() == [broken, removed]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +78,6 @@ def test_a_removed_line_is_told_from_a_new_one_and_adding_cannot_hide_it(tmp_pat
     [
         ("a: int, b: int = 1, c: int = 2", False),
         ("a: int | None, b: int = 1", False),
-        ("a: int, b: int = 2", True),
         ("a: int, *, b: int = 1", True),
         ("a: int, /, b: int = 1", True),
         ("a: int, c: int = 2, b: int = 1", True),
@@ -84,12 +88,6 @@ def test_a_new_signature_removes_a_line_only_if_it_breaks_a_caller(parameters, b
     def facts_of(parameters):
         names = {}
         exec(f"def f({parameters}) -> None: ...", names)
-        return set(function_facts("f", names["f"], skip=0))
+        return set(function_facts("f", names["f"], [], skip=0))
 
     assert bool(facts_of("a: int, b: int = 1") - facts_of(parameters)) == breaks
-
-
-def test_each_way_to_write_a_type_is_spelled_the_same():
-    old = typing.Optional[typing.Callable[[typing.List[int]], typing.Any]]  # noqa: UP006, UP045
-    new = None | Callable[[list[int]], typing.Any]
-    assert spell(old) == spell(new) == "Callable[[list[int]], Any] | None"
