@@ -31,6 +31,18 @@ def test_the_token_leaves_the_address_bar_and_survives_a_reload(serve, dashboard
     expect(board.status).to_have_text("accepting")
 
 
+def test_another_page_of_the_app_in_the_same_tab_cannot_read_the_token(serve, dashboard):
+    node = serve()
+    board = dashboard(node)
+    board.page.goto(f"{node.url}/health")
+    assert TOKEN not in board.page.evaluate(
+        """JSON.stringify([{...sessionStorage}, {...localStorage}, document.cookie, history.state,
+        document.referrer, window.navigation?.entries().map((e) => [e.url, e.getState()])])"""
+    )
+    board.page.go_back()
+    expect(board.status).to_have_text("accepting")
+
+
 def test_without_the_right_token_it_asks_and_shows_no_data(serve, dashboard):
     node = serve()
     finish(node, "private")

@@ -10,7 +10,7 @@ import pytest
 from inferpulse.devices.nvidia import nvml
 from inferpulse.devices.processes import Processes
 from tests.devices.watching import device, read_again, without_keep_alive
-from tests.support.fake_nvml import ALL_ONES, GIB
+from tests.support.fake_nvml import ALL_ONES, GIB, LOST
 from tests.support.waiting import wait_until
 
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -124,3 +124,18 @@ def test_a_forked_worker_knows_its_supervisor():
         "os.wait() if os.fork() else print(*map(Processes().is_ours, above))"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"True", b"False"]
+
+
+@pytest.mark.parametrize(("lost", "status"), [(0, "degraded"), (1, "unavailable")])
+def test_with_no_cards_named_only_one_that_the_node_uses_takes_it_out_of_service(
+    gpu_node, fake_driver, lost, status
+):
+    fake_driver.set(cards=2)
+    fake_driver.gpus[1].memory_used = GIB
+    fake_driver.gpus[1].run({os.getpid(): GIB})
+    node = gpu_node()
+    wait_until(lambda: node.state()["devices"][1]["memory_own_bytes"])
+    fake_driver.gpus[lost].error = LOST
+    node.events.wait_for("device_lost")
+    wait_until(lambda: node.health()[1] == status)
+    assert node.post().status_code == (200 if status == "degraded" else 503)

@@ -65,8 +65,8 @@ def test_a_hung_disk_holds_up_no_request_and_no_answer_from_memory(serve, tmp_pa
     monkeypatch.setattr(writer.Writer, "write", lambda *args: released.wait() and write(*args))
     monkeypatch.setattr(queries, "Reader", lambda *args: released.wait())
     monkeypatch.setattr(queries, "QUICK_TIMEOUT_S", 0.01)
-    monkeypatch.setattr(recorder, "MAX_WAITING", 2)
     node = serve(state_dir=tmp_path)
+    monkeypatch.setattr(recorder, "MAX_WAITING", 2)
     try:
         assert [node.ended(node.post())["outcome"] for _ in range(5)] == ["completed"] * 5
         found = listed(node)
@@ -75,6 +75,26 @@ def test_a_hung_disk_holds_up_no_request_and_no_answer_from_memory(serve, tmp_pa
         assert node.events.wait_for("events_dropped_by_class").data["dropped"]["history"]
     finally:
         released.set()
+
+
+def test_a_hung_disk_is_reported_and_loses_no_usage(serve, tmp_path, monkeypatch):
+    hung, released, write = threading.Event(), threading.Event(), writer.Writer.write
+    node = serve(state_dir=tmp_path)
+    monkeypatch.setattr(recorder, "MAX_WAITING", 2)
+    monkeypatch.setattr(
+        writer.Writer, "write", lambda *args: hung.set() or (released.wait() and write(*args))
+    )
+    try:
+        assert hung.wait(30)
+        for _ in range(7):
+            node.post()
+        wait_until(lambda: "only usage is kept" in warnings(node).get("history", ""))
+    finally:
+        released.set()
+    (usage,) = answer(node, "usage", since="1h")["tenants"]
+    assert (usage["requests"], usage["output_tokens"]) == (7, 21)
+    assert answer(node, "summary")["nodes"][0]["requests"] == 2
+    assert "history" not in warnings(node)
 
 
 DAMAGE = {

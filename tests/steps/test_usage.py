@@ -100,23 +100,28 @@ def test_energy_is_shared_as_time_is_and_idle_is_kept_apart(fake_driver, start_e
     assert (idle, charged + idle) == (pytest.approx(1_500), pytest.approx(4_500))
 
 
-@pytest.mark.parametrize("whose", ["its own", "a neighbour's too", "one host's of two"])
+@pytest.mark.parametrize(
+    "whose", ["its own", "its own, of several cards", "a neighbour's too", "one host's of two"]
+)
 def test_energy_is_unknown_unless_the_counters_measure_the_whole_engine_and_nothing_else(
     fake_driver, start_engine, clock, whose
 ):
-    fake_driver.set(cards=1)
-    gpu = fake_driver.gpus[0]
+    cards = fake_driver.gpus[: 2 if "several" in whose else 1]
+    fake_driver.set(cards=len(cards))
+    gpu = cards[0]
     holders = {os.getpid(): 2**30} | ({os.getppid(): 2**30} if "neighbour" in whose else {})
     gpu.memory_used = sum(holders.values())
     gpu.run(holders)
     engine = start_engine(gpu_interval=0.1, timing=lambda rows: 0.1)
     node = engine.node
-    node.pulse.engine.set_devices(["0"], total=2 if "two" in whose else 1)
+    if "two" in whose:
+        node.pulse.engine.set_devices(["0"], total=2)
 
     def use(joules):
-        gpu.energy_mj += joules * 1000
-        total = gpu.energy_mj / 1000
-        wait_until(lambda: [d["energy_joules"] for d in node.state()["devices"]] == [total])
+        for card in cards:
+            card.energy_mj += joules * 1000
+        totals = [card.energy_mj / 1000 for card in cards]
+        wait_until(lambda: [d["energy_joules"] for d in node.state()["devices"]] == totals)
         node.usage()
 
     use(0)
@@ -125,4 +130,4 @@ def test_energy_is_unknown_unless_the_counters_measure_the_whole_engine_and_noth
     use(1_000)
     clock.advance(2)
     for joules in (engine.timeline(job)["energy_joules"], node.usage()["chat"]["energy_joules"]):
-        assert joules == (pytest.approx(1_000, rel=0.1) if whose == "its own" else None)
+        assert joules == (pytest.approx(1_000, rel=0.1) if "own" in whose else None)

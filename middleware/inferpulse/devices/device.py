@@ -37,9 +37,12 @@ class Device:
         self.history: deque[tuple[float, Reading]] = deque(maxlen=HISTORY_READINGS)
         self.xids: Counter[int] = Counter()
         self.invalid_readings: Counter[str] = Counter()
+        # Whether the node has ever been seen to hold memory on it.
+        self.was_used = False
 
     def take(self, reading: Reading, unix_time: float) -> None:
         self.reading = reading
+        self.was_used |= bool(reading.memory_own_bytes)
         self.invalid_readings.update(reading.invalid)
         if not (reading.empty or reading.lost):
             self.history.append((unix_time, reading))

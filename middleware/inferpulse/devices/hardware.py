@@ -41,6 +41,7 @@ class Hardware:
         self._interval = interval
         self._configured_devices = configured_devices
         self._selection = DeviceSelection()
+        self._cards = 0
         self._energy = EnergyPerToken()
         self._on_oom_kill: Callable[[], None] = lambda: None
         self._host_timer: Timer | None = None
@@ -91,9 +92,10 @@ class Hardware:
         return self.host.last if pool == "host" else self.gpus.fullest()
 
     def note_output(self, tokens: int, uncounted_requests: int) -> None:
-        joules = [device.reading.energy_joules for device in self.gpus.devices]
+        joules = [device.reading.energy_joules for device in self.gpus.in_use()]
         known = [value for value in joules if value is not None]
-        total = sum(known) if joules and len(known) == len(joules) else None
+        total = sum(known) if joules and len(known) == len(joules) == self._cards else None
+        self._cards = len(joules)  # sums over different cards cannot be compared
         self._energy.add(self._bus.clock.monotonic(), total, tokens, uncounted_requests)
         self.energy_per_token = self._energy.joules
 

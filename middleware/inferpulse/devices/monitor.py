@@ -39,6 +39,7 @@ class GpuMonitor:
         self._bus = bus
         self._notices = notices
         self._interval = interval
+        self._were_named = True
         self._open_driver = open_driver
         self._lock = lock
         self._stopped = threading.Event()
@@ -51,6 +52,7 @@ class GpuMonitor:
             return
         for device in self.devices:  # mirrored, from a worker that has gone
             device.forget_state()
+        self._were_named = selection.entries is not None
         self._driver_replied_at = time.monotonic()
         self.thread = threading.Thread(
             target=self._run, args=[selection], name="inferpulse-gpu", daemon=True
@@ -69,11 +71,19 @@ class GpuMonitor:
         self._notices.warn("driver_silent", "the NVIDIA driver is not answering", "nvml")
         self._forget_readings(heartbeat_at)
 
+    def in_use(self) -> list[Device]:
+        """Where nobody named any, all are watched, and the node's memory shows which it uses."""
+        devices = self.devices
+        return [one for one in devices if self._were_named or one.was_used] or devices
+
+    def is_surely_in_use(self, device_id: str) -> bool:
+        return self.certain and any(one.identity.id == device_id for one in self.in_use())
+
     def fullest(self) -> Memory:
         """The current memory reading of the device with the least free."""
         readings = [
             (reading.memory_free_bytes, device.identity.id, reading)
-            for device in self.devices
+            for device in self.in_use()
             if (reading := device.reading).memory_free_bytes is not None
         ]
         if not readings:

@@ -21,13 +21,14 @@ _DEVICE_CONDITIONS: dict[str, Condition | None] = {
 
 class FaultConditions:
     def __init__(
-        self, bus: Bus, lock: RLock, availability: Availability, devices_certain: Callable[[], bool]
+        self, bus: Bus, lock: RLock, availability: Availability, is_ours: Callable[[str], bool]
     ) -> None:
         self._lock = lock
         self._now: Callable[[], float] = bus.clock.monotonic
         self._availability = availability
         # A fault on a device that may not be ours must not refuse work.
-        self._devices_certain = devices_certain
+        self._is_ours = is_ours
+        self._driver_faults: dict[str, Condition] = {}
         self._failures = 0
         self._expiries: dict[Condition, float] = {}
         bus.consume(["request_completed"], self._on_success)
@@ -39,8 +40,11 @@ class FaultConditions:
     def tick(self, now: float) -> None:
         with self._lock:
             self._clear([name for name, expiry in self._expiries.items() if now >= expiry])
+            for device in list(self._driver_faults):  # which devices are ours can be learnt late
+                self._judge_driver_fault(device)
 
     def forget_device(self, device: str) -> None:
+        self._driver_faults.pop(device, None)
         self._set_device(device, None)
 
     def _on_success(self, event: Event) -> None:
@@ -59,10 +63,17 @@ class FaultConditions:
         self._availability.set("engine_dead", True)
 
     def _on_device(self, event: Event) -> None:
-        current = _DEVICE_CONDITIONS[event.kind]
-        if current is not None and event.source == "nvml" and not self._devices_certain():
-            current = "device_degraded"
-        self._set_device(event.data["device"] or "", current)
+        device, current = event.data["device"] or "", _DEVICE_CONDITIONS[event.kind]
+        if current is not None and event.source == "nvml":
+            self._driver_faults[device] = current
+            self._judge_driver_fault(device)
+        else:
+            self._driver_faults.pop(device, None)
+            self._set_device(device, current)
+
+    def _judge_driver_fault(self, device: str) -> None:
+        fault = self._driver_faults[device]
+        self._set_device(device, fault if self._is_ours(device) else "device_degraded")
 
     def _set_device(self, device: str, current: Condition | None) -> None:
         changes = {name: name == current for name in _DEVICE_CONDITIONS.values() if name}

@@ -87,7 +87,7 @@ class CommonParts:
             requests.engine_has_work,
         )
         self.fault_conditions = FaultConditions(
-            bus, lock, self.availability, lambda: hardware.gpus.certain
+            bus, lock, self.availability, hardware.gpus.is_surely_in_use
         )
 
         in_real_time = clock.monotonic is time.monotonic
@@ -136,6 +136,8 @@ class CommonParts:
             self.fault_conditions.tick,
             attribution.tick,
         )
+        if self.history is not None:
+            self.ticker.each_tick(self.history.tick)
         self.ticker.each_second(
             self.incidents.update, health.report, self.exporters.report, self.bus_monitor.report
         )

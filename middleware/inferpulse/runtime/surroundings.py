@@ -10,7 +10,7 @@ from inferpulse.steps.split import Clocks
 
 
 def read_surroundings(hardware: Hardware, engine: EngineState, *, has_peers: bool) -> Surroundings:
-    counted_by_peer, devices = engine.shared and not hardware.reporting, hardware.gpus.devices
+    counted_by_peer, devices = engine.shared and not hardware.reporting, hardware.gpus.in_use()
     if not devices or not hardware.gpus.certain:
         return Surroundings(counted_by_peer=counted_by_peer)
     readings = [device.reading for device in devices]

@@ -11,6 +11,18 @@ const tokenListeners = [];
 // Each of KEYS, as a string that is empty if it is not set.
 export let view = parse(location.hash.slice(1).replace(TOKEN, ""));
 let shownNode = "";
+// It goes in each of the page's entries in the tab's history. There it survives a reload, and the
+// app's own pages cannot read it, as they could read session storage.
+export let keptToken = history.state?.token ?? null;
+
+export function keepToken(token) {
+  keptToken = token;
+  setAddress(location.href);
+}
+
+export function setAddress(address, { push = false } = {}) {
+  history[push ? "pushState" : "replaceState"]({ token: keptToken }, "", address);
+}
 
 // `listener` gets the view before the change, and whatever `go` was given as `cause`.
 export const onNavigate = (listener) => listeners.push(listener);
@@ -35,7 +47,7 @@ export function addressOf(changes) {
 
 export function go(changes, { replace = false, cause = {} } = {}) {
   const address = addressOf(changes);
-  history[replace || address === location.href ? "replaceState" : "pushState"](null, "", address);
+  setAddress(address, { push: !replace && address !== location.href });
   follow(cause);
 }
 
@@ -55,11 +67,12 @@ function takeToken() {
   const token = TOKEN.exec(fragment)?.[1];
   if (token === undefined) return;
   const rest = fragment.replace(TOKEN, "").replace(/^&/, "");
-  history.replaceState(null, "", `${location.pathname}${location.search}${rest && `#${rest}`}`);
+  setAddress(`${location.pathname}${location.search}${rest && `#${rest}`}`);
   for (const listener of tokenListeners) listener(token);
 }
 
 addEventListener("hashchange", () => {
+  keepToken(keptToken);
   takeToken();
   follow({});
 });

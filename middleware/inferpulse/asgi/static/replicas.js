@@ -3,7 +3,7 @@
 // A page shows one node for as long as it is loaded, and follows that node through a restart.
 // Changing to another loads the page again, so nothing of the first can be left on it.
 
-import { addressOf, go, setShownNode, view } from "./address.js";
+import { addressOf, go, setAddress, setShownNode, view } from "./address.js";
 import { ApiError, OtherNodeError, findReplicas, get, pin, seenNodes } from "./api.js";
 import { recall, remember } from "./storage.js";
 
@@ -54,7 +54,7 @@ export class Replicas {
 
   switchTo(node, changes = { request: "", incident: "" }) {
     remember("node", JSON.stringify(node));
-    history.pushState(null, "", addressOf({ ...changes, runs: "", node: this.#keyOf(node) }));
+    setAddress(addressOf({ ...changes, runs: "", node: this.#keyOf(node) }), { push: true });
     location.reload();
   }
 

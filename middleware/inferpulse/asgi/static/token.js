@@ -1,25 +1,22 @@
 // The admin token: from the URL's fragment or a prompt, and kept for this tab alone.
 
-import { onToken } from "./address.js";
+import { keepToken, keptToken, onToken } from "./address.js";
 import { byId, setText } from "./dom.js";
-import { recall, remember } from "./storage.js";
 
 const dialog = byId("token-dialog");
-let token = recall("token");
 const waiting = [];
 
 export async function currentToken() {
-  if (token === null) {
+  if (keptToken === null) {
     if (!dialog.open) dialog.showModal();
     await new Promise((resolve) => waiting.push(resolve));
   }
-  return token;
+  return keptToken;
 }
 
 export function refuseToken(refused) {
-  if (refused !== token) return;
-  token = null;
-  remember("token", null);
+  if (refused !== keptToken) return;
+  keepToken(null);
   setText(byId("token-error"), "The node refused that token.");
 }
 
@@ -28,8 +25,7 @@ function accept(text) {
     setText(byId("token-error"), "That is empty, or has characters that a header cannot carry.");
     return;
   }
-  token = text;
-  remember("token", text);
+  keepToken(text);
   byId("token-form").reset();
   setText(byId("token-error"), "");
   dialog.close();
@@ -48,4 +44,4 @@ byId("token-form").addEventListener("submit", (event) => {
   accept(byId("token").value.trim());
 });
 // Escape closes a dialog in browsers without `closedby`, and nothing works without the token.
-dialog.addEventListener("close", () => token === null && !dialog.open && dialog.showModal());
+dialog.addEventListener("close", () => keptToken === null && !dialog.open && dialog.showModal());

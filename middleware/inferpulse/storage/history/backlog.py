@@ -1,7 +1,7 @@
 """What waits to be written, within a fixed size however long the disk fails."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from inferpulse.events.event import Event
@@ -23,7 +23,7 @@ _RECORDS_AT_ONCE = 16
 
 
 class Backlog:
-    """For the recorder's thread. The writer takes what it has written out of the lists."""
+    """For one thread at a time. The writer takes what it has written out of the lists."""
 
     def __init__(
         self, node: NodeIdentity, store: RequestStore, attribution: Attribution, pacer: Pacer
@@ -48,6 +48,13 @@ class Backlog:
         if dropped:
             self._keep_usage(dropped)
         return len(dropped)
+
+    def add_usage_only(self, records: Sequence[Record]) -> None:
+        self._keep_usage(self._rows_of(records))
+
+    def take_totals(self, other: "Backlog") -> None:
+        taken, other.totals = other.totals, []
+        self._add_totals(total[2:] for total in taken)
 
     def add_events(self, events: list[Event]) -> None:
         self.events = [*self.events, *events][-MAX_EVENTS:]
@@ -85,21 +92,24 @@ class Backlog:
             row.input_tokens = record.counts.input
         return row
 
-    def _keep_usage(self, rows: list[Row]) -> None:
-        totals = {_key_of(total[2], *total[6:8]): total[3:] for total in self.totals}
-        for row in rows:
-            if row.usage_tenant is None:
-                continue
-            if not is_uncounted(operation_of(row), row.input_tokens, row.output_tokens):
-                row.output_tokens = row.output_tokens or 0
-            key = _key_of(row.usage_tenant, row.input_tokens, row.output_tokens)
-            at, amounts = row.received_at, [1, *(getattr(row, n) for n in USAGE_COLUMNS)]
-            first, last, *before = totals.get(key) or (at, at, *[None] * len(amounts))
-            totals[key] = min(first, at), max(last, at), *add_amounts(before, amounts)
+    def _keep_usage(self, rows: Iterable[Row]) -> None:
+        self._add_totals(_total_of(row) for row in rows if row.usage_tenant is not None)
+
+    def _add_totals(self, added: Iterable[Sequence[Any]]) -> None:
+        """Each is a tenant, its first and last time, and its amounts."""
+        totals: dict[tuple[str, bool, bool], Sequence[Any]] = {}
+        for tenant, first, last, *amounts in itertools.chain((t[2:] for t in self.totals), added):
+            key = tenant, amounts[1] is None, amounts[2] is None  # as `BY_KNOWN_COUNTS`
+            if (before := totals.get(key)) is not None:
+                first, last = min(first, before[0]), max(last, before[1])
+                amounts = list(add_amounts(before[2:], amounts))
+            totals[key] = first, last, *amounts
         node = self._node.name, self._node.id
         self.totals = [(*node, key[0], *total) for key, total in totals.items()]
 
 
-def _key_of(tenant: str, input_tokens: int | None, output_tokens: int | None) -> tuple[Any, ...]:
-    """As `BY_KNOWN_COUNTS`."""
-    return tenant, input_tokens is None, output_tokens is None
+def _total_of(row: Row) -> Sequence[Any]:
+    if not is_uncounted(operation_of(row), row.input_tokens, row.output_tokens):
+        row.output_tokens = row.output_tokens or 0
+    amounts = (getattr(row, name) for name in USAGE_COLUMNS)
+    return row.usage_tenant, row.received_at, row.received_at, 1, *amounts

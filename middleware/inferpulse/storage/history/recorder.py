@@ -13,7 +13,7 @@ from inferpulse.events.bus import Bus
 from inferpulse.events.catalogue import KINDS
 from inferpulse.events.event import Event
 from inferpulse.events.identity import NodeIdentity
-from inferpulse.events.pacing import Pacer
+from inferpulse.events.pacing import UNPACED, Pacer
 from inferpulse.requests.record import Record
 from inferpulse.requests.store import RequestStore
 from inferpulse.steps.attribution import LATE_STEP_S, Attribution
@@ -63,6 +63,10 @@ class Recorder:
         self.output = make_output(pacer)
         self._backlog = Backlog(node, store, attribution, pacer)
         self._ended: deque[Record] = deque()
+        # Those beyond `MAX_WAITING` get no row. `tick` adds up their usage.
+        self._overflow: deque[Record] = deque(maxlen=MAX_WAITING)
+        self._overflow_usage = Backlog(node, store, attribution, UNPACED)
+        self._overflow_lock = threading.Lock()
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._asked: deque[Future[None]] = deque(maxlen=64)
         self._wake = threading.Event()
@@ -92,6 +96,12 @@ class Recorder:
             self._wake.set()
         return done
 
+    def tick(self, now: float) -> None:
+        """From another thread, since the recorder's may be stuck on the disk."""
+        if self._overflow:
+            self._add_up_overflow()
+            self.output.failed("the disk is too slow, so only usage is kept")
+
     def close(self) -> None:
         self._closing = True
         self._wake.set()
@@ -105,6 +115,7 @@ class Recorder:
             return
         if (waiting := len(self._ended)) >= MAX_WAITING:
             self._bus.count_loss(NAME, "terminal")
+            self._overflow.append(record)
             return
         self._ended.append(record)
         if waiting == _WAKE_AT:
@@ -146,10 +157,17 @@ class Recorder:
         running = [record for record in in_flight if record.id not in taken]
         backlog.update_in_flight(running, list(self._ended.copy()))
         backlog.add_events(_take(self._events, len(self._events)))
+        self._add_up_overflow()
+        with self._overflow_lock:
+            backlog.take_totals(self._overflow_usage)
         if closing:
             self._add_ended(len(self._ended))
             backlog.ended += backlog.in_flight.values()
             backlog.in_flight = {}
+
+    def _add_up_overflow(self) -> None:
+        with self._overflow_lock:
+            self._overflow_usage.add_usage_only(_take(self._overflow, len(self._overflow)))
 
     def _add_ended(self, count: int) -> set[str]:
         """A few at a time, so that `MAX_WAITING` bounds the records held. Returns their ids."""
