@@ -4,6 +4,7 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
+import httpx
 import pytest
 import torch
 import transformers
@@ -68,7 +69,7 @@ def test_an_engine_of_ones_own_reports_its_phases_and_tokens(block, serve_as_it_
 
 @covers("TextIteratorStreamer", "docs/transformers.md")
 def test_the_transformers_server_is_short_and_gives_a_full_timeline(block, serve_as_it_is):
-    assert len(block.text.splitlines()) < 30
+    assert len(block.text.splitlines()) < 35
     names = block.execute()
     names["model"].float()  # most CPUs only emulate the 16-bit types
     node = serve_as_it_is(names["app"])
@@ -80,6 +81,9 @@ def test_the_transformers_server_is_short_and_gives_a_full_timeline(block, serve
     assert 0 < timeline["ttft_s"] < timeline["duration_s"]
     assert timeline["input_tokens"] == 37
     assert timeline["output_tokens"] == len(names["tokenizer"].encode(answer.text)) + 1
+    names["model"].forward = lambda **_: 1 / 0
+    with pytest.raises(httpx.RemoteProtocolError):
+        node.post("/ask", question="And of Spain?")
 
 
 @covers("litserve.LitServer", "docs/engines.md")
