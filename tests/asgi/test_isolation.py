@@ -63,7 +63,7 @@ def test_no_token_of_ours_reaches_the_app_and_its_own_key_does(serve, route):
         node.http.request(*route.split(), headers=[*headers, ("x-api-key", token)])
         seen = node.app.state.seen.pop()
         assert (token in seen, "Bearer serving-key" in seen) == (False, True)
-    assert ("token_withheld" in node.state()["node"]["warnings"]) == (CHAT in route)
+    assert ("token_withheld" in node.state()["node"]["fallbacks"]) == (CHAT in route)
 
 
 def test_a_wrapped_app_that_is_mounted_in_another_still_takes_their_shared_token(serve):

@@ -79,7 +79,7 @@ def test_every_screen_names_its_nodes(night):
         assert f"gpu-a (127.0.0.1:{night.a.port})" in run_in_process(command, *night.urls[:2]).out
         shown = run_in_process(command, *night.urls).out
         assert all(name in shown for name in ("gpu-0", "gpu-a", "gpu-b")), shown
-    assert "gpu-0 1 28,000 1" in " ".join(rows_of(run_in_process("usage", *night.urls).out))
+    assert "gpu-0 1 0 28,000 1" in " ".join(rows_of(run_in_process("usage", *night.urls).out))
     assert "gpu-a 2 1 0 3.0 s 3.0 s 10.0 s" in rows_of(run_in_process("report", *night.urls).out)
     received = event_line(parse(night.slow["events"][0], Event).value, "now", node="gpu-a").plain
     assert re.fullmatch(r"now gpu-a \w+ request_received .*caller_request_id=slow.*", received)

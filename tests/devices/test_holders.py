@@ -133,8 +133,8 @@ def test_with_no_cards_named_only_one_that_the_node_uses_takes_it_out_of_service
     fake_driver.set(cards=2)
     fake_driver.gpus[1].memory_used = GIB
     fake_driver.gpus[1].run({os.getpid(): GIB})
-    node = gpu_node()
-    wait_until(lambda: node.state()["devices"][1]["memory_own_bytes"])
+    node = gpu_node(visible=None)
+    wait_until(lambda: any(card["memory_own_bytes"] for card in node.state()["devices"]))
     fake_driver.gpus[lost].error = LOST
     node.events.wait_for("device_lost")
     wait_until(lambda: node.health()[1] == status)

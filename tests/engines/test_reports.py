@@ -1,5 +1,7 @@
 """What an engine of the user's own can say of its state."""
 
+import httpx
+
 OOM = RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB. secret")
 
 
@@ -46,3 +48,10 @@ def test_while_it_warms_up_the_node_is_starting_and_refuses_nothing(serve):
     warm.append(True)
     assert node.ended(node.post(stream=True))["outcome"] == "completed"
     assert node.health() == (200, "accepting", [])
+
+
+def test_a_request_from_another_host_is_tracked_during_the_warm_up(serve):
+    node = serve(prepare=lambda pulse: pulse.engine.warming_up(lambda: False))
+    with httpx.Client(transport=httpx.HTTPTransport(local_address="127.0.0.2")) as elsewhere:
+        answer = elsewhere.post(f"{node.url}/v1/chat/completions", json={})
+    assert node.ended(answer)["outcome"] == "completed"

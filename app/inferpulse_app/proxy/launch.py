@@ -19,7 +19,7 @@ import uvicorn
 from inferpulse import Config
 from inferpulse.config.parsers import MAX_DURATION_S
 from inferpulse.events.streams import write_or_drop
-from inferpulse_app.engines.launching import KEEP_ALIVE_S, read_config
+from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, read_config
 from inferpulse_app.proxy.address import Address, parse_address
 from inferpulse_app.proxy.app import Proxy
 from inferpulse_app.proxy.upstream import MAX_HEADER_BYTES
@@ -54,7 +54,7 @@ def launch(upstream: str, host: str, port: int, allowed_hosts: list[str]) -> Non
         raise click.ClickException(f"Bad value for --upstream: {error}.") from None
     config = read_config()
     open_files = _raise_open_file_limit()
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         print_banner = partial(_print_banner, _url_of(listener), address, config, open_files)
         if not (allowed_hosts or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             allowed_hosts = ["*"]  # it was opened to the network, where its names are not known
@@ -79,22 +79,6 @@ def _raise_open_file_limit() -> int:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    host = host.strip("[]")
-    if not host:  # to the kernel, that would mean every address
-        raise click.ClickException("Bad value for --host: expected an address, such as 0.0.0.0.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        both = host == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
-    except (OSError, TypeError) as error:
-        why = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise click.ClickException(f"Cannot listen on {host} port {port}: {why}.") from None
-    # Connections inherit this. asyncio would not set it here, and tokens would wait for an ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def _url_of(listener: socket.socket) -> str:

@@ -1,6 +1,7 @@
 """The admin token and the metrics token: who bears one, and keeping both from the app."""
 
 import asyncio
+import logging
 import secrets
 from pathlib import Path
 
@@ -74,7 +75,7 @@ class Tokens:
                 "an inference request bore admin_token or metrics_token, which the app never "
                 "gets. If it is the serving API key too, give inferpulse a token of its own"
             )
-            self._notices.warn("token_withheld", message, "node")
+            self._notices.fallback("token_withheld", message, "node", logging.WARNING)
 
     def _holds_token(self, value: bytes) -> bool:
         offered = value.strip().rpartition(b" ")[2]

@@ -94,8 +94,9 @@ class Hardware:
     def note_output(self, tokens: int, uncounted_requests: int) -> None:
         joules = [device.reading.energy_joules for device in self.gpus.in_use()]
         known = [value for value in joules if value is not None]
-        total = sum(known) if joules and len(known) == len(joules) == self._cards else None
-        self._cards = len(joules)  # sums over different cards cannot be compared
+        total = sum(known) if joules and len(known) == len(joules) else None
+        if len(joules) != self._cards:  # sums over different cards cannot be compared
+            self._cards, self._energy = len(joules), EnergyPerToken()
         self._energy.add(self._bus.clock.monotonic(), total, tokens, uncounted_requests)
         self.energy_per_token = self._energy.joules
 

@@ -11,7 +11,7 @@ from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang.middleware import MIDDLEWARE_VARIABLE
 from inferpulse.events.internal_errors import InternalErrors
 from inferpulse_app.engines.failed_start import record_failure
-from inferpulse_app.engines.launching import KEEP_ALIVE_S, prepare, refuse_bypass, say
+from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, prepare, refuse_bypass, say
 from inferpulse_app.engines.sglang import cpu
 from inferpulse_app.engines.sglang.middleware import ServedMiddleware
 
@@ -50,6 +50,8 @@ def _run(arguments: list[str]) -> None:
     load_plugins()
     server_args = prepare_server_args(arguments)
     _refuse_unsupported(server_args)
+    # SGLang binds only once the model has loaded, and then warms up whoever has the port.
+    listen(server_args.host or "0.0.0.0", server_args.port).close()
     # When one of its processes fails to start, SGLang kills this one too.
     wrapt.register_post_import_hook(_hook_kill, "sglang.srt.entrypoints.engine")
     try:
