@@ -112,7 +112,7 @@ def test_with_history_off_usage_comes_from_memory_and_an_old_incident_opens(
     board = dashboard(node)
     expect(board.page.locator("#range-note")).to_contain_text("History is off")
     expect(board.page.locator("#tenants tbody td")).to_have_text(
-        ["chat", "1", "7", "3", "100% of 1"]
+        ["chat", "1", "0", "7", "3", "100% of 1"]
     )
     expect(board.page.locator("#trends")).to_be_hidden()
 
