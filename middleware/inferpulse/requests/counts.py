@@ -28,7 +28,7 @@ def count_tokens(record: "Record") -> TokenCounts:
         adds_to_usage = record.outcome not in (None, "rejected")
         return TokenCounts(input=0, output=0) if adds_to_usage else TokenCounts()
     engine, wire = _from_engine(record), _from_wire(record)
-    done, cached, output, size = (w if e is None else e for e, w in zip(engine, wire, strict=True))
+    done, cached, output, size = [w if e is None else e for e, w in zip(engine, wire, strict=True)]
     if cached is not None and done is not None and cached > done:
         cached = None
     return TokenCounts(done, cached, output, size)
