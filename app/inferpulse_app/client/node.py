@@ -15,7 +15,7 @@ from inferpulse_app.client.errors import NodeError, OtherNodeAnswered
 from inferpulse_app.client.token import TokenFinder
 from inferpulse_app.commands.common import DEFAULT_URL
 from inferpulse_app.exits import Exit
-from inferpulse_app.records.history_schema import HistorySummary, RequestList, RunUsage, UsageByRun
+from inferpulse_app.records.history_schema import HistorySummary, RequestList, UsageByRun
 from inferpulse_app.records.request_filter import RequestFilter
 from inferpulse_app.records.schema import (
     DrainReport,
@@ -41,13 +41,13 @@ class NodeClient(Connection):
         super().__init__(address, tokens)
         # What the answers since the last `state` had to leave out.
         self.problems: list[str] = []
-        # The last that it gave.
+        # The node's name, from its last `/state`.
         self.name: str | None = None
         self._state: State
 
     @property
     def keeps_history(self) -> bool:
-        return self._state.history is not None and self._state.history.enabled
+        return self._state.history.enabled
 
     async def state(self) -> Parsed[State]:
         """Of the node that answered before, for as long as that one can be reached."""
@@ -66,28 +66,21 @@ class NodeClient(Connection):
         return state
 
     async def requests(self, **query: Any) -> list[Parsed[Timeline]]:
-        if self._state.history is None:
-            query["client_id"] = query.pop("any_id", None)
-            if query.get("outcome") == "unfinished":
-                return []
         listing = self.parse(await self._search("/requests", query), RequestList).value
         self._note(listing.problems)
         if listing.silent_workers:
             self._note([f"{listing.silent_workers} of its workers did not answer"])
-        return [self._timeline(raw) for raw in listing.requests]
+        return [self.parse(raw, Timeline) for raw in listing.requests]
 
     async def timeline(self, any_id: str) -> Parsed[Timeline] | None:
         try:
-            return self._timeline(await self._json("GET", f"/requests/{_segment(any_id)}"))
+            return self.parse(await self._json("GET", f"/requests/{_segment(any_id)}"), Timeline)
         except NodeError as failure:
             if failure.code is Exit.NOT_FOUND:
                 return None
             raise
 
     async def usage(self, wanted: RequestFilter) -> UsageByRun:
-        if self._state.history is None:
-            run = self.parse(await self._search("/usage", wanted._asdict()), RunUsage).value
-            return UsageByRun([RunUsage(run.tenants, node_id=self._state.instance)])
         answer = await self._search("/usage", {**wanted._asdict(), "by": "node"})
         usage = self.parse(answer, UsageByRun).value
         self._note(usage.problems)
@@ -129,20 +122,9 @@ class NodeClient(Connection):
         self, path: str, query: dict[str, Any], timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT
     ) -> Any:
         times: Query = {n: f"{query[n]:f}" for n in ("since", "until") if query.get(n) is not None}
-        if self._state.history is None:
-            if query.get("since") or "until" in times:
-                why = "runs a release without history, so it cannot answer for a range of time."
-                raise NodeError(Exit.UNWELL, self.address, why)
-            query, times = {**query, "since": None}, {}
         return await self._json(
             "GET", path, {**query, **times}, _LONG_TIMEOUT if times else timeout
         )
-
-    def _timeline(self, raw: Any) -> Parsed[Timeline]:
-        found = self.parse(raw, Timeline)
-        if found.value.node is None:  # an earlier release, which answers only for itself
-            found.value.node_id = self._state.instance
-        return found
 
     def _note(self, problems: list[str]) -> None:
         self.problems = list(dict.fromkeys([*self.problems, *problems]))

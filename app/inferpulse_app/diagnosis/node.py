@@ -41,9 +41,9 @@ def check_node(label: str, state: State) -> Iterator[Finding]:
         yield Finding("node", "ok" if device.is_healthy else "warn", detail)
     for exporter in (name for name, works in state.exporters.items() if works):
         yield Finding("node", "ok", f"the {exporter} exporter works")
-    if state.history is not None and not state.history.enabled:
+    if not state.history.enabled:
         yield Finding("node", "info", "its history is off, so requests will not outlive it")
-    elif state.history is not None and state.history.working:
+    elif state.history.working:
         yield Finding("node", "ok", "its history is being written")
     yield from (Finding("node", "warn", text) for text in problems(state, with_hints=True))
     yield from (Finding("node", "warn", text or key) for key, text in node.fallbacks.items())

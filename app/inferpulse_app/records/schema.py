@@ -265,8 +265,7 @@ class State(Struct):
     devices: list[Device] = []
     host: Reading = field(default_factory=Reading)
     incidents: list[ListedIncident] = []
-    # `None` from a release that has none.
-    history: HistoryState | None = None
+    history: HistoryState = field(default_factory=HistoryState)
     exporters: dict[str, bool] = {}
     events: EventStats = field(default_factory=EventStats)
 
