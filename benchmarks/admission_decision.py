@@ -33,8 +33,8 @@ def measure(tenants: int, limits: dict[str, object]) -> tuple[float, float]:
     releases, arrivals = [], []
     for number in range(ROUNDS):
         simulation.run(0.002)
-        terms = simulation.terms.terms_for(f"team-{number % tenants}")
-        request = RequestDescription(simulation.now, "chat", terms, True, 4000, 1, 300)
+        policy = simulation.policies.policy_for(f"team-{number % tenants}")
+        request = RequestDescription(simulation.now, "chat", policy, True, 4000, 1, 300)
         began = time.perf_counter()
         gate.admit_waiting()
         releases.append((between := time.perf_counter()) - began)

@@ -16,7 +16,7 @@ def run() -> None:
     """A request arrives and one leaves at every step, which fills all of the logs."""
     tracemalloc.start()
     rng, now = random.Random(1), 0.0
-    rank = Rank(0, lambda member: None, announces=True)
+    rank = Rank(0, lambda sequence: None, reports_step_start=True)
     for number in range(3 * MAX_STEPS):
         prompt, account = int(2 ** rng.uniform(4, 13)), Account(f"{number:020x}", "tenant", None)
         account.final_delays = ()

@@ -21,7 +21,7 @@ _PARSERS = (
     "inferpulse.config",
     "inferpulse.admission.callers",
     "inferpulse.admission.gateway",
-    "inferpulse.admission.terms",
+    "inferpulse.admission.request_policy",
     "inferpulse.devices.diagnosis",
     "inferpulse.export.prometheus.openmetrics",
     "inferpulse.events.text",

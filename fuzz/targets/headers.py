@@ -1,4 +1,4 @@
-"""What a client's headers say of its tenant and terms: usable values, and never its API key."""
+"""What a client's headers say of its tenant and priority: usable values, and never its API key."""
 
 import math
 from collections.abc import Iterator
@@ -6,14 +6,20 @@ from collections.abc import Iterator
 from fuzz.targets import take_header, with_header
 from inferpulse.admission.callers import Callers
 from inferpulse.admission.gateway import read_gateway_headers
+from inferpulse.admission.request_policy import (
+    BANDS,
+    SHARES,
+    PolicyTable,
+    own_priority,
+    share_of_name,
+)
 from inferpulse.admission.tenants import Tenant
-from inferpulse.admission.terms import BANDS, SHARES, TermsTable, own_priority, share_of_name
 from inferpulse.events.text import clean_text
 from inferpulse.requests.targets import NO_TARGETS
 
 MAX_INPUT_BYTES = 512
 _TENANTS = {"chat": Tenant(priority="high", first_token_target=0.5)}
-_TERMS = TermsTable(_TENANTS, NO_TARGETS, has_tenants=True)
+_POLICIES = PolicyTable(_TENANTS, NO_TARGETS, has_tenants=True)
 _BY_NAME = [Callers(source, _TENANTS, "secret") for source in ("header:x-team", "baggage:team")]
 _BY_KEY = Callers("api_key", _TENANTS, "secret")
 _SENT = (
@@ -38,8 +44,8 @@ def check(data: bytes) -> None:
     for tenant in (gateway.tenant, *(callers.tenant_of(scope) for callers in _BY_NAME)):
         assert tenant == clean_text(tenant)
         assert 0 <= share_of_name(tenant) < SHARES
-        terms = _TERMS.terms_for(tenant, gateway, own)
-        assert terms.level[0] in BANDS
-        assert all(target is None or 0 < target < math.inf for target in terms.targets), terms
+        policy = _POLICIES.policy_for(tenant, gateway, own)
+        assert policy.level[0] in BANDS
+        assert all(target is None or 0 < target < math.inf for target in policy.targets), policy
         # With tenants, a request may lower its own priority but not raise it.
-        assert terms.level >= _TERMS.terms_for(tenant, gateway).level
+        assert policy.level >= _POLICIES.policy_for(tenant, gateway).level

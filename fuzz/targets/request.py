@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuzz.targets import take_header, with_header
 from inferpulse.admission.callers import tenant_name
-from inferpulse.admission.terms import own_priority
+from inferpulse.admission.request_policy import own_priority
 from inferpulse.events.text import clean_text
 from inferpulse.wire import request_body
 from tests.wire.streams import BODIES

@@ -14,7 +14,7 @@ import inferpulse
 from inferpulse.admission.adaptive.step_times import Chunking
 from inferpulse.admission.policy import NodeStatus
 from inferpulse.admission.ticket import Prompt, RequestDescription, Ticket
-from inferpulse.node.admission import build_gate, build_terms
+from inferpulse.node.admission import build_gate, build_policy_table
 from inferpulse.node.peers import Peers
 from inferpulse.steps.model import StepTimeModel
 from inferpulse.steps.work import Work, attention_pairs
@@ -81,9 +81,9 @@ class Simulation:
         self.after_each_event = lambda: None
         self._events, self._order = [], itertools.count()
         config = inferpulse.Config(tenant_from="header:x-team", **settings)
-        self.terms, self.timeout = build_terms(config), config.queue_timeout
+        self.policies, self.timeout = build_policy_table(config), config.queue_timeout
         parts = lambda: OPEN, self, self, Peers(), lambda: self.now, threading.RLock()
-        self.gate = build_gate(config, self.terms, *parts, self._raise)
+        self.gate = build_gate(config, self.policies, *parts, self._raise)
         self.later(0.25, self._tick)
 
     # What the gate asks.
@@ -116,8 +116,8 @@ class Simulation:
 
     def send(self, tenant, size, output, then=lambda job: None):
         job = Job(tenant, size, output, self.now, then, hooked=self.reports_steps)
-        terms = self.terms.terms_for(tenant)
-        request = RequestDescription(self.now, "chat", terms, True, size * 4, 1, output, job)
+        policy = self.policies.policy_for(tenant)
+        request = RequestDescription(self.now, "chat", policy, True, size * 4, 1, output, job)
         self.jobs.append(job)
         job.ticket = self.gate.enter(request, lambda: self.later(0, lambda: self._answer(job)))
         if job.ticket.state != "waiting":

@@ -30,7 +30,7 @@ def drain(
     from inferpulse.config.parsers import is_none
     from inferpulse_app.client.draining import drain_and_wait
     from inferpulse_app.client.node import NodeClient
-    from inferpulse_app.commands.each_node import Report, ask_each, print_each
+    from inferpulse_app.commands.each_node import DrainAnswer, ask_each, print_each
     from inferpulse_app.views.lines import Part
     from inferpulse_app.views.progress import DrainProgress
     from inferpulse_app.views.values import pluralize
@@ -39,7 +39,7 @@ def drain(
     progress = DrainProgress()
     in_flight_by_node: dict[NodeClient, int] = {}
 
-    async def ask(node: NodeClient) -> Report:
+    async def ask(node: NodeClient) -> DrainAnswer:
         def show(in_flight: int, waited: float) -> None:
             in_flight_by_node[node] = in_flight
             progress.show(sum(in_flight_by_node.values()), waited)
@@ -51,7 +51,7 @@ def drain(
         finally:
             in_flight_by_node.pop(node, None)
 
-    def describe(answer: Report) -> tuple[list[Part], bool]:
+    def describe(answer: DrainAnswer) -> tuple[list[Part], bool]:
         report, remaining = answer.value, answer.value.remaining
         work = f"{pluralize(report.in_flight, 'request')} in flight"
         work += f", and {', '.join(remaining)}" if remaining else ""

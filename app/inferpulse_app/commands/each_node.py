@@ -15,18 +15,20 @@ from inferpulse_app.exits import CommandError, Exit, print_error
 from inferpulse_app.records.schema import DrainReport, Parsed
 from inferpulse_app.views.lines import Part, Screen, line, print_json
 
-Report = Parsed[DrainReport]
-Outcomes = list[tuple[NodeClient, Report | CommandError]]
+DrainAnswer = Parsed[DrainReport]
+Outcomes = list[tuple[NodeClient, DrainAnswer | CommandError]]
 
 
 def ask_each(
-    urls: tuple[str, ...], token_file: Path | None, ask: Callable[[NodeClient], Awaitable[Report]]
+    urls: tuple[str, ...],
+    token_file: Path | None,
+    ask: Callable[[NodeClient], Awaitable[DrainAnswer]],
 ) -> Outcomes:
     tokens = TokenFinder(token_file)
     clients = [client_for(url, tokens) for url in urls or [None]]
     nodes = {client.address.url: client for client in clients}.values()
 
-    async def ask_one(node: NodeClient) -> tuple[NodeClient, Report | CommandError]:
+    async def ask_one(node: NodeClient) -> tuple[NodeClient, DrainAnswer | CommandError]:
         try:
             async with node:
                 await _warn_of_other_replicas(node)
@@ -44,7 +46,7 @@ def ask_each(
 
 
 def print_each(
-    outcomes: Outcomes, describe: Callable[[Report], tuple[list[Part], bool]], *, as_json: bool
+    outcomes: Outcomes, describe: Callable[[DrainAnswer], tuple[list[Part], bool]], *, as_json: bool
 ) -> Exit:
     """`describe` gives a sentence, and whether all is well. Returns the highest exit code."""
     codes, documents, several = [], [], len(outcomes) > 1

@@ -17,12 +17,12 @@ def resume(urls: tuple[str, ...], token_file: Path | None, as_json: bool) -> Exi
 
     It exits with 1 if a node was told to stop, or is not ready for another reason.
     """
-    from inferpulse_app.commands.each_node import Report, ask_each, print_each
+    from inferpulse_app.commands.each_node import DrainAnswer, ask_each, print_each
     from inferpulse_app.records.schema import READY
     from inferpulse_app.views.lines import Part
     from inferpulse_app.views.node import status_with_reasons
 
-    def describe(answer: Report) -> tuple[list[Part], bool]:
+    def describe(answer: DrainAnswer) -> tuple[list[Part], bool]:
         report = answer.value
         status = status_with_reasons(report.status, report.reasons)
         return ["Resumed. The node is ", *status, "."], report.status in READY

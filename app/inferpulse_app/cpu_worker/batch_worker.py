@@ -23,11 +23,11 @@ class Sequence:
 
 
 # Each sequence in a step, with the number of its tokens that the step computes.
-Batch = list[tuple[Sequence, int]]
+ScheduledTokens = list[tuple[Sequence, int]]
 
 
 class BatchWorker(WorkerBase):  # type: ignore[misc]
-    def forward(self, batch: Batch, scheduler_output: Any) -> Any:
+    def forward(self, batch: ScheduledTokens, scheduler_output: Any) -> Any:
         """One row of logits for each sequence."""
         raise NotImplementedError
 
@@ -37,7 +37,7 @@ class BatchWorker(WorkerBase):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         self.sequences: dict[str, Sequence] = {}
-        self._unsampled: deque[tuple[list[str], Batch, Any]] = deque()
+        self._unsampled: deque[tuple[list[str], ScheduledTokens, Any]] = deque()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from inferpulse_app.cpu_worker.batch_worker import Batch, BatchWorker, Sequence
+from inferpulse_app.cpu_worker.batch_worker import BatchWorker, ScheduledTokens, Sequence
 
 _ATTENTION_NAME = "inferpulse_paged"
 
@@ -29,7 +29,7 @@ class ModelWorker(BatchWorker):
         shape = self.layers, 2, slots, spec.num_kv_heads, spec.head_size
         self._cache = torch.empty(shape, dtype=spec.dtype)
 
-    def forward(self, batch: Batch, scheduler_output: Any) -> torch.Tensor:
+    def forward(self, batch: ScheduledTokens, scheduler_output: Any) -> torch.Tensor:
         size = self.spec.block_size
         for copy in getattr(scheduler_output, "kv_cache_block_copies", None) or ():
             source, target = copy.src_block_id * size, copy.dst_block_id * size

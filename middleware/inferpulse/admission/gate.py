@@ -12,7 +12,7 @@ from inferpulse.admission.pacing import KvPacer
 from inferpulse.admission.peers import GatePeers, QueueEnds
 from inferpulse.admission.policy import Demand, Limits, NodeStatus, Occupancy
 from inferpulse.admission.queue import Backlog, FairQueue
-from inferpulse.admission.shares import Shares, place_of
+from inferpulse.admission.shares import Shares, queue_key
 from inferpulse.admission.sizes import SizeEstimates
 from inferpulse.admission.ticket import Refusal, RequestDescription, Ticket
 
@@ -272,7 +272,7 @@ class Gate:
             self._refuse(ticket, refusal, now)
 
     def _is_capped(self, ticket: Ticket) -> bool:
-        share = ticket.request.terms.share
+        share = ticket.request.policy.share
         if share.max_concurrent is None:
             return False
         since = self._queue.oldest_of(share.number) if self._peers.exist else None
@@ -281,7 +281,7 @@ class Gate:
 
     def _admit(self, ticket: Ticket, now: float) -> None:
         self._active += 1
-        self._active_by_share[ticket.request.terms.share.number] += 1
+        self._active_by_share[ticket.request.policy.share.number] += 1
         self._take_out(ticket, now, is_admitted=True)
         self._served_until = max(self._served_until, ticket.since)
         ticket.state, ticket.since, self._running[ticket] = "admitted", now, False
@@ -306,7 +306,7 @@ class Gate:
             self.adaptive.leave(ticket, now, served=served)
         outputs = self._charge(ticket)
         del self._running[ticket]
-        self._active_by_share[ticket.request.terms.share.number] -= 1
+        self._active_by_share[ticket.request.policy.share.number] -= 1
         self._publish_tenant(ticket)
         if self._pacer is not None:
             self._pacer.allow_one_more()
@@ -335,9 +335,9 @@ class Gate:
     def _occupancy(self, limits: Limits, first: Ticket | None) -> Occupancy:
         peers = self._peers.demand()
         if peers.queued:
-            rank = None if first is None else self._shares.rank(place_of(first))
-            places = (ends.first for ends in self._peers.queue_ends() if ends.first is not None)
-            earlier = sum(rank is None or self._shares.rank(place) < rank for place in places)
+            rank = None if first is None else self._shares.rank(queue_key(first))
+            keys = (ends.first for ends in self._peers.queue_ends() if ends.first is not None)
+            earlier = sum(rank is None or self._shares.rank(key) < rank for key in keys)
             peers = peers._replace(earlier=earlier)
         kv_usage = None if limits.max_kv_usage is None else self._engine.kv_usage()
         return Occupancy(Demand(self._active, len(self._queue)), peers, kv_usage)
@@ -348,14 +348,14 @@ class Gate:
         ends = _NO_QUEUE
         if self._queue:
             first = self._queue.first(self._is_capped)
-            ends = QueueEnds(None if first is None else place_of(first), self._queue.last()[0])
+            ends = QueueEnds(None if first is None else queue_key(first), self._queue.last()[0])
         if self.adaptive is not None:
             self._peers.publish_bands(self.adaptive.own_bands(self._now()))
         is_over = bool(self._queue) and self.demand().queued > self._configured.max_queue
         self._peers.publish_demand(self._active, len(self._queue), ends, is_over=is_over)
 
     def _publish_tenant(self, ticket: Ticket) -> None:
-        number, _, _, limit = ticket.request.terms.share
+        number, _, _, limit = ticket.request.policy.share
         if limit is not None and self._peers.exist:
             waiting_since = self._queue.oldest_of(number)
             self._peers.publish_tenant(number, self._active_by_share[number], waiting_since)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from inferpulse.admission.callers import tenant_name
-from inferpulse.admission.terms import GatewayHeaders
+from inferpulse.admission.request_policy import GatewayHeaders
 from inferpulse.requests.targets import Targets
 
 _DROPPED_REASONS = {

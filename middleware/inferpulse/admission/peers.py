@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inferpulse.admission.adaptive.outlook import Band
+from inferpulse.admission.adaptive.load_snapshot import Band
 from inferpulse.admission.policy import Demand
-from inferpulse.admission.shares import Counters, Last, LocalCounters, Place
+from inferpulse.admission.shares import Counters, EvictionCandidate, LocalCounters, QueueKey
 
 _NO_DEMAND = Demand()
 
@@ -13,8 +13,8 @@ _NO_DEMAND = Demand()
 class QueueEnds(NamedTuple):
     """Of one worker's queue: the request that may start next, and the least deserving."""
 
-    first: Place | None = None
-    last: Last | None = None
+    first: QueueKey | None = None
+    last: EvictionCandidate | None = None
 
 
 class GatePeers:

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from inferpulse.admission.shares import OUTPUT_WEIGHT, Last, Shares, place_of
-from inferpulse.admission.terms import NEW_NAMES, REST, Share, share_of_name
+from inferpulse.admission.request_policy import NEW_NAMES, REST, Share, share_of_name
+from inferpulse.admission.shares import OUTPUT_WEIGHT, EvictionCandidate, Shares, queue_key
 from inferpulse.admission.ticket import Ticket
 
 MAX_KNOWN_NAMES = 4096
@@ -78,17 +78,17 @@ class FairQueue:
 
     def choose_share(self, ticket: Ticket) -> None:
         """Before `add`."""
-        terms = ticket.request.terms
-        if terms.share.number != REST:
-            ticket.inner_share = terms.share.number
+        policy = ticket.request.policy
+        if policy.share.number != REST:
+            ticket.inner_share = policy.share.number
         else:
-            ticket.inner_share = share_of_name(terms.unlisted)
-        self._shares.arrive(terms.share, ticket.inner_share)
-        if (name := terms.unlisted) is None:
+            ticket.inner_share = share_of_name(policy.unlisted)
+        self._shares.arrive(policy.share, ticket.inner_share)
+        if (name := policy.unlisted) is None:
             return
         if name not in self._known_names:
             self._known_names[name], ticket.inner_share = ticket, NEW_NAMES
-            self._shares.arrive(terms.share, NEW_NAMES)
+            self._shares.arrive(policy.share, NEW_NAMES)
             if len(self._known_names) > MAX_KNOWN_NAMES:
                 self._known_names.popitem(last=False)
             return
@@ -100,20 +100,20 @@ class FairQueue:
             self.add(first)
 
     def add(self, ticket: Ticket) -> None:
-        terms = ticket.request.terms
-        if (lines := self._levels.get(terms.level)) is None:
-            lines = self._levels[terms.level] = {}
-            bisect.insort(self._order, terms.level)
-        own = lines.setdefault(terms.share.number, {})
+        policy = ticket.request.policy
+        if (lines := self._levels.get(policy.level)) is None:
+            lines = self._levels[policy.level] = {}
+            bisect.insort(self._order, policy.level)
+        own = lines.setdefault(policy.share.number, {})
         if (line := own.get(ticket.inner_share)) is None:
-            line = own[ticket.inner_share] = _Line(terms.share, ticket.inner_share)
+            line = own[ticket.inner_share] = _Line(policy.share, ticket.inner_share)
         line.tickets[ticket] = None
         line.count(ticket, 1)
         self._tickets[ticket] = line
 
     def remove(self, ticket: Ticket) -> None:
         self._leave_line(ticket, self._tickets.pop(ticket))
-        name = ticket.request.terms.unlisted
+        name = ticket.request.policy.unlisted
         if name is not None and self._known_names.get(name) is ticket:
             self._known_names[name] = None
 
@@ -134,7 +134,7 @@ class FairQueue:
 
     def after(self, first: Ticket, count: int) -> list[Ticket]:
         """A few that could go in its place: the oldest of each line, from its level down."""
-        levels = self._order[bisect.bisect_left(self._order, first.request.terms.level) :]
+        levels = self._order[bisect.bisect_left(self._order, first.request.policy.level) :]
         lines = (
             line
             for level in levels
@@ -151,7 +151,7 @@ class FairQueue:
         smallest = min(itertools.islice(self._tickets[first].tickets, count), key=_kv_tokens)
         return [] if smallest is first else [smallest]
 
-    def last(self) -> tuple[Last, Ticket]:
+    def last(self) -> tuple[EvictionCandidate, Ticket]:
         """The least deserving: at the lowest level, the newest of the tenant that would be
         furthest ahead if all its requests were served."""
         shares, found = self._shares, []
@@ -163,12 +163,12 @@ class FairQueue:
             lead = shares.lead(share.number, share.band) + cost / share.weight
             found.append((lead, next(reversed(line.tickets))))
         lead, ticket = max(found, key=lambda one: (one[0], one[1].since))
-        return Last(place_of(ticket), lead), ticket
+        return EvictionCandidate(queue_key(ticket), lead), ticket
 
     def ahead_of(self, ticket: Ticket) -> Backlog:
         """For the newest of its line: those that will go first, unless more arrive. Each other
         share is served until it has come as far as this one then has."""
-        level, own, shares = ticket.request.terms.level, self._tickets[ticket], self._shares
+        level, own, shares = ticket.request.policy.level, self._tickets[ticket], self._shares
         alone = _Line(own.share, own.inner_share)
         alone.count(ticket, 1)
         # Each line, with the part of it that goes first. The ticket itself is taken off.
@@ -215,7 +215,7 @@ class FairQueue:
         line.count(ticket, -1)
         if line.tickets:
             return
-        level = ticket.request.terms.level
+        level = ticket.request.policy.level
         lines = self._levels[level]
         del lines[line.share.number][line.inner_share]
         if not lines[line.share.number]:

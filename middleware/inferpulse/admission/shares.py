@@ -4,7 +4,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from inferpulse.admission.terms import BANDS, NEW_NAMES, REST, SHARES, Share, share_of_name
+from inferpulse.admission.request_policy import BANDS, NEW_NAMES, REST, SHARES, Share, share_of_name
 from inferpulse.admission.ticket import Ticket
 
 OUTPUT_WEIGHT = 2
@@ -44,7 +44,7 @@ class LocalCounters(Counters):
         self._values[number] = max(self._values[number], to)
 
 
-class Place(NamedTuple):
+class QueueKey(NamedTuple):
     """A waiting request, in the numbers that another worker needs to rank it."""
 
     band: int
@@ -55,15 +55,15 @@ class Place(NamedTuple):
     since: float
 
 
-class Last(NamedTuple):
+class EvictionCandidate(NamedTuple):
     """The request that a queue would give up first."""
 
-    place: Place
+    key: QueueKey
     # How far ahead its tenant would be, if all its requests in that queue were served.
     lead: float
 
-    def deserves_less(self, other: "Last") -> bool:
-        one, two = self.place, other.place
+    def deserves_less(self, other: "EvictionCandidate") -> bool:
+        one, two = self.key, other.key
         if one[:2] != two[:2]:
             return one[:2] > two[:2]
         if one.inner_share == two.inner_share or self.lead == other.lead:
@@ -71,10 +71,10 @@ class Last(NamedTuple):
         return self.lead > other.lead
 
 
-def place_of(ticket: Ticket) -> Place:
-    terms = ticket.request.terms
-    share = terms.share
-    return Place(*terms.level, share.number, share.band, ticket.inner_share, ticket.since)
+def queue_key(ticket: Ticket) -> QueueKey:
+    policy = ticket.request.policy
+    share = policy.share
+    return QueueKey(*policy.level, share.number, share.band, ticket.inner_share, ticket.since)
 
 
 class Shares:
@@ -92,10 +92,10 @@ class Shares:
         get = self.counters.get
         return get(inner_share) - get(_INNER_FLOOR) if inner_share > REST else 0.0
 
-    def rank(self, place: Place) -> tuple[float, ...]:
+    def rank(self, key: QueueKey) -> tuple[float, ...]:
         """The lowest goes first."""
-        lead = self.lead(place.share, place.share_band)
-        return place.band, place.own_priority, lead, self.inner_lead(place.inner_share), place.since
+        lead = self.lead(key.share, key.share_band)
+        return key.band, key.own_priority, lead, self.inner_lead(key.inner_share), key.since
 
     def arrive(self, share: Share, inner_share: int) -> None:
         counters = self.counters
@@ -105,7 +105,7 @@ class Shares:
 
     def start(self, ticket: Ticket) -> None:
         """It is charged for its prompt at once, so that its tenant's next one waits its turn."""
-        counters, share = self.counters, ticket.request.terms.share
+        counters, share = self.counters, ticket.request.policy.share
         counters.lift(SHARES + share.band, counters.get(share.number))
         if ticket.inner_share > REST:
             counters.lift(_INNER_FLOOR, counters.get(ticket.inner_share))
@@ -113,12 +113,12 @@ class Shares:
 
     def charge(self, ticket: Ticket, outputs: float) -> None:
         """Brings its charge up to date, from its prompt's size as now known."""
-        terms, total = ticket.request.terms, ticket.uncached_tokens + OUTPUT_WEIGHT * outputs
+        policy, total = ticket.request.policy, ticket.uncached_tokens + OUTPUT_WEIGHT * outputs
         if not (amount := total - ticket.charged):
             return
         ticket.charged = total
-        self.counters.add(terms.share.number, amount / terms.share.weight)
+        self.counters.add(policy.share.number, amount / policy.share.weight)
         if ticket.inner_share > REST:
             self.counters.add(ticket.inner_share, amount)
         if ticket.inner_share == NEW_NAMES:
-            self.counters.add(share_of_name(terms.unlisted), amount)
+            self.counters.add(share_of_name(policy.unlisted), amount)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
-from inferpulse.admission.terms import Terms
+from inferpulse.admission.request_policy import RequestPolicy
 from inferpulse.events.codes import Operation
 
 Refusal = Literal["draining", "unavailable", "overloaded", "kv_pressure"]
@@ -56,7 +56,7 @@ class RequestDescription(msgspec.Struct, gc=False):
 
     received_at: float
     operation: Operation
-    terms: Terms = Terms()
+    policy: RequestPolicy = RequestPolicy()
     # From its body, which is read first only when some limit is set.
     stream: bool | None = None
     body_bytes: int = 0
@@ -92,7 +92,7 @@ class Ticket(msgspec.Struct, eq=False):
 
     @property
     def band(self) -> int:
-        return self.request.terms.level[0]
+        return self.request.policy.level[0]
 
     def take_size(self, prompt: Prompt) -> None:
         """Once it has left the queue, which has added up its estimates."""

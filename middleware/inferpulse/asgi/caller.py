@@ -1,11 +1,11 @@
-"""What one request's headers and body say of its tenant, its terms and its size."""
+"""What one request's headers and body say of its tenant, its priority, its targets and its size."""
 
 from starlette.types import Scope
 
 from inferpulse.admission.callers import tenant_name
 from inferpulse.admission.gateway import read_gateway_headers
 from inferpulse.admission.progress import RecordProgress
-from inferpulse.admission.terms import Terms, own_priority
+from inferpulse.admission.request_policy import RequestPolicy, own_priority
 from inferpulse.admission.ticket import RequestDescription
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.requests.record import MAX_SEQUENCES, Record
@@ -31,11 +31,13 @@ class Caller:
             except Exception as error:
                 services.errors.note("tenant_from", error)
 
-    def note_terms(self, record: Record, own: int | None = None) -> Terms:
-        terms = self._services.node.terms.terms_for(self.tenant, self._gateway, own)
-        if (record.priority, record.targets) != (terms.priority, terms.targets):
-            self._services.requests.apply(record, http.terms_known, terms.priority, terms.targets)
-        return terms
+    def note_policy(self, record: Record, own: int | None = None) -> RequestPolicy:
+        policy = self._services.node.policies.policy_for(self.tenant, self._gateway, own)
+        if (record.priority, record.targets) != (policy.priority, policy.targets):
+            self._services.requests.apply(
+                record, http.policy_known, policy.priority, policy.targets
+            )
+        return policy
 
     def read_body(self, record: Record, body: RequestBodyReader) -> None:
         """As far as it has arrived."""
@@ -43,7 +45,7 @@ class Caller:
             self.tenant = tenant_name(body.tenant)
             if self.tenant is not None:
                 self._services.requests.apply(record, http.tenant_read, self.tenant)
-                self.note_terms(record)
+                self.note_policy(record)
 
     def describe(self, record: Record, body: RequestBodyReader, read: int) -> RequestDescription:
         """For the gate. `read` is the bytes of the body so far."""
@@ -60,7 +62,7 @@ class Caller:
         return RequestDescription(
             record.received_at,
             record.operation,
-            self.note_terms(record, own),
+            self.note_policy(record, own),
             record.http.stream if body.done else body.stream,
             max(read, int(length) if length.isdigit() and len(length) < 16 else 0),
             min(body.choices or 1, MAX_SEQUENCES),

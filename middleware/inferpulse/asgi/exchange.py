@@ -90,7 +90,7 @@ class Exchange:
         self._cancelled_app = self._client_left = False
         self._outputs = 0
         self._body: RequestBodyReader | None = RequestBodyReader(services.body_fields)
-        # Kept past its end, until the gate has seen it.
+        # The parsed body, kept for admission.
         self._read_body: RequestBodyReader | None = self._body
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
@@ -101,13 +101,13 @@ class Exchange:
                 trace_parent = services.tracing.find_parent(scope.get("headers", ()))
             except Exception as error:
                 services.errors.record("tracing", error)
-        self._caller = caller = Caller(services, scope) if services.has_terms else None
+        self._caller = caller = Caller(services, scope) if services.has_policy else None
         tenant = None if caller is None else caller.tenant
         self._record = record = services.requests.open(
             clean_text(path) or "/", route.operation, client_id, trace_parent, tenant
         )
         if caller is not None:
-            caller.note_terms(record)
+            caller.note_policy(record)
         services.loop_watch.watch(loop)
         load_format = self._headers.get(b"endpoint-load-metrics-format")
         self._sender = SendWrapper(send, send_chunk, services, record, route.dialect, load_format)

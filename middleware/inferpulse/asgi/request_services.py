@@ -28,6 +28,6 @@ class RequestServices(NamedTuple):
     upload_budget: UploadBudget
     callers: Callers | None
     # There are tenants or targets, so each request's are worked out.
-    has_terms: bool
+    has_policy: bool
     body_fields: BodyFields
     loop_watch: LoopWatch

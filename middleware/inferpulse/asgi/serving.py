@@ -156,7 +156,7 @@ class Lifecycle:
             runtime.exporters.tracing,
             UploadBudget(config.max_queued_bytes),
             callers,
-            bool(callers or config.gateway or parts.node.terms.has_targets),
+            bool(callers or config.gateway or parts.node.policies.has_targets),
             BodyFields(
                 callers.body_field if callers else (), for_admission=parts.node.gate.has_limit
             ),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from inferpulse.admission.terms import PriorityOrder
+from inferpulse.admission.request_policy import PriorityOrder
 from inferpulse.devices.diagnosis import Diagnosis, diagnose
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus

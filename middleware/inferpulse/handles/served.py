@@ -45,7 +45,7 @@ class ServedRequest(_Passable):
 
     def _pass_on(self) -> Address | None:
         if self._address is None and self._record is not None:
-            self._address = self._server.pass_on(self._record)
+            self._address = self._server.register_remote(self._record)
         return self._address
 
 

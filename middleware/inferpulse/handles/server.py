@@ -69,7 +69,7 @@ class HandleServer:
         self._numbers: dict[Record, int] = {}
         self._senders: set[_Sender] = set()
 
-    def pass_on(self, record: Record) -> Address | None:
+    def register_remote(self, record: Record) -> Address | None:
         """`None` if it cannot be done."""
         try:
             folder = self._open()

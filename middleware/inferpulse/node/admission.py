@@ -6,7 +6,7 @@ from threading import RLock
 from inferpulse.admission.adaptive.control import AdaptiveControl
 from inferpulse.admission.gate import Gate
 from inferpulse.admission.policy import Limits, NodeStatus
-from inferpulse.admission.terms import TermsTable
+from inferpulse.admission.request_policy import PolicyTable
 from inferpulse.config import Config
 from inferpulse.events.bus import Bus
 from inferpulse.node.engine import EngineState
@@ -17,15 +17,15 @@ from inferpulse.steps.ranks import Ranks
 ADAPTIVE_QUEUE = 1024
 
 
-def build_terms(config: Config) -> TermsTable:
+def build_policy_table(config: Config) -> PolicyTable:
     has_tenants = config.tenant_from is not None or config.gateway is not None
     targets = Targets(config.first_token_target, config.token_time_target)
-    return TermsTable(config.tenants, targets, has_tenants=has_tenants)
+    return PolicyTable(config.tenants, targets, has_tenants=has_tenants)
 
 
 def build_gate(
     config: Config,
-    terms: TermsTable,
+    policies: PolicyTable,
     status: Callable[[], NodeStatus],
     engine: EngineState,
     ranks: Ranks,
@@ -36,13 +36,15 @@ def build_gate(
 ) -> Gate:
     adaptive, max_queue = None, config.max_queue
     if config.admission == "adaptive":
-        adaptive = AdaptiveControl(engine, ranks.models, peers.bands, terms.highest_band, on_error)
+        adaptive = AdaptiveControl(
+            engine, ranks.models, peers.bands, policies.highest_band, on_error
+        )
         max_queue = max_queue if "max_queue" in config.model_fields_set else ADAPTIVE_QUEUE
     limits = Limits(
         config.max_concurrent,
         max_queue,
         config.max_kv_usage,
-        terms.limits_a_tenant,
+        policies.limits_a_tenant,
         refuses_starved=config.queue_timeout is None,
     )
     return Gate(limits, status, engine, peers, now, lock, adaptive)

@@ -11,7 +11,7 @@ from inferpulse.config import Config
 from inferpulse.events.bus import Bus
 from inferpulse.events.kinds.node import NodeStopped
 from inferpulse.events.state import RequestTotals, State
-from inferpulse.node.admission import build_gate, build_terms
+from inferpulse.node.admission import build_gate, build_policy_table
 from inferpulse.node.availability import Availability
 from inferpulse.node.capacity import Capacity, CapacityEvents, measure
 from inferpulse.node.conditions import Health
@@ -50,9 +50,9 @@ class Node:
         self.drain = Drain(
             bus, lock, availability, self._work, self.totals, peers.busy, config.drain_notice
         )
-        self.terms, now = build_terms(config), bus.clock.monotonic
+        self.policies, now = build_policy_table(config), bus.clock.monotonic
         self.gate = build_gate(
-            config, self.terms, self._status, engine, ranks, peers, now, lock, bus.errors.note
+            config, self.policies, self._status, engine, ranks, peers, now, lock, bus.errors.note
         )
         self._rates = RequestRates(self.totals().by_outcome)
         self._capacity_events = CapacityEvents(bus)

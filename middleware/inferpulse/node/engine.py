@@ -5,7 +5,7 @@ from threading import RLock
 from typing import Any, NamedTuple
 
 from inferpulse.admission.adaptive.step_times import Chunking
-from inferpulse.admission.terms import PriorityOrder
+from inferpulse.admission.request_policy import PriorityOrder
 from inferpulse.devices.driver import DeviceSelection
 from inferpulse.events.bus import Bus
 from inferpulse.events.codes import Condition

@@ -29,7 +29,7 @@ from inferpulse.node.fault_conditions import FaultConditions
 from inferpulse.requests.engine_info import EngineInfo
 from inferpulse.requests.record import Context
 from inferpulse.requests.store import RequestStore
-from inferpulse.runtime.surroundings import read_surroundings
+from inferpulse.runtime.gpu_state import read_gpu_state
 from inferpulse.runtime.ticker import Ticker
 from inferpulse.steps.attribution import Attribution
 from inferpulse.steps.loop_lag import LoopWatch
@@ -97,7 +97,7 @@ class CommonParts:
             requests,
             self.loop_watch,
             config.tenants,
-            lambda: read_surroundings(hardware, self.engine, has_peers=has_peers()),
+            lambda: read_gpu_state(hardware, self.engine, has_peers=has_peers()),
         )
 
         self.bus_monitor = BusMonitor(bus, lambda: requests.coalesced_updates)

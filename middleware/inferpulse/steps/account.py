@@ -27,7 +27,7 @@ class Account:
     # This worker's, until its delays are final.
     record: Record | None = None
     prompt_tokens: int | None = None
-    members: list["Member"] = field(default_factory=list)
+    sequences: list["EngineSequence"] = field(default_factory=list)
 
     # Its delays are in `tally` up to this time.
     tallied_until: float = -math.inf
@@ -49,7 +49,7 @@ class Account:
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class EngineSequence:
     """One sequence, from when it is sent to an engine until that engine drops it."""
 
     key: Hashable

@@ -1,7 +1,7 @@
 """Opens an account for each request that a step log names, and charges its GPU time to it."""
 
 from inferpulse.requests.record import Record
-from inferpulse.steps.account import Account, Member
+from inferpulse.steps.account import Account, EngineSequence
 from inferpulse.steps.energy import EnergyShares
 from inferpulse.steps.log import PeerRequest
 from inferpulse.steps.usage import UsageTable
@@ -34,18 +34,18 @@ class Accounts:
             account = self.open[peer.id] = Account(peer.id, peer.tenant, None)
         return account
 
-    def charge(self, member: Member) -> None:
+    def charge(self, sequence: EngineSequence) -> None:
         """With its share of the steps since it was last charged."""
-        rank, account = member.rank, member.account
-        rank.batch.update_share(member)
-        seconds, member.seconds = member.seconds, 0.0
+        rank, account = sequence.rank, sequence.account
+        rank.batch.update_share(sequence)
+        seconds, sequence.seconds = sequence.seconds, 0.0
         if seconds <= 0:
             return
         account.gpu_seconds += seconds
         if (usage := account.usage) is not None:
             usage.gpu_seconds = (usage.gpu_seconds or 0) + seconds
-        self._energy.charge(account, member.charged_until, rank.logged_until, seconds)
-        member.charged_until = rank.logged_until
+        self._energy.charge(account, sequence.charged_until, rank.logged_until, seconds)
+        sequence.charged_until = rank.logged_until
 
 
 def account_of(record: Record) -> Account | None:

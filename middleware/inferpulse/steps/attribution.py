@@ -17,14 +17,14 @@ from inferpulse.steps.account import Account
 from inferpulse.steps.accounts import Accounts, account_of
 from inferpulse.steps.advice import ADVICE, FOR_GARBAGE_COLLECTION
 from inferpulse.steps.attainment import RecentCounts
-from inferpulse.steps.delays import Evidence
+from inferpulse.steps.delays import DelayInputs
 from inferpulse.steps.energy import EnergyShares
+from inferpulse.steps.finalizer import TALLY_EVERY_S, DelayFinalizer, is_fully_logged
 from inferpulse.steps.history import LoggedStep
 from inferpulse.steps.loop_lag import LoopWatch
 from inferpulse.steps.losses import LossLog
 from inferpulse.steps.rank import REPORT_LAG_S, Rank
 from inferpulse.steps.ranks import Ranks
-from inferpulse.steps.settlement import TALLY_EVERY_S, Settlement, is_fully_logged
 from inferpulse.steps.split import Clocks
 from inferpulse.steps.usage import UsageTable
 
@@ -38,7 +38,7 @@ _POLL_S = 0.005
 LATE_STEP_S = 0.1
 
 
-class Surroundings(NamedTuple):
+class GpuState(NamedTuple):
     """What attribution needs to know of the rest of the node."""
 
     clocks: Clocks = "free"
@@ -61,7 +61,7 @@ class Attribution:
         requests: RequestStore,
         loop_watch: LoopWatch,
         listed_tenants: Iterable[str],
-        surroundings: Callable[[], Surroundings],
+        gpu_state: Callable[[], GpuState],
     ) -> None:
         self.usage = UsageTable(listed_tenants)
         self._energy = EnergyShares()
@@ -73,8 +73,8 @@ class Attribution:
         self._bus = bus
         self._requests = requests
         self._loop_watch = loop_watch
-        self._surroundings = surroundings
-        self._settlement = Settlement(self._accounts, self.ranks)
+        self._gpu_state = gpu_state
+        self._finalizer = DelayFinalizer(self._accounts, self.ranks)
         self._advice = ADVICE
         self._loop_lag = LossLog()
         self._ended: deque[Record] = deque()
@@ -95,12 +95,12 @@ class Attribution:
 
     def tick(self, now: float) -> None:
         with self._mutex:
-            evidence = self._update(late_step_s=LATE_STEP_S)
+            inputs = self._update(late_step_s=LATE_STEP_S)
             if self.ranks.all():
                 for record in self._requests.in_flight():
                     if record.account is None:
-                        self._settlement.open_account(record)
-                self._settlement.tally_all(evidence, now - TALLY_EVERY_S)
+                        self._finalizer.open_account(record)
+                self._finalizer.tally_all(inputs, now - TALLY_EVERY_S)
             self._share_energy(now)
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
@@ -164,11 +164,11 @@ class Attribution:
                 return
             time.sleep(_POLL_S)
 
-    def _update(self, late_step_s: float = 0.0) -> Evidence:
+    def _update(self, late_step_s: float = 0.0) -> DelayInputs:
         """Applies the waiting reports, and closes the accounts that they complete."""
         # Before the reports, so that whatever was reported before a request's end is seen.
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
-        now, around = self._bus.clock.monotonic(), self._surroundings()
+        now, around = self._bus.clock.monotonic(), self._gpu_state()
         try:
             self.ranks.apply_reports(now, around.clocks)
         except Exception as error:
@@ -178,19 +178,19 @@ class Attribution:
         else:
             self._energy.note_reading(now, around.energy_counters, around.watts)
         self._count_totals(around)
-        evidence, seen = self._gather_evidence(now, around.clocks), time.monotonic()
+        inputs, seen = self._gather_evidence(now, around.clocks), time.monotonic()
         for record in ended:
-            if self._settlement.open_account(record) is not None:
+            if self._finalizer.open_account(record) is not None:
                 self._closing[record] = seen
             else:
-                self._count_delays(record, self._settlement.delays_so_far(record, evidence))
+                self._count_delays(record, self._finalizer.delays_so_far(record, inputs))
             self.usage.count_request(record)
         for record in list(self._closing):
             account, waited = self._accounts.of_record(record), now - (record.ended_at or 0)
             if waited >= self._time_to_close(account, late_step_s):
                 del self._closing[record]
-                self._count_delays(record, self._settlement.close(account, evidence))
-        return evidence
+                self._count_delays(record, self._finalizer.close(account, inputs))
+        return inputs
 
     def _count_delays(self, record: Record, delays: tuple[Delay, ...]) -> None:
         if delays or record.costs is not NO_COSTS:
@@ -199,11 +199,11 @@ class Attribution:
             self.usage.count_delays(record, delays)
 
     def _time_to_close(self, account: Account, late_step_s: float) -> float:
-        if not any(rank.announces for rank in self.ranks.all()):
+        if not any(rank.reports_step_start for rank in self.ranks.all()):
             return late_step_s
         return 0.0 if is_fully_logged(account) else LAST_STEP_WAIT_S
 
-    def _gather_evidence(self, now: float, clocks: Clocks) -> Evidence:
+    def _gather_evidence(self, now: float, clocks: Clocks) -> DelayInputs:
         late_since = self._loop_watch.late_since()
         for loss in self._loop_watch.take_late():
             self._loop_lag.add(loss)
@@ -215,29 +215,29 @@ class Attribution:
             for rank in (() if is_catching_up else self.ranks.all())
             if (losses := rank.losses_so_far(heard_until, clocks)) is not None
         }
-        return Evidence(now, self._loop_lag, late_since, unfinished)
+        return DelayInputs(now, self._loop_lag, late_since, unfinished)
 
     def _update_costs(self, records: Sequence[Record], late_step_s: float = 0.0) -> None:
         in_flight = {record for record in records if not self._requests.has_ended(record)}
-        evidence, settlement = self._update(late_step_s), self._settlement
+        inputs, finalizer = self._update(late_step_s), self._finalizer
         accounts = (account for record in records if (account := account_of(record)))
         blamed_until = max((account.blamed_until for account in accounts), default=-math.inf)
         if blamed_until > -math.inf:
-            settlement.tally_all(evidence, blamed_until)
+            finalizer.tally_all(inputs, blamed_until)
         for record in records:
-            account = settlement.open_account(record) if record in in_flight else account_of(record)
+            account = finalizer.open_account(record) if record in in_flight else account_of(record)
             if account is not None and account.final_delays is not None:
                 record.set_costs(self._costs(record, account, account.final_delays))
             elif account is not None or (record in in_flight and record.outcome is None):
-                delays = settlement.delays_so_far(record, evidence)
+                delays = finalizer.delays_so_far(record, inputs)
                 record.set_costs(self._costs(record, account, delays))
 
     def _costs(self, record: Record, account: Account | None, delays: tuple[Delay, ...]) -> Costs:
         advice = self._advice_for(delays)
         if account is None or (not account.is_logged and record.ttft_s is not None):
             return Costs(delays, advice)
-        for member in account.members:
-            self._accounts.charge(member)
+        for sequence in account.sequences:
+            self._accounts.charge(sequence)
         if account.misses_steps:
             return Costs(delays, advice, account.delayed_others_s or None)
         joules = self._energy.energy_of(account, len(self.ranks.all()))
@@ -251,8 +251,8 @@ class Attribution:
         return self._advice.get(largest.cause)
 
     def _charge_all(self) -> None:
-        for member in self.ranks.members():
-            self._accounts.charge(member)
+        for sequence in self.ranks.sequences():
+            self._accounts.charge(sequence)
 
     def _share_energy(self, now: float) -> None:
         ranks = self.ranks.all()
@@ -261,7 +261,7 @@ class Attribution:
             self._charge_all()
         self._energy.share_out(until, len(ranks) or 1)
 
-    def _count_totals(self, around: Surroundings) -> None:
+    def _count_totals(self, around: GpuState) -> None:
         if not (ranks := self.ranks.all()):
             return
         busy_s, idle_joules = sum(rank.busy_s for rank in ranks), self._energy.idle_joules

@@ -6,7 +6,7 @@ running totals. A sequence takes its part of them when it changes, whatever the 
 
 from dataclasses import dataclass
 
-from inferpulse.steps.account import Member, TokenKind
+from inferpulse.steps.account import EngineSequence, TokenKind
 from inferpulse.steps.curve import Curve
 from inferpulse.steps.work import Work, attention_pairs
 
@@ -15,13 +15,13 @@ from inferpulse.steps.work import Work, attention_pairs
 class _Decoding:
     sequences: int = 0
     tokens: int = 0
-    # Less the step's number for each, as in `Member.context`.
+    # Less the step's number for each, as in `EngineSequence.context`.
     context: int = 0
 
-    def add(self, member: Member, sign: int) -> None:
+    def add(self, sequence: EngineSequence, sign: int) -> None:
         self.sequences += sign
-        self.tokens += sign * member.new_tokens
-        self.context += sign * member.context
+        self.tokens += sign * sequence.new_tokens
+        self.context += sign * sequence.context
 
 
 class Batch:
@@ -29,7 +29,7 @@ class Batch:
         # Of steps that decoded.
         self._number = 0
         self._decodes = True
-        self._prefills: dict[Member, None] = {}
+        self._prefills: dict[EngineSequence, None] = {}
         self._decoding = _Decoding()
         self._by_tenant: dict[str | None, _Decoding] = {}
         # Seconds for each sequence, new token and context token, and the last times step number.
@@ -49,20 +49,20 @@ class Batch:
 
     @property
     def has_media(self) -> bool:
-        return any(member.kind == "media" for member in self._prefills)
+        return any(sequence.kind == "media" for sequence in self._prefills)
 
-    def context_of(self, member: Member) -> int:
-        return member.context + (self._number if member.kind == "decode" else 0)
+    def context_of(self, sequence: EngineSequence) -> int:
+        return sequence.context + (self._number if sequence.kind == "decode" else 0)
 
-    def set(self, member: Member, new_tokens: int, context: int, kind: TokenKind) -> None:
+    def set(self, sequence: EngineSequence, new_tokens: int, context: int, kind: TokenKind) -> None:
         """With no new tokens, it leaves the batch."""
-        self.update_share(member)
-        if member.new_tokens:
-            self._count(member, -1)
-        member.new_tokens, member.kind, member.totals = new_tokens, kind, self._totals
-        member.context = context - (self._number if kind == "decode" else 0)
+        self.update_share(sequence)
+        if sequence.new_tokens:
+            self._count(sequence, -1)
+        sequence.new_tokens, sequence.kind, sequence.totals = new_tokens, kind, self._totals
+        sequence.context = context - (self._number if kind == "decode" else 0)
         if new_tokens:
-            self._count(member, 1)
+            self._count(sequence, 1)
 
     def work(self) -> tuple[Work, Work]:
         """Of the whole step, and of its decoding sequences alone."""
@@ -71,20 +71,22 @@ class Batch:
         decode = Work(decoding.tokens, decoding.sequences, context)
         if not (prefills := self._prefills):
             return decode, decode
-        tokens = decode.tokens + sum(member.new_tokens for member in prefills)
-        pairs = sum(attention_pairs(member.new_tokens, member.context) for member in prefills)
+        tokens = decode.tokens + sum(sequence.new_tokens for sequence in prefills)
+        pairs = sum(attention_pairs(sequence.new_tokens, sequence.context) for sequence in prefills)
         return Work(tokens, self.computed, context, pairs, len(prefills)), decode
 
-    def prefill_shares(self, curve: Curve, work: Work) -> list[tuple[Member, float]]:
+    def prefill_shares(self, curve: Curve, work: Work) -> list[tuple[EngineSequence, float]]:
         """How the time that its prompts add to a step divides among them."""
-        per_token, members = curve.for_tokens(work.tokens) / work.tokens, list(self._prefills)
-        sizes = [(m.new_tokens, attention_pairs(m.new_tokens, m.context)) for m in members]
+        per_token, sequences = curve.for_tokens(work.tokens) / work.tokens, list(self._prefills)
+        sizes = [(m.new_tokens, attention_pairs(m.new_tokens, m.context)) for m in sequences]
         if per_token:
             weights = [per_token * tokens + curve.per_pair * pairs for tokens, pairs in sizes]
         else:
             weights = [Work(tokens, pairs=pairs).size for tokens, pairs in sizes]
         total = sum(weights)
-        return [(member, weight / total) for member, weight in zip(members, weights, strict=True)]
+        return [
+            (sequence, weight / total) for sequence, weight in zip(sequences, weights, strict=True)
+        ]
 
     def largest_holder(self, *, of_kv: bool) -> str | None:
         """The tenant with the most sequences in the step, or with the most tokens cached."""
@@ -92,8 +94,8 @@ class Batch:
             tenant: own.context + own.sequences * self._number if of_kv else own.sequences
             for tenant, own in self._by_tenant.items()
         }
-        for member in self._prefills:
-            tenant, size = member.account.tenant, member.context + member.new_tokens
+        for sequence in self._prefills:
+            tenant, size = sequence.account.tenant, sequence.context + sequence.new_tokens
             held[tenant] = held.get(tenant, 0) + (size if of_kv else 1)
         return max(held, key=held.__getitem__, default=None)
 
@@ -102,7 +104,7 @@ class Batch:
         curve: Curve,
         decode: Work,
         decode_s: float,
-        prefill_s: list[tuple[Member, float]],
+        prefill_s: list[tuple[EngineSequence, float]],
         other_s: float,
     ) -> None:
         """Shares out the step's time, and moves each sequence on to the next step. `other_s` is
@@ -114,39 +116,39 @@ class Batch:
         fixed_s = decode_s - per_token * decode.tokens - per_context * decode.context
         each = (fixed_s + other_s) / self.computed
         if self._decodes:
-            sequence, token, context, numbered = self._totals
+            even, token, context, numbered = self._totals
             self._totals = (
-                sequence + each,
+                even + each,
                 token + per_token,
                 context + per_context,
                 numbered + per_context * self._number,
             )
             self._number += 1
-        for member, seconds in prefill_s:
-            member.seconds += each + seconds
-            member.context += member.new_tokens
+        for sequence, seconds in prefill_s:
+            sequence.seconds += each + seconds
+            sequence.context += sequence.new_tokens
 
-    def update_share(self, member: Member) -> None:
-        """Brings `member.seconds` up to date."""
-        if member.new_tokens and member.kind == "decode":
-            now, then = self._totals, member.totals
-            member.seconds += (
+    def update_share(self, sequence: EngineSequence) -> None:
+        """Brings `sequence.seconds` up to date."""
+        if sequence.new_tokens and sequence.kind == "decode":
+            now, then = self._totals, sequence.totals
+            sequence.seconds += (
                 (now[0] - then[0])
-                + (now[1] - then[1]) * member.new_tokens
-                + (now[2] - then[2]) * member.context
+                + (now[1] - then[1]) * sequence.new_tokens
+                + (now[2] - then[2]) * sequence.context
                 + (now[3] - then[3])
             )
-            member.totals = now
+            sequence.totals = now
 
-    def _count(self, member: Member, sign: int) -> None:
-        if member.kind != "decode":
+    def _count(self, sequence: EngineSequence, sign: int) -> None:
+        if sequence.kind != "decode":
             if sign > 0:
-                self._prefills[member] = None
+                self._prefills[sequence] = None
             else:
-                del self._prefills[member]
+                del self._prefills[sequence]
             return
-        self._decoding.add(member, sign)
-        own = self._by_tenant.setdefault(member.account.tenant, _Decoding())
-        own.add(member, sign)
+        self._decoding.add(sequence, sign)
+        own = self._by_tenant.setdefault(sequence.account.tenant, _Decoding())
+        own.add(sequence, sign)
         if not own.sequences:
-            del self._by_tenant[member.account.tenant]
+            del self._by_tenant[sequence.account.tenant]

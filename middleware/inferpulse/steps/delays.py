@@ -7,7 +7,7 @@ from typing import NamedTuple
 from inferpulse.requests.costs import Cause
 from inferpulse.requests.intervals import LONG_GAP_S, SLOW_SEND_S, Interval
 from inferpulse.requests.record import Record
-from inferpulse.steps.account import Account, Member
+from inferpulse.steps.account import Account, EngineSequence
 from inferpulse.steps.losses import Loss, LossLog
 from inferpulse.steps.rank import Losses, Rank
 from inferpulse.steps.tally import Tally
@@ -16,7 +16,7 @@ from inferpulse.steps.tally import Tally
 _UNUSUAL_GAP = 3
 
 
-class Evidence(NamedTuple):
+class DelayInputs(NamedTuple):
     """What is known of the node at `now`."""
 
     now: float
@@ -31,38 +31,42 @@ class DelayFinder:
     """Finds one request's delays from `start` to `end`, and adds them to `tally`."""
 
     def __init__(
-        self, evidence: Evidence, tally: Tally, start: float, end: float, *, blames: bool
+        self, inputs: DelayInputs, tally: Tally, start: float, end: float, *, blames: bool
     ) -> None:
         """With `blames`, culprits are charged too. That must happen only once for each moment."""
-        self._evidence = evidence
+        self._delay_inputs = inputs
         self._tally = tally
         self._blames = blames
         self._start, self._end = start, end
         self._unclaimed = [(start, end)] if start < end else []
 
-    def find(self, record: Record | None, account: Account | None, members: list[Member]) -> None:
-        """Another worker's request has no `record`. Without a step log there are no `members`."""
+    def find(
+        self, record: Record | None, account: Account | None, sequences: list[EngineSequence]
+    ) -> None:
+        """Another worker's request has no `record`. Without a step log there are no `sequences`."""
         left_engine_at = math.inf if record is None else record.engine.ended_at
         for phase in () if record is None else record.phases.waits:
             end = math.inf if phase.ended_at is None else phase.ended_at
             cause: Cause = "admission" if phase.name == "admission" else "preempted"
             self._claim([Loss(phase.started_at, end, cause)])
-        for member in members:
-            end = min(member.started_at, member.removed_at, left_engine_at)
-            self._claim_for_engine(account, member.rank, member.queued_at, end, waiting=True)
-        if record is not None and record.http.stream and members:
+        for sequence in sequences:
+            end = min(sequence.started_at, sequence.removed_at, left_engine_at)
+            self._claim_for_engine(account, sequence.rank, sequence.queued_at, end, waiting=True)
+        if record is not None and record.http.stream and sequences:
             # The engine's tokens wait for the server and the client, whatever the engine does.
-            apart = (member.decoding_at for member in members if not member.rank.shares_loop)
+            apart = (
+                sequence.decoding_at for sequence in sequences if not sequence.rank.shares_loop
+            )
             self._claim(self._loop_lag(), since=min(apart, default=math.inf))
             self._claim(self._slow_client(record))
-        for member in members:
-            end = min(member.removed_at, left_engine_at)
-            self._claim_for_engine(account, member.rank, member.started_at, end, waiting=False)
+        for sequence in sequences:
+            end = min(sequence.removed_at, left_engine_at)
+            self._claim_for_engine(account, sequence.rank, sequence.started_at, end, waiting=False)
         if record is not None:
             self._claim(self._loop_lag())
             self._claim(self._slow_client(record))
-            if not members:
-                self._claim(_unexplained(record, self._evidence.now))
+            if not sequences:
+                self._claim(_unexplained(record, self._delay_inputs.now))
 
     def _claim(self, losses: Iterable[Loss], since: float = -math.inf) -> None:
         for loss in losses:
@@ -73,7 +77,7 @@ class DelayFinder:
         self, account: Account | None, rank: Rank, since: float, until: float, *, waiting: bool
     ) -> None:
         """All of that time is taken: where the log shows no loss, there was none."""
-        kept, unfinished = rank.losses, self._evidence.unfinished.get(rank)
+        kept, unfinished = rank.losses, self._delay_inputs.unfinished.get(rank)
         logs = [(one.waiting if waiting else one.running) for one in (kept, unfinished) if one]
         for start, end in self._take(since, until):
             for log in logs:
@@ -97,19 +101,19 @@ class DelayFinder:
         return taken
 
     def _loop_lag(self) -> Iterator[Loss]:
-        evidence = self._evidence
-        yield from evidence.loop_lag.between(self._start, self._end, forgotten=False)
-        if evidence.loop_late_since is not None:
-            yield Loss(evidence.loop_late_since, evidence.now, "server_busy")
+        inputs = self._delay_inputs
+        yield from inputs.loop_lag.between(self._start, self._end, forgotten=False)
+        if inputs.loop_late_since is not None:
+            yield Loss(inputs.loop_late_since, inputs.now, "server_busy")
 
     def _slow_client(self, record: Record) -> Iterator[Loss]:
-        since, now = record.response.sending_since, self._evidence.now
+        since, now = record.response.sending_since, self._delay_inputs.now
         yield from (Loss(*one, "slow_client") for one in record.response.slow_sends)
         if since is not None and now - since > SLOW_SEND_S:
             yield Loss(since, now, "slow_client")
 
 
-def may_have_delays(record: Record, evidence: Evidence) -> bool:
+def may_have_delays(record: Record, inputs: DelayInputs) -> bool:
     """A quick test for a request that has ended and is in no step log."""
     return bool(
         record.phases.waits
@@ -117,8 +121,8 @@ def may_have_delays(record: Record, evidence: Evidence) -> bool:
         or record.response.long_gaps
         or record.engine.sequences
         or record.outcome != "completed"
-        or evidence.loop_late_since is not None
-        or evidence.loop_lag.last_end > record.received_at
+        or inputs.loop_late_since is not None
+        or inputs.loop_lag.last_end > record.received_at
     )
 
 

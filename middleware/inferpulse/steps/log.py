@@ -11,7 +11,7 @@ from inferpulse.steps.rank import Change
 # The analysis takes them four times a second. Past this, they are lost.
 MAX_WAITING_REPORTS = 100_000
 
-Report = tuple[Any, ...]
+StepReport = tuple[Any, ...]
 
 
 class PeerRequest(NamedTuple):
@@ -26,7 +26,7 @@ class StepLog:
     happened. Times are `time.monotonic()`, and a `key` is the engine's own name for a sequence."""
 
     def __init__(self) -> None:
-        self._reports: deque[Report] = deque()
+        self._reports: deque[StepReport] = deque()
         self._is_lost = False
 
     @property
@@ -76,11 +76,11 @@ class StepLog:
         self._is_lost = False
         self._add(("restart", frozenset(keys)))
 
-    def _add(self, report: Report) -> None:
+    def _add(self, report: StepReport) -> None:
         if len(self._reports) >= MAX_WAITING_REPORTS:
             self.lose()
         if not self._is_lost:
             self._reports.append(report)
 
-    def _take(self) -> list[Report]:
+    def _take(self) -> list[StepReport]:
         return [self._reports.popleft() for _ in range(len(self._reports))]

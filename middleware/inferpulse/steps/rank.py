@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from inferpulse.requests.costs import Cause
-from inferpulse.steps.account import Account, Member, TokenKind
+from inferpulse.steps.account import Account, EngineSequence, TokenKind
 from inferpulse.steps.batch import Batch
 from inferpulse.steps.history import Blocked, LoggedChange, LoggedStep, StepHistory
 from inferpulse.steps.losses import Loss, LossLog
@@ -32,13 +32,15 @@ class Losses(NamedTuple):
 class Rank:
     """Pure: each report brings its time."""
 
-    def __init__(self, number: int, charge: Callable[[Member], None], *, announces: bool) -> None:
-        """`charge` takes a member's share. With `announces`, a step is reported when it begins."""
+    def __init__(
+        self, number: int, charge: Callable[[EngineSequence], None], *, reports_step_start: bool
+    ) -> None:
+        """`charge` adds a sequence's share of GPU time to its account."""
         self.number = number
-        self.announces = announces
+        self.reports_step_start = reports_step_start
         # Its steps run on the server's event loop, which they make late.
         self.shares_loop = False
-        self.members: dict[Hashable, Member] = {}
+        self.sequences: dict[Hashable, EngineSequence] = {}
         self.batch = Batch()
         self.model = StepTimeModel()
         self.history = StepHistory()
@@ -57,23 +59,23 @@ class Rank:
     @property
     def is_busy(self) -> bool:
         """Whether steps after `logged_until` are still to be reported."""
-        if self.announces:
+        if self.reports_step_start:
             return len(self.batch) > 0
-        return any(m.new_tokens and m.account.record for m in self.members.values())
+        return any(m.new_tokens and m.account.record for m in self.sequences.values())
 
     def add(self, key: Hashable, account: Account, queued_at: float) -> None:
         self.remove(key, queued_at)
-        member = self.members[key] = Member(key, account, self, queued_at)
+        sequence = self.sequences[key] = EngineSequence(key, account, self, queued_at)
         account.is_logged = True
         if account.request_id is not None and account.final_delays is None:
-            account.members.append(member)
+            account.sequences.append(sequence)
 
     def remove(self, key: Hashable, at: float) -> None:
-        if (member := self.members.pop(key, None)) is not None:
-            if member.new_tokens:
-                self._set(member, 0, 0, member.kind)
-            member.removed_at = at
-            self._charge(member)
+        if (sequence := self.sequences.pop(key, None)) is not None:
+            if sequence.new_tokens:
+                self._set(sequence, 0, 0, sequence.kind)
+            sequence.removed_at = at
+            self._charge(sequence)
 
     def begin_step(
         self,
@@ -91,16 +93,16 @@ class Rank:
             self._add_silence(self.losses, start)
         was_lost, self.lost_since = self.lost_since is not None, None
         for key, new_tokens, context, kind in changes:
-            if (member := self.members.get(key)) is None:
+            if (sequence := self.sequences.get(key)) is None:
                 continue
-            self._set(member, new_tokens, context, kind)
+            self._set(sequence, new_tokens, context, kind)
             if new_tokens:
                 # It began, unseen, while reports were missing.
-                member.account.misses_steps |= was_lost and context > 0
-                member.started_at = min(member.started_at, start)
-                member.charged_until = min(member.charged_until, start)
+                sequence.account.misses_steps |= was_lost and context > 0
+                sequence.started_at = min(sequence.started_at, start)
+                sequence.charged_until = min(sequence.charged_until, start)
                 if kind == "decode":
-                    member.decoding_at = min(member.decoding_at, start)
+                    sequence.decoding_at = min(sequence.decoding_at, start)
 
     def end_step(self, at: float, clocks: Clocks) -> None:
         if self.lost_since is not None or not self.batch.computed:
@@ -135,9 +137,9 @@ class Rank:
         if self.lost_since is None:
             self.lost_since = at
             self.times_lost += 1
-        for member in self.members.values():
-            member.account.misses_steps = True
-            self.batch.set(member, 0, 0, member.kind)
+        for sequence in self.sequences.values():
+            sequence.account.misses_steps = True
+            self.batch.set(sequence, 0, 0, sequence.kind)
         self._changes = []
 
     def losses_so_far(self, now: float, clocks: Clocks) -> Losses | None:
@@ -147,8 +149,8 @@ class Rank:
             return None
         # The silence before a step that never ended has been kept already.
         losses = Losses(*(LossLog(after=kept.last_end) for kept in self.losses))
-        if self.lost_since is not None or not (self.announces and self.batch.computed):
-            self._add_silence(losses, now, is_known=self.announces)
+        if self.lost_since is not None or not (self.reports_step_start and self.batch.computed):
+            self._add_silence(losses, now, is_known=self.reports_step_start)
             return losses
         work, decode = self.batch.work()
         estimate = self._estimate(work, decode, clocks)
@@ -156,9 +158,11 @@ class Rank:
         self._add_losses(losses, now, parts, self._divide_prefill(work, parts))
         return losses
 
-    def _set(self, member: Member, new_tokens: int, context: int, kind: TokenKind) -> None:
-        self.batch.set(member, new_tokens, context, kind)
-        account = member.account
+    def _set(
+        self, sequence: EngineSequence, new_tokens: int, context: int, kind: TokenKind
+    ) -> None:
+        self.batch.set(sequence, new_tokens, context, kind)
+        account = sequence.account
         change = LoggedChange(account.request_id, account.tenant, new_tokens, context, kind)
         self._changes.append(change)
 
@@ -169,11 +173,11 @@ class Rank:
             return estimate._replace(limit_s=math.inf, in_range=False)
         return estimate
 
-    def _divide_prefill(self, work: Work, parts: StepParts) -> list[tuple[Member, float]]:
+    def _divide_prefill(self, work: Work, parts: StepParts) -> list[tuple[EngineSequence, float]]:
         if not work.prefills:
             return []
         shares = self.batch.prefill_shares(self.model.curve, work)
-        return [(member, share * parts.prefill_s) for member, share in shares]
+        return [(sequence, share * parts.prefill_s) for sequence, share in shares]
 
     def _add_silence(self, losses: Losses, until: float, *, is_known: bool = True) -> None:
         is_pause = is_known and self.lost_since is None
@@ -181,15 +185,19 @@ class Rank:
             log.add(Loss(self.logged_until, until, "engine_pause" if is_pause else "unexplained"))
 
     def _add_losses(
-        self, losses: Losses, end: float, parts: StepParts, prefills: list[tuple[Member, float]]
+        self,
+        losses: Losses,
+        end: float,
+        parts: StepParts,
+        prefills: list[tuple[EngineSequence, float]],
     ) -> None:
         """The parts are laid end to end: decoding, each prompt, and then the excess."""
         start, blocked = self._started_at, self._blocked
         work_end = start + parts.decode_s + parts.prefill_s if parts.excess else end
         if blocked == "token_budget" and parts.prefill_s:
             at, scale = start, (work_end - start) / parts.prefill_s
-            for member, seconds in prefills:
-                losses.waiting.add(self._prefill_loss(member, at, at := at + seconds * scale))
+            for sequence, seconds in prefills:
+                losses.waiting.add(self._prefill_loss(sequence, at, at := at + seconds * scale))
         elif blocked == "other":
             losses.waiting.add(Loss(start, work_end, "unexplained"))
         elif blocked is not None:
@@ -198,22 +206,22 @@ class Rank:
             cause: Cause = "kv_full" if of_kv else "batch_full"
             losses.waiting.add(Loss(start, work_end, cause, None, holder))
         at = start + parts.decode_s
-        for member, seconds in prefills:
+        for sequence, seconds in prefills:
             for log in losses if blocked is None else (losses.running,):
-                log.add(self._prefill_loss(member, at, at + seconds))
+                log.add(self._prefill_loss(sequence, at, at + seconds))
             at += seconds
         for cause, seconds in parts.excess:
             for log in losses:
                 log.add(Loss(at, at + seconds, cause))
             at += seconds
 
-    def _prefill_loss(self, member: Member, start: float, end: float) -> Loss:
-        account = member.account
+    def _prefill_loss(self, sequence: EngineSequence, start: float, end: float) -> Loss:
+        account = sequence.account
         account.blamed_until = max(account.blamed_until, end)
         is_whole_prompt = (
-            member.started_at == self._started_at
-            and len(account.members) == 1
-            and member.context + member.new_tokens == account.prompt_tokens
+            sequence.started_at == self._started_at
+            and len(account.sequences) == 1
+            and sequence.context + sequence.new_tokens == account.prompt_tokens
         )
         culprit = account if account.request_id else None
         is_minor = is_whole_prompt and end - start < SHORTEST_NAMED_S

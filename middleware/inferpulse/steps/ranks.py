@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from inferpulse.steps.account import Member
+from inferpulse.steps.account import EngineSequence
 from inferpulse.steps.accounts import Accounts
 from inferpulse.steps.log import PeerRequest, StepLog
 from inferpulse.steps.model import StepTimeModel
@@ -18,7 +18,7 @@ _ROWS_PER_BATCH = 4
 
 
 class Ranks:
-    """`apply_reports` and `members` are for one thread at a time. The rest is safe on any."""
+    """`apply_reports` and `sequences` are for one thread at a time. The rest is safe on any."""
 
     def __init__(self, accounts: Accounts) -> None:
         self._accounts = accounts
@@ -64,7 +64,7 @@ class Ranks:
     def apply_reports(self, now: float, clocks: Clocks) -> None:
         """An error leaves that rank's log lost, and is raised."""
         for number, log in list(self._logs.items()):
-            rank = self._rank(number, announces=True)
+            rank = self._rank(number, reports_step_start=True)
             try:
                 self._apply(rank, log._take(), now, clocks)
             except Exception:
@@ -72,7 +72,7 @@ class Ranks:
                 raise
         for _ in range(len(self._batches)):
             number, batch = self._batches.popleft()
-            rank = self._rank(number, announces=False)
+            rank = self._rank(number, reports_step_start=False)
             if batch is None:
                 rank.lose(now)
                 continue
@@ -81,12 +81,14 @@ class Ranks:
                 reader = self._readers[number] = WholeBatches(rank, self._accounts.of_record)
             reader.apply(batch, clocks)
 
-    def members(self) -> list[Member]:
-        return [member for rank in self.all() for member in rank.members.values()]
+    def sequences(self) -> list[EngineSequence]:
+        return [sequence for rank in self.all() for sequence in rank.sequences.values()]
 
-    def _rank(self, number: int, *, announces: bool) -> Rank:
+    def _rank(self, number: int, *, reports_step_start: bool) -> Rank:
         if number not in self._ranks:
-            self._ranks[number] = Rank(number, self._accounts.charge, announces=announces)
+            self._ranks[number] = Rank(
+                number, self._accounts.charge, reports_step_start=reports_step_start
+            )
         return self._ranks[number]
 
     def _apply(self, rank: Rank, reports: Iterable[Any], now: float, clocks: Clocks) -> None:
@@ -96,7 +98,7 @@ class Ranks:
                     rank.end_step(at, clocks)
                 case "began", at, changes, blocked, prefill_only:
                     rank.begin_step(at, changes, blocked, prefill_only=prefill_only)
-                case "queued", key, request, at, prompt_tokens if key not in rank.members:
+                case "queued", key, request, at, prompt_tokens if key not in rank.sequences:
                     if isinstance(request, PeerRequest):
                         account = self._accounts.of_peer(request)
                     else:
@@ -109,5 +111,5 @@ class Ranks:
                 case ("lost",):
                     rank.lose(now)
                 case "restart", kept:
-                    for key in rank.members.keys() - kept:
+                    for key in rank.sequences.keys() - kept:
                         rank.remove(key, now)

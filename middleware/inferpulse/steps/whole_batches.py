@@ -62,20 +62,20 @@ class WholeBatches:
         rank.shares_loop = step.on_loop
         start = self._start_of(step, keyed)
         changes: list[Change] = []
-        for key, member in list(rank.members.items()):
+        for key, sequence in list(rank.sequences.items()):
             if key in keyed:
                 continue
-            record = member.account.record
+            record = sequence.account.record
             # One that is only left out of this step still waits for it.
             if record is None or record.outcome is not None:
                 rank.remove(key, start)
-            elif member.new_tokens:
-                changes.append((key, 0, 0, member.kind))
+            elif sequence.new_tokens:
+                changes.append((key, 0, 0, sequence.kind))
         for key, row in keyed.items():
-            if key not in rank.members:
+            if key not in rank.sequences:
                 self._add(key, row.record, start)
-            member, kind = rank.members[key], _kind_of(row)
-            before = member.new_tokens, rank.batch.context_of(member), member.kind
+            sequence, kind = rank.sequences[key], _kind_of(row)
+            before = sequence.new_tokens, rank.batch.context_of(sequence), sequence.kind
             if kind != "decode" or before != (row.new_tokens, row.context, kind):
                 changes.append((key, row.new_tokens, row.context, kind))
         if keyed:
@@ -85,7 +85,7 @@ class WholeBatches:
 
     def _add(self, key: object, record: Record | None, start: float) -> None:
         account = self._account_of(record)
-        queued_at = start if record is None or account.members else record.engine.queued_at
+        queued_at = start if record is None or account.sequences else record.engine.queued_at
         self._rank.add(key, account, min(queued_at, start))
         if record is not None:
             account.prompt_tokens = record.input_tokens
@@ -93,14 +93,14 @@ class WholeBatches:
     def _start_of(self, step: WholeBatch, keyed: dict[object, Row]) -> float:
         """The end of the step before, unless the engine has been idle since."""
         rank, end = self._rank, step.ended_at
-        if any(row.record and key in rank.members for key, row in keyed.items()):
+        if any(row.record and key in rank.sequences for key, row in keyed.items()):
             if rank.lost_since is None:
                 return rank.logged_until
         elif step.seconds is None and (known := [row.record for row in step.rows if row.record]):
             return min(end, *map(_available_at, known))
         if step.seconds is not None:
             return end - step.seconds
-        return rank.logged_until if keyed.keys() & rank.members and not rank.lost_since else end
+        return rank.logged_until if keyed.keys() & rank.sequences and not rank.lost_since else end
 
     def _why_blocked(self, step: WholeBatch, changes: list[Change]) -> Blocked | None:
         """Judged from the load, which is all that such an engine says."""

@@ -31,7 +31,7 @@ class IncidentRequests:
         self._folder = folder
         self._pacer = pacer
 
-    def improve(self, found: Timeline | None, any_id: str) -> Timeline | None:
+    def best_record(self, found: Timeline | None, any_id: str) -> Timeline | None:
         """The better of what history has and what an incident has. Memory has neither."""
         records = []
         for path in self._pacer.each(self._folder.files()):

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import astuple
 
-from inferpulse.admission.adaptive.outlook import BAND_FIELDS, Band
+from inferpulse.admission.adaptive.load_snapshot import BAND_FIELDS, Band
 from inferpulse.admission.peers import GatePeers, QueueEnds
 from inferpulse.admission.policy import Demand
-from inferpulse.admission.shares import Counters, Last, Place
+from inferpulse.admission.shares import Counters, EvictionCandidate, QueueKey
 from inferpulse.workers.row import WorkerRow
 from inferpulse.workers.table import WorkerTable
 
-_NO_PLACE = [0.0] * len(Place._fields)
+_NO_KEY = [0.0] * len(QueueKey._fields)
 
 
 class TableCounters(Counters):
@@ -58,7 +58,10 @@ class TableGatePeers(GatePeers):
             if row.queued:
                 first, (*last, lead) = row.first[:], row.last[:]
                 ends.append(
-                    QueueEnds(_place(first) if first[-1] else None, Last(_place(last), lead))
+                    QueueEnds(
+                        _queue_key(first) if first[-1] else None,
+                        EvictionCandidate(_queue_key(last), lead),
+                    )
                 )
         return ends
 
@@ -81,9 +84,9 @@ class TableGatePeers(GatePeers):
             own.queued,
         )
         if first_before or ends.first is not None:
-            own.first[:] = ends.first or _NO_PLACE
+            own.first[:] = ends.first or _NO_KEY
         if ends.last is not None:
-            own.last[:] = *ends.last.place, ends.last.lead
+            own.last[:] = *ends.last.key, ends.last.lead
         own.active, own.queued = active, queued
         # Room has come free, another worker's request may now be the first, or one must give way.
         if (
@@ -102,6 +105,6 @@ class TableGatePeers(GatePeers):
         own.bands[:], own.has_bands = list(itertools.chain(*map(astuple, bands))), True
 
 
-def _place(values: list[float]) -> Place:
+def _queue_key(values: list[float]) -> QueueKey:
     *numbers, since = values
-    return Place._make((*map(int, numbers), since))
+    return QueueKey._make((*map(int, numbers), since))

@@ -13,7 +13,7 @@ from inferpulse.events.feed import Feed, FeedOptions
 from inferpulse.workers import rpc
 from inferpulse.workers.membership import HEARTBEAT_S, Membership, is_unresponsive
 from inferpulse.workers.peer_server import PeerServer
-from inferpulse.workers.relay import Batch
+from inferpulse.workers.relay import EventBatch
 
 # For the relays to read what is already in their sockets.
 LAST_READ_S = 0.05
@@ -114,7 +114,7 @@ class MultiWorkerFeed(Feed):
             with suppress(*rpc.PEER_ERRORS):
                 async with rpc.connect(table.socket_of(number), follow) as connection:
                     while not complete:
-                        batch: Batch = await connection.receive(Batch)
+                        batch: EventBatch = await connection.receive(EventBatch)
                         self._take(batch, is_first=not first_batch_in.done())
                         follow.after = batch.events[-1].seq if batch.events else follow.after
                         complete = batch.last
@@ -127,7 +127,7 @@ class MultiWorkerFeed(Feed):
         self._departed.append(instance)
         self._wake()
 
-    def _take(self, batch: Batch, *, is_first: bool) -> None:
+    def _take(self, batch: EventBatch, *, is_first: bool) -> None:
         subscription = self.subscription
         if batch.expired and "expired" not in self._gaps:
             self._gaps.append("expired")

@@ -23,7 +23,7 @@ from inferpulse.workers.counts import add_all, is_additive, series_from
 from inferpulse.workers.feed import MultiWorkerFeed
 from inferpulse.workers.membership import Membership
 from inferpulse.workers.peer_server import PeerServer
-from inferpulse.workers.reports import Report, Reports
+from inferpulse.workers.reports import Reports, WorkerReport
 from inferpulse.workers.sync import PeerSync
 
 # An engine that the workers share tells each of them these in full.
@@ -152,7 +152,7 @@ class MultiWorkerApi(NodeApi):
         return counts
 
 
-def _exporters(reports: list[Report]) -> dict[str, bool]:
+def _exporters(reports: list[WorkerReport]) -> dict[str, bool]:
     """One that fails in any worker is failing."""
     names = {name for report in reports for name in report.exporters}
     return {name: all(r.exporters.get(name, True) for r in reports) for name in sorted(names)}

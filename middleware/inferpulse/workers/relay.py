@@ -18,7 +18,7 @@ _NODE_WIDE_KINDS = ("degraded_operation_entered", "degraded_operation_exited")
 _PER_WORKER_KINDS = ("out_of_memory_condition",)
 
 
-class Batch(msgspec.Struct):
+class EventBatch(msgspec.Struct):
     events: list[Event]
     lost: int = 0
     # First batch only: some requested events were too old to replay.
@@ -58,7 +58,7 @@ class EventSource:
         hung_up = asyncio.create_task(connection.closed_by_peer())
         hung_up.add_done_callback(lambda _: subscription.close())
         try:
-            await connection.send(Batch(list(filter(wanted, past)), expired=expired))
+            await connection.send(EventBatch(list(filter(wanted, past)), expired=expired))
             del past
             closed, reported_lost = False, 0
             while not closed:
@@ -67,8 +67,8 @@ class EventSource:
                 closed = subscription.closed
                 while events := subscription.take():
                     lost, reported_lost = subscription.lost - reported_lost, subscription.lost
-                    await connection.send(Batch(events, lost))
-            await connection.send(Batch([], subscription.lost - reported_lost, last=True))
+                    await connection.send(EventBatch(events, lost))
+            await connection.send(EventBatch([], subscription.lost - reported_lost, last=True))
         finally:
             self._open.discard(subscription)
             hung_up.cancel()

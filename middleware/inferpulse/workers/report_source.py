@@ -6,14 +6,14 @@ from inferpulse.export.state_view import StateView
 from inferpulse.steps.usage import UsageTable, usage_counts
 from inferpulse.storage.incident_summary import UNCLEAN_STOP
 from inferpulse.workers.counts import counts_of, exemplars_of, is_additive
-from inferpulse.workers.reports import Report
+from inferpulse.workers.reports import WorkerReport
 
 _CACHE_READINGS = ("usage_ratio", "under_pressure")
 
 
 def build_worker_report(
     view: StateView, metrics: MetricsCollector, hardware: Hardware, usage: UsageTable
-) -> Report:
+) -> WorkerReport:
     state, series = view.snapshot(), list(filter(is_additive, metrics.collect()))
     node, instance, events = state["node"], state["instance"], state["events"]
     subscribers = events.pop("subscribers")
@@ -25,7 +25,7 @@ def build_worker_report(
         "events": events,
         "output": metrics.output_tokens()._asdict(),
     }
-    return Report(
+    return WorkerReport(
         instance,
         counts,
         node["warnings"],

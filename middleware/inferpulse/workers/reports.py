@@ -19,7 +19,7 @@ from inferpulse.workers.counts import Counts, PlacedExemplar, add_all, points_of
 from inferpulse.workers.table import WorkerTable
 
 
-class Report(msgspec.Struct):
+class WorkerReport(msgspec.Struct):
     instance: str = ""
     # Of all the row's holders so far.
     counts: Counts = {}
@@ -39,14 +39,14 @@ class Report(msgspec.Struct):
 class Reports:
     """Used on one thread, but `by_row` can be read from any. It is replaced, never changed."""
 
-    def __init__(self, table: WorkerTable, describe: Callable[[], Report]) -> None:
-        self.by_row: dict[int, Report] = {}
+    def __init__(self, table: WorkerTable, describe: Callable[[], WorkerReport]) -> None:
+        self.by_row: dict[int, WorkerReport] = {}
         self._describe = describe
         self._table = table
         self._versions: dict[int, int] = {}
         self.load()
         # Of the row's earlier holders.
-        self._inherited = self.by_row.get(table.number, Report()).counts
+        self._inherited = self.by_row.get(table.number, WorkerReport()).counts
 
     def inherited_duration_labels(self) -> list[Labels]:
         return list(points_of(self._inherited.get("series", {}), DURATION))
@@ -76,10 +76,13 @@ class Reports:
                     content = self._table.report_of(number).read_bytes()
                 except OSError:
                     continue  # keep the last one that was read
-                self.by_row = {**self.by_row, number: msgspec.json.decode(content, type=Report)}
+                self.by_row = {
+                    **self.by_row,
+                    number: msgspec.json.decode(content, type=WorkerReport),
+                }
                 self._versions[number] = version
 
-    def current(self) -> list[Report]:
+    def current(self) -> list[WorkerReport]:
         """Of the workers that are alive and not hung, this one first."""
         rows = self._table.own, *self._table.others()
         by_instance = {report.instance: report for report in self.by_row.values()}

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from inferpulse.admission.adaptive.outlook import BAND_FIELDS
-from inferpulse.admission.shares import COUNTERS, Place
-from inferpulse.admission.terms import BANDS, REST
+from inferpulse.admission.adaptive.load_snapshot import BAND_FIELDS
+from inferpulse.admission.request_policy import BANDS, REST
+from inferpulse.admission.shares import COUNTERS, QueueKey
 from inferpulse.events.codes import FAULT_CONDITIONS, Condition, Outcome
 from inferpulse.events.state import OUTCOME_REASONS, RequestTotals
 
@@ -50,8 +50,8 @@ class WorkerRow(ctypes.Structure):
         ("active", ctypes.c_int64),
         ("queued", ctypes.c_int64),
         # The ends of its queue. `first` is all 0 if none may start, and `last` ends with its lead.
-        ("first", ctypes.c_double * len(Place._fields)),
-        ("last", ctypes.c_double * (len(Place._fields) + 1)),
+        ("first", ctypes.c_double * len(QueueKey._fields)),
+        ("last", ctypes.c_double * (len(QueueKey._fields) + 1)),
         # For each tenant that has a limit: its slots, and since when it has waited, or 0.
         ("tenant_active", ctypes.c_int64 * (REST + 1)),
         ("tenant_since", ctypes.c_double * (REST + 1)),

@@ -11,7 +11,7 @@ from inferpulse.node.controller import Node
 from inferpulse.node.fault_conditions import FaultConditions
 from inferpulse.storage.incidents import Incidents
 from inferpulse.workers.peers import TablePeers
-from inferpulse.workers.reports import Report, Reports
+from inferpulse.workers.reports import Reports, WorkerReport
 from inferpulse.workers.row import ShutdownState, WorkerDeath, WorkerRow
 from inferpulse.workers.table import WorkerTable
 
@@ -78,7 +78,9 @@ class PeerSync:
             self._notices.clear("worker_report", "node")
         reports.load()
         self._incidents.add_from_peers([e for r in reports.by_row.values() for e in r.incidents])
-        shared = next((report for report in reports.current()[1:] if report.devices), Report())
+        shared = next(
+            (report for report in reports.current()[1:] if report.devices), WorkerReport()
+        )
         self._hardware.mirror(shared.devices, shared.energy_per_token)
 
     def publish_drain(self) -> None:

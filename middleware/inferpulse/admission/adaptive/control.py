@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from inferpulse.admission.adaptive import policy
+from inferpulse.admission.adaptive.admitted import AdmittedRequests
 from inferpulse.admission.adaptive.demand import RecentDemand
-from inferpulse.admission.adaptive.outlook import Band, Need, Outlook, combine_bands
+from inferpulse.admission.adaptive.load_snapshot import Band, LoadSnapshot, Need, combine_bands
 from inferpulse.admission.adaptive.prediction import (
     PredictionError,
     RecentMedian,
     Turnover,
     prefill_backlog_s,
 )
-from inferpulse.admission.adaptive.released import Released
 from inferpulse.admission.adaptive.signal import EngineFacts, Signal
 from inferpulse.admission.adaptive.step_times import StepTimes
 from inferpulse.admission.queue import Backlog
-from inferpulse.admission.terms import BANDS, NORMAL
+from inferpulse.admission.request_policy import BANDS, NORMAL
 from inferpulse.admission.ticket import Ticket
 from inferpulse.steps.model import StepTimeModel
 
@@ -93,8 +93,8 @@ class AdaptiveControl:
         self._peer_bands = peer_bands
         self._highest_band = highest_band
         self._times = StepTimes(models)
-        self._released = Released(self._times, self._note_first_token)
-        self.signal = Signal(engine, self._released)
+        self._admitted = AdmittedRequests(self._times, self._note_first_token)
+        self.signal = Signal(engine, self._admitted)
         self._demand = [RecentDemand() for _ in BANDS]
         self._forecasts: dict[Ticket, _Forecast] = {}
         # When each waiting request that has a target must be released.
@@ -105,22 +105,22 @@ class AdaptiveControl:
         self._turnovers: dict[int, Turnover] = {}
         self._turnovers_of: object = None
         self._overrun_from = self._ticked_at = -math.inf
-        self._outlook: Outlook | None = None
-        self._outlook_at = -math.inf
+        self._snapshot: LoadSnapshot | None = None
+        self._snapshot_at = -math.inf
         self._kv_usage = 0.0
 
     @_fails_open(True)
     def arrive(self, ticket: Ticket, ahead: Backlog, now: float) -> bool:
         """Predicts its first token. Returns false if that would be too late to be of use."""
         self._demand[ticket.band].arrive(ticket, now)
-        self._released.bands[ticket.band].waiting += ticket.request.choices
-        self._outlook = None
-        outlook = self._look(now)
+        self._admitted.bands[ticket.band].waiting += ticket.request.choices
+        self._snapshot = None
+        snapshot = self._look(now)
         if not self._can_predict(ticket):
             return True
-        need = self._need(ticket, outlook)
-        must_wait = ahead.requests >= 0.5 or policy.reason_to_hold(need, outlook) is not None
-        forecast = self._forecast(ticket, need, ahead if must_wait else None, outlook, now)
+        need = self._need(ticket, snapshot)
+        must_wait = ahead.requests >= 0.5 or policy.reason_to_hold(need, snapshot) is not None
+        forecast = self._forecast(ticket, need, ahead if must_wait else None, snapshot, now)
         self._forecasts[ticket] = forecast
         wait_s = forecast.wait_s * self._wait_ratios[ticket.inner_share].value
         passed_s, overhead_s = now - ticket.request.received_at, self._overhead_s.value
@@ -128,7 +128,7 @@ class AdaptiveControl:
             passed_s + wait_s + max(forecast.engine_s + overhead_s, 0)
         )
         ticket.retry_after_s = wait_s
-        if (target := ticket.request.terms.targets.first_token_s) is None:
+        if (target := ticket.request.policy.targets.first_token_s) is None:
             return True
         ticket.retry_after_s = min(predicted_s - target, predicted_s - forecast.alone_s)
         if must_wait:
@@ -140,13 +140,13 @@ class AdaptiveControl:
     @_fails_open()
     def reason_to_hold(self, ticket: Ticket, earlier: int, now: float) -> policy.Hold | None:
         """`earlier` workers have a better request, and a slot is left for each."""
-        outlook = self._look(now)
+        snapshot = self._look(now)
         if self.signal.source == "lost":
             return None
-        need = self._need(ticket, outlook)
+        need = self._need(ticket, snapshot)
         if earlier and self._engine.shared:
             need = need._replace(sequences=need.sequences + earlier)
-        return policy.reason_to_hold(need, outlook)
+        return policy.reason_to_hold(need, snapshot)
 
     @_fails_open(False)
     def would_be_late(self, ticket: Ticket, now: float, *, others_wait: bool) -> bool:
@@ -154,7 +154,7 @@ class AdaptiveControl:
         deadline = self._deadlines.get(ticket)
         if deadline is None or not others_wait or self.signal.source != "scheduler":
             return False
-        backlog_s = prefill_backlog_s(self._released, self._times, 0, now)
+        backlog_s = prefill_backlog_s(self._admitted, self._times, 0, now)
         return now + backlog_s + self._overhead_s.value > deadline
 
     @_fails_open(False)
@@ -172,7 +172,7 @@ class AdaptiveControl:
 
     @_fails_open()
     def stop_waiting(self, ticket: Ticket, now: float, *, is_admitted: bool) -> None:
-        self._released.bands[ticket.band].waiting -= ticket.request.choices
+        self._admitted.bands[ticket.band].waiting -= ticket.request.choices
         self._deadlines.pop(ticket, None)
         forecast, waited_s = self._forecasts.pop(ticket, None), now - ticket.since
         if forecast is not None and forecast.wait_s > 0 and waited_s > 0:
@@ -186,11 +186,11 @@ class AdaptiveControl:
             ratios.value = min(ratios.value, 1 + 0.98 * (ratios.value - 1))
         if is_admitted:
             self._release(ticket, forecast, now)
-        self._outlook = None
+        self._snapshot = None
 
     @_fails_open()
     def leave(self, ticket: Ticket, now: float, *, served: bool) -> None:
-        self._released.remove(ticket)
+        self._admitted.remove(ticket)
         self._forecasts.pop(ticket, None)
         if served and (first_at := ticket.request.progress.first_token_at()) is not None:
             # Its prefill, but no wait inside the server.
@@ -198,50 +198,50 @@ class AdaptiveControl:
                 first_at - ticket.since, self.signal.first_tokens.usual_s(ticket.uncached_tokens)
             )
             self._demand[ticket.band].note_holding(now - first_at + prefill_s)
-        self._outlook = None
+        self._snapshot = None
 
     @_fails_open()
     def tick(self, now: float) -> None:
         self._times.refresh(self._engine.chunking)
-        self._outlook = None
+        self._snapshot = None
         self._look(now)
         elapsed, self._ticked_at = min(now - self._ticked_at, 1), now
-        for demand, band in zip(self._demand, self._released.bands, strict=True):
+        for demand, band in zip(self._demand, self._admitted.bands, strict=True):
             demand.sample(band.sequences + band.waiting, elapsed, now)
 
     @_fails_open([Band() for _ in BANDS])
     def own_bands(self, now: float) -> Sequence[Band]:
         self._look(now)
-        return self._released.bands
+        return self._admitted.bands
 
     @_fails_open()
     def room(self, now: float) -> Room | None:
         """For the priority that a request has by default. `None` while no limit is known."""
-        outlook = self._look(now)
-        if (slots := outlook.resources.slots) is None:
+        snapshot = self._look(now)
+        if (slots := snapshot.resources.slots) is None:
             return None
-        free, _ = policy.free_room(NORMAL, outlook)
-        if any(band.waiting for band in outlook.bands[: NORMAL + 1]):
+        free, _ = policy.free_room(NORMAL, snapshot)
+        if any(band.waiting for band in snapshot.bands[: NORMAL + 1]):
             free = 0
-        reserved = policy.reserve_for(BANDS[-1], outlook).slots
+        reserved = policy.reserve_for(BANDS[-1], snapshot).slots
         return Room(max(round(free), 0), min(max(1 - free / slots, 0), 1), round(reserved))
 
     def engine_changed(self) -> None:
-        self._outlook = None
+        self._snapshot = None
 
-    def _look(self, now: float) -> Outlook:
-        if self._outlook is not None and now == self._outlook_at:
-            return self._outlook
-        released, signal, has_engine = self._released, self.signal, self.signal.has_engine
-        released.refresh(now, has_engine=has_engine, is_kv_tight=self._kv_usage > _KV_TIGHT)
+    def _look(self, now: float) -> LoadSnapshot:
+        if self._snapshot is not None and now == self._snapshot_at:
+            return self._snapshot
+        admitted, signal, has_engine = self._admitted, self.signal, self.signal.has_engine
+        admitted.refresh(now, has_engine=has_engine, is_kv_tight=self._kv_usage > _KV_TIGHT)
         signal.update(now, has_engine)
-        worse_running, token_s = 0.0, released.usual_token_s()
-        for demand, band in zip(reversed(self._demand), reversed(released.bands), strict=True):
+        worse_running, token_s = 0.0, admitted.usual_token_s()
+        for demand, band in zip(reversed(self._demand), reversed(admitted.bands), strict=True):
             band.demand = demand.mean(now, worse_running, token_s)
             worse_running += band.sequences
             band.demand_tokens = band.demand * demand.tokens
             band.first_token_target = demand.first_token_target(now)
-        bands: Sequence[Band] = released.bands
+        bands: Sequence[Band] = admitted.bands
         if self._engine.shared and (theirs := self._peer_bands()):
             bands = combine_bands([bands, *theirs])
         sequences = waiting = ending_per_s = 0.0
@@ -251,26 +251,28 @@ class AdaptiveControl:
         step_tokens = self._times.step_tokens * self._times.ranks
         resources = signal.resources(now, sequences, step_tokens, has_queue=waiting > 0)
         if signal.source == "scheduler" and resources.slots:
-            nearly_done = released.count_ending_within(_NEARLY_DONE_S)
+            nearly_done = admitted.count_ending_within(_NEARLY_DONE_S)
             ending_soon = min(ending_per_s * _HANDOVER_S, nearly_done, resources.slots / 2) // 1
             resources = resources._replace(slots=resources.slots + ending_soon)
-        self._outlook = Outlook(resources, bands, self._highest_band, now >= self._overrun_from)
-        self._outlook_at, self._kv_usage = now, resources.kv_usage
-        return self._outlook
+        self._snapshot = LoadSnapshot(
+            resources, bands, self._highest_band, now >= self._overrun_from
+        )
+        self._snapshot_at, self._kv_usage = now, resources.kv_usage
+        return self._snapshot
 
-    def _need(self, ticket: Ticket, outlook: Outlook) -> Need:
+    def _need(self, ticket: Ticket, snapshot: LoadSnapshot) -> Need:
         times, tokens, choices = self._times, ticket.uncached_tokens, ticket.request.choices
         if self.signal.source != "scheduler":
             return Need(ticket.band, choices, ticket.prompt_tokens)
         prefill_s = times.prefill_s(tokens, ticket.prompt_tokens - tokens)
         sequences, context = float(choices), ticket.prompt_tokens
-        for band in outlook.bands:
+        for band in snapshot.bands:
             sequences, context = sequences + band.sequences, context + band.context
         step_s = times.step_s(sequences, context)
         outputs = ticket.output_tokens if ticket.is_output_learnt else ticket.request.max_tokens
         holding_s = prefill_s + outputs * step_s if outputs and step_s else math.inf
         times_s = prefill_s, times.blocking_s(tokens, prefill_s), step_s, holding_s
-        return Need(ticket.band, choices, tokens + self._released.growth_of(ticket), *times_s)
+        return Need(ticket.band, choices, tokens + self._admitted.growth_of(ticket), *times_s)
 
     def _can_predict(self, ticket: Ticket) -> bool:
         if self.signal.source == "scheduler" and self._times.is_known:
@@ -278,21 +280,21 @@ class AdaptiveControl:
         return self.signal.source != "lost" and bool(self.signal.first_tokens)
 
     def _forecast(
-        self, ticket: Ticket, need: Need, ahead: Backlog | None, outlook: Outlook, now: float
+        self, ticket: Ticket, need: Need, ahead: Backlog | None, snapshot: LoadSnapshot, now: float
     ) -> _Forecast:
         """`ahead` is `None` if it can start at once."""
-        times, released, wait_s = self._times, self._released, 0.0
+        times, admitted, wait_s = self._times, self._admitted, 0.0
         if ahead is not None:
-            wait_s = self._wait_for_room(ticket, need, ahead, outlook)
+            wait_s = self._wait_for_room(ticket, need, ahead, snapshot)
         if not (self.signal.source == "scheduler" and times.is_known):
             usual_s = self.signal.first_tokens.usual_s(ticket.uncached_tokens)
             return _Forecast(wait_s, usual_s, usual_s)
         steps = times.steps_for(ticket.uncached_tokens)
-        is_busy = any(band.sequences for band in outlook.bands)
+        is_busy = any(band.sequences for band in snapshot.bands)
         engine_s = need.prefill_s + (steps + _STEPS_BEFORE * is_busy) * need.step_s
-        backlog_s = prefill_backlog_s(released, times, need.step_s, now)
-        backlog_s += sum(band.blocking_s for band in outlook.bands)
-        backlog_s -= sum(band.blocking_s for band in released.bands)  # which leaves the peers'
+        backlog_s = prefill_backlog_s(admitted, times, need.step_s, now)
+        backlog_s += sum(band.blocking_s for band in snapshot.bands)
+        backlog_s -= sum(band.blocking_s for band in admitted.bands)  # which leaves the peers'
         if ahead is not None:
             # The prompts before it run while it waits, and what is left of them comes after.
             each = ahead.uncached_tokens / max(ahead.requests, 1)
@@ -303,19 +305,21 @@ class AdaptiveControl:
         alone_s = need.prefill_s + steps * times.step_s(1, 0)
         return _Forecast(wait_s, engine_s + backlog_s, alone_s)
 
-    def _wait_for_room(self, ticket: Ticket, need: Need, ahead: Backlog, outlook: Outlook) -> float:
-        released, own = self._released, self._released.bands
-        if self._turnovers_of is not released.endings:
-            self._turnovers, self._turnovers_of = {}, released.endings
+    def _wait_for_room(
+        self, ticket: Ticket, need: Need, ahead: Backlog, snapshot: LoadSnapshot
+    ) -> float:
+        admitted, own = self._admitted, self._admitted.bands
+        if self._turnovers_of is not admitted.endings:
+            self._turnovers, self._turnovers_of = {}, admitted.endings
         if (turnover := self._turnovers.get(need.band)) is None:
-            turnover = self._turnovers[need.band] = Turnover(released.endings, need.band)
-        reserve_share = policy.reserve_share(need, outlook)
-        free_slots, free_tokens = policy.free_room(need.band, outlook, reserve_share)
+            turnover = self._turnovers[need.band] = Turnover(admitted.endings, need.band)
+        reserve_share = policy.reserve_share(need, snapshot)
+        free_slots, free_tokens = policy.free_room(need.band, snapshot, reserve_share)
         slots = ahead.sequences + need.sequences - free_slots - 0.5
         tokens = ahead.kv_tokens + need.kv_tokens - free_tokens
-        if outlook.bands is not own:
+        if snapshot.bands is not own:
             # The other workers' requests wait too, and their endings are taken to be like ours.
-            bands = list(zip(outlook.bands, own, strict=True))
+            bands = list(zip(snapshot.bands, own, strict=True))
             waiting = sum(all_.waiting - ours.waiting for all_, ours in bands[: need.band + 1])
             share = max(sum(ours.sequences for ours in own), 1) / max(
                 sum(b.sequences for b, _ in bands), 1
@@ -324,18 +328,18 @@ class AdaptiveControl:
                 (slots + waiting) * share,
                 (tokens + waiting * need.kv_tokens) * share,
             )
-        token_s = released.usual_token_s()
+        token_s = admitted.usual_token_s()
         holding_s = self._demand[need.band].holding_s or ticket.output_tokens * token_s
         return turnover.wait_s(slots, tokens, token_s, holding_s)
 
     def _release(self, ticket: Ticket, forecast: _Forecast | None, now: float) -> None:
-        outlook = self._outlook or self._look(now)
+        snapshot = self._snapshot or self._look(now)
         if forecast is not None:
             # One that waited met another engine than was forecast, so it teaches no overhead.
             self._forecasts[ticket] = forecast._replace(wait_s=now - ticket.since)
-        self._released.add(ticket)
-        target_s = policy.first_token_limit(ticket.band, outlook) / policy.BLOCKING_SHARE
-        overrun_s = self._released.starting[ticket].blocking_s - _OVERRUN_FROM * target_s
+        self._admitted.add(ticket)
+        target_s = policy.first_token_limit(ticket.band, snapshot) / policy.BLOCKING_SHARE
+        overrun_s = self._admitted.starting[ticket].blocking_s - _OVERRUN_FROM * target_s
         if overrun_s > 0 and self._times.covers(ticket.uncached_tokens):
             self._overrun_from = now + overrun_s / OVERRUN_SHARE
 

@@ -34,7 +34,7 @@ class RecentDemand:
         self._asked += ticket.request.choices * ticket.output_tokens
         self._began_at = now if now - self._seen_at >= RECENT_S else self._began_at
         self._seen_at = now
-        self._targets.append(ticket.request.terms.targets.first_token_s or math.inf)
+        self._targets.append(ticket.request.policy.targets.first_token_s or math.inf)
         self._tightest = min(self._targets)
 
     def note_holding(self, seconds: float) -> None:

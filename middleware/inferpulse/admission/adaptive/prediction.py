@@ -7,7 +7,7 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-from inferpulse.admission.adaptive.released import Ending, Released
+from inferpulse.admission.adaptive.admitted import AdmittedRequests, Ending
 from inferpulse.admission.adaptive.step_times import StepTimes
 
 _SAMPLES = 15
@@ -62,15 +62,17 @@ class Turnover:
         return wait_s
 
 
-def prefill_backlog_s(released: Released, times: StepTimes, step_s: float, now: float) -> float:
+def prefill_backlog_s(
+    admitted: AdmittedRequests, times: StepTimes, step_s: float, now: float
+) -> float:
     """Until the prompts that have been released are out of a newcomer's way."""
     seconds, began = 0.0, math.inf
-    for starting in released.starting.values():
+    for starting in admitted.starting.values():
         seconds += starting.blocking_s
         if starting.blocking_s == starting.prefill_s:
             seconds += (times.steps_for(starting.tokens) - 1) * step_s
         if starting.scheduled_at is not None and times.ranks == 1:
             began = min(began, starting.scheduled_at)
     # A step can be scheduled while the one before it still runs.
-    done_s = now - max(began, released.last_first_token_at) if began < math.inf else 0
+    done_s = now - max(began, admitted.last_first_token_at) if began < math.inf else 0
     return max(seconds - done_s, 0)

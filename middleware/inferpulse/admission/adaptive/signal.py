@@ -3,9 +3,9 @@
 import math
 from typing import Literal, Protocol
 
+from inferpulse.admission.adaptive.admitted import AdmittedRequests
 from inferpulse.admission.adaptive.first_tokens import FirstTokenTimes, ObservedSlots
-from inferpulse.admission.adaptive.outlook import Resources
-from inferpulse.admission.adaptive.released import Released
+from inferpulse.admission.adaptive.load_snapshot import Resources
 from inferpulse.admission.adaptive.step_times import Chunking
 
 Source = Literal["scheduler", "first_tokens", "lost"]
@@ -34,11 +34,11 @@ class EngineFacts(Protocol):
 
 
 class Signal:
-    def __init__(self, engine: EngineFacts, released: Released) -> None:
+    def __init__(self, engine: EngineFacts, admitted: AdmittedRequests) -> None:
         self.source: Source = "first_tokens"
         self.first_tokens = FirstTokenTimes()
         self._engine = engine
-        self._released = released
+        self._admitted = admitted
         self._observed = ObservedSlots()
         self._progress: object = None
         self._heard_at = -math.inf
@@ -48,16 +48,16 @@ class Signal:
         return self._engine.reports_steps and self._engine.sizes()[0] is not None
 
     def update(self, now: float, has_engine: bool) -> None:
-        released = self._released
-        progress = released.outputs, released.last_first_token_at
+        admitted = self._admitted
+        progress = admitted.outputs, admitted.last_first_token_at
         if (heard := self._engine.load_reports if has_engine else progress) != self._progress:
             self._progress, self._heard_at = heard, now
-        elif not released:
+        elif not admitted:
             self._heard_at = now
         if (silent_s := now - self._heard_at) <= SILENCE_S:
             self.source = "scheduler" if has_engine else "first_tokens"
         # One step can be long, and says nothing until it has ended.
-        elif silent_s > 4 * sum(starting.prefill_s for starting in released.starting.values()):
+        elif silent_s > 4 * sum(starting.prefill_s for starting in admitted.starting.values()):
             self.source = "lost"
 
     def resources(
@@ -69,7 +69,7 @@ class Signal:
         if self.source == "first_tokens":
             return Resources(self._observe_slots(now, sequences, has_queue))
         (slots, capacity), (running, waiting, usage) = self._engine.sizes(), self._engine.load()
-        if capacity is None and usage and (held := sum(e.held for e in self._released.endings)):
+        if capacity is None and usage and (held := sum(e.held for e in self._admitted.endings)):
             capacity = int(held / usage)
         foreign = max((running or 0) + (waiting or 0) - sequences, 0)
         return Resources(slots, foreign, capacity, usage or 0, step_tokens)
@@ -77,7 +77,7 @@ class Signal:
     def _observe_slots(self, now: float, sequences: float, has_queue: bool) -> float | None:
         """An answer that does not stream has no first token to see, and is taken to be running."""
         is_overdue = False
-        for ticket in self._released.starting:
+        for ticket in self._admitted.starting:
             if ticket.request.stream:
                 sequences -= ticket.request.choices
                 overdue_at = ticket.since + self.first_tokens.overdue_after(ticket.uncached_tokens)

@@ -20,7 +20,7 @@ import msgspec
 from inferpulse.engines.startup import StartupEvent
 
 # A tuple that begins with its name.
-Report = tuple[Any, ...]
+SchedulerReport = tuple[Any, ...]
 
 PROTOCOL = 2
 CONNECT_TIMEOUT_S = 10.0
@@ -99,7 +99,7 @@ class Publisher:
         name = "inferpulse-listener"
         threading.Thread(target=self._accept, args=[listener], name=name, daemon=True).start()
 
-    def send(self, reports: list[Report]) -> None:
+    def send(self, reports: list[SchedulerReport]) -> None:
         parts = self._split(reports) if reports else []
         with self._lock:
             self.has_backlog = False
@@ -119,7 +119,7 @@ class Publisher:
                         self._labels.popitem(last=False)
         return self._labels.pop(digest, None)
 
-    def _split(self, reports: list[Report]) -> list[bytes]:
+    def _split(self, reports: list[SchedulerReport]) -> list[bytes]:
         encoded, half = self._encode(reports), len(reports) // 2
         if len(encoded) <= _SPLIT_BYTES or not half:
             return [encoded]

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferpulse.engines.sglang.channel import Report
+from inferpulse.engines.sglang.channel import SchedulerReport
 
 # A worker whose step log is lost starts again from the next snapshot.
 SNAPSHOT_EVERY_S = 10.0
@@ -24,7 +24,7 @@ class _Sequence:
     key: int
     request: Any
     # All of its `queued` report but the name.
-    arrival: Report
+    arrival: SchedulerReport
     was_scheduled: bool = False
     is_running: bool = False
     # Its whole prompt has been launched.
@@ -48,7 +48,7 @@ class _Step:
 class StepRecorder:
     def __init__(self, *, caches_prefixes: bool, decode_tokens: int) -> None:
         """`decode_tokens` is what a step computes for a decoding sequence."""
-        self.reports: list[Report] = []
+        self.reports: list[SchedulerReport] = []
         self.durations: list[float] = []
         self.running = 0
         self.sequences: dict[Any, _Sequence] = {}

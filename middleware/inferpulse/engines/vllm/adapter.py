@@ -180,10 +180,10 @@ class VllmAdapter(Adapter):
         self._steps.open_logs([reply["rank"] for reply in replies if reply["logs_steps"]])
         if any(reply["working"] and not reply["logs_steps"] for reply in replies):
             message = "delays in the engine are unexplained, and GPU time is unknown"
-            self.engine.fall_back("step_log", f"{message}: {self._misfit()} for that")
-        return None if all(reply["working"] for reply in replies) else self._misfit()
+            self.engine.fall_back("step_log", f"{message}: {self._unsupported_message()} for that")
+        return None if all(reply["working"] for reply in replies) else self._unsupported_message()
 
-    def _misfit(self) -> str:
+    def _unsupported_message(self) -> str:
         return f"the scheduler of vLLM {self._version} cannot be hooked"
 
     async def _on_scaled(self) -> None:

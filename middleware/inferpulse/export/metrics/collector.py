@@ -40,7 +40,7 @@ class MetricsCollector:
     bus_monitor: BusMonitor
 
     def collect(self) -> list[Series]:
-        usage = collect_usage(self.attribution, has_targets=self.node.terms.has_targets)
+        usage = collect_usage(self.attribution, has_targets=self.node.policies.has_targets)
         with self.lock:
             cache = self.node.engine.known_counts(self.state.cache)
             return [

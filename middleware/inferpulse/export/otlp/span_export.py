@@ -16,10 +16,10 @@ from opentelemetry.trace import INVALID_SPAN_CONTEXT
 from inferpulse.export.otlp.attributes import SCOPE
 from inferpulse.version import __version__
 
-Batch = list[ReadableSpan | bytes]
+SpanBatch = list[ReadableSpan | bytes]
 
 
-def for_encoded_spans(exporter: Any, resource: Resource) -> Callable[[Batch], bool] | None:
+def for_encoded_spans(exporter: Any, resource: Resource) -> Callable[[SpanBatch], bool] | None:
     """A function that sends a batch, and returns whether it was accepted."""
     # Encoded with the rest, this leaves our resource and scope in the request, to be filled.
     stand_in = ReadableSpan(
@@ -29,7 +29,7 @@ def for_encoded_spans(exporter: Any, resource: Resource) -> Callable[[Batch], bo
         instrumentation_scope=InstrumentationScope(SCOPE, __version__),
     )
 
-    def build(batch: Batch) -> Any:
+    def build(batch: SpanBatch) -> Any:
         request = encode_spans([stand_in, *(s for s in batch if not isinstance(s, bytes))])
         scopes = request.resource_spans[0].scope_spans
         spans = scopes[0].spans

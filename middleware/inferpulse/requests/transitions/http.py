@@ -26,7 +26,7 @@ def tenant_read(record: Record, at: float, tenant: str | None) -> None:
     record.tenant = tenant
 
 
-def terms_known(record: Record, at: float, priority: str, targets: Targets) -> None:
+def policy_known(record: Record, at: float, priority: str, targets: Targets) -> None:
     record.priority, record.targets = priority, targets
 
 

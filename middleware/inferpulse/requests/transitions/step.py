@@ -12,7 +12,7 @@ def tokens(context: Context, at: float, counts: Iterable[tuple[Record, int, int]
     """The same as `engine.tokens` for each (record, sequence, tokens).
 
     Most of a step's sequences had their last token in the step before, so they share one gap, which
-    is judged and counted once. Only those for which the token is news go the long way."""
+    is judged and counted once. First tokens and long gaps take the slow path."""
     decoding = Stage.DECODE
     # Of the present run of sequences that are alike.
     since, size, gap, is_short, alike = at, 0, 0.0, False, 0

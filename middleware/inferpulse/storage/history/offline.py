@@ -36,7 +36,7 @@ class SavedHistory:
 
     def find(self, any_id: str) -> dict[str, Any] | None:
         found = lookups.find(self._reader(), any_id)
-        return found if self._only else IncidentRequests(self._incidents).improve(found, any_id)
+        return found if self._only else IncidentRequests(self._incidents).best_record(found, any_id)
 
     def requests(self, search: Search) -> dict[str, Any]:
         found = merge(search, [lookups.search(self._reader(), search, SearchResult([], 0))])

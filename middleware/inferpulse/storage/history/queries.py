@@ -78,4 +78,4 @@ class Queries:
     def _find(self, reader: Reader, any_id: str) -> tuple[Timeline | None, list[str]]:
         found = lookups.find(reader, any_id) if self.enabled else None
         incidents = IncidentRequests(IncidentFolder(reader.folder.path.parent), self._pacer)
-        return incidents.improve(found, any_id), reader.problems if self.enabled else []
+        return incidents.best_record(found, any_id), reader.problems if self.enabled else []

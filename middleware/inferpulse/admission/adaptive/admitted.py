@@ -1,4 +1,4 @@
-"""The requests that have been released, and what they will still ask of the engine."""
+"""The requests that have been admitted, and what they will still ask of the engine."""
 
 import bisect
 import itertools
@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inferpulse.admission.adaptive.outlook import Band
+from inferpulse.admission.adaptive.load_snapshot import Band
 from inferpulse.admission.adaptive.policy import STEP_SHARE
 from inferpulse.admission.adaptive.step_times import StepTimes
-from inferpulse.admission.terms import BANDS
+from inferpulse.admission.request_policy import BANDS
 from inferpulse.admission.ticket import Ticket
 
 # All of them are looked at this often at most. Those with no first token are at each decision.
@@ -43,7 +43,7 @@ class Ending(NamedTuple):
     held: float
 
 
-class Released:
+class AdmittedRequests:
     def __init__(self, times: StepTimes, on_first_token: Callable[[Ticket, float], None]) -> None:
         self.bands = [Band() for _ in BANDS]
         # In the order of their release.
@@ -169,7 +169,7 @@ class Released:
             self.bands[ticket.band].context += choices * ticket.prompt_tokens + outputs
             self.outputs += outputs
             decoding_s, decoded = decoding_s + taken_s, decoded + made
-            if (target := ticket.request.terms.targets.token_time_s) is not None:
+            if (target := ticket.request.policy.targets.token_time_s) is not None:
                 self._protect(ticket, left, target * made - taken_s)
         endings.sort()
         self.endings = endings
@@ -179,7 +179,7 @@ class Released:
     def _protect(self, ticket: Ticket, tokens_left: float, ahead_s: float) -> None:
         """Its slack is how far it is ahead of its target, and part of what it will still gain. A
         target that a lone stream would miss protects nothing."""
-        target, band = ticket.request.terms.targets.token_time_s, self.bands[ticket.band]
+        target, band = ticket.request.policy.targets.token_time_s, self.bands[ticket.band]
         if target is not None and target * STEP_SHARE > self._fastest_s:
             band.token_time_target = min(band.token_time_target, target)
             if ahead_s > -_LOST_S:

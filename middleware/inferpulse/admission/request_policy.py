@@ -1,4 +1,4 @@
-"""The terms on which a request is served: its priority, its tenant's share, and its targets."""
+"""How admission treats a request: its priority, its tenant's share, and its targets."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class Share(NamedTuple):
     max_concurrent: int | None = None
 
 
-class Terms(NamedTuple):
+class RequestPolicy(NamedTuple):
     # A lower one goes first: the band, and then the request's own priority.
     level: tuple[int, int] = (NORMAL, 0)
     share: Share = Share()
@@ -57,7 +57,7 @@ class GatewayHeaders(NamedTuple):
     targets: Targets = NO_TARGETS
 
 
-class TermsTable:
+class PolicyTable:
     def __init__(
         self, tenants: Mapping[str, Tenant], targets: Targets, *, has_tenants: bool
     ) -> None:
@@ -65,30 +65,30 @@ class TermsTable:
         self._caps_priority = has_tenants or bool(tenants)
         listed = [name for name in sorted(tenants) if name != EVERYBODY_ELSE]
         self._listed = {
-            name: _terms_of(tenants[name], number, targets) for number, name in enumerate(listed)
+            name: _policy_of(tenants[name], number, targets) for number, name in enumerate(listed)
         }
-        self._rest = _terms_of(tenants.get(EVERYBODY_ELSE, Tenant()), REST, targets)
+        self._rest = _policy_of(tenants.get(EVERYBODY_ELSE, Tenant()), REST, targets)
         every = [self._rest, *self._listed.values()]
-        self.limits_a_tenant = any(terms.share.max_concurrent for terms in every)
-        self.highest_band = min(terms.share.band for terms in every)
-        self.has_targets = any(terms.targets != NO_TARGETS for terms in every)
+        self.limits_a_tenant = any(policy.share.max_concurrent for policy in every)
+        self.highest_band = min(policy.share.band for policy in every)
+        self.has_targets = any(policy.targets != NO_TARGETS for policy in every)
 
-    def terms_for(
+    def policy_for(
         self, tenant: str | None, gateway: GatewayHeaders | None = None, own: int | None = None
-    ) -> Terms:
+    ) -> RequestPolicy:
         """`own` is the request's own priority, where a lower number goes first."""
-        if (terms := self._listed.get(tenant or "")) is None:
-            terms = self._rest if tenant is None else self._rest._replace(unlisted=tenant)
+        if (policy := self._listed.get(tenant or "")) is None:
+            policy = self._rest if tenant is None else self._rest._replace(unlisted=tenant)
         if gateway is not None:
-            terms = self._with_gateway(terms, gateway)
+            policy = self._with_gateway(policy, gateway)
         if own and own > 0:
-            return terms._replace(level=(LOW, own))
+            return policy._replace(level=(LOW, own))
         if own and not self._caps_priority:
-            return terms._replace(level=(HIGH, own))
-        return terms
+            return policy._replace(level=(HIGH, own))
+        return policy
 
-    def _with_gateway(self, terms: Terms, gateway: GatewayHeaders) -> Terms:
-        name, band, targets = gateway.objective or "", terms.level[0], terms.targets
+    def _with_gateway(self, policy: RequestPolicy, gateway: GatewayHeaders) -> RequestPolicy:
+        name, band, targets = gateway.objective or "", policy.level[0], policy.targets
         if (entry := self._listed.get(name)) is not None:
             band, targets = entry.share.band, entry.targets
         elif name.lower() in _OBJECTIVES:
@@ -97,7 +97,7 @@ class TermsTable:
             band = NORMAL - int(math.copysign(bool(int(name)), int(name)))
         given = gateway.targets
         targets = Targets(given[0] or targets[0], given[1] or targets[1])
-        return terms._replace(level=(band, 0), targets=targets)
+        return policy._replace(level=(band, 0), targets=targets)
 
 
 def own_priority(header: bytes | None, in_body: object, order: PriorityOrder | None) -> int | None:
@@ -115,9 +115,9 @@ def share_of_name(name: str | None) -> int:
     return NEW_NAMES + 1 + zlib.crc32((name or "").encode()) % (SHARES - NEW_NAMES - 1)
 
 
-def _terms_of(tenant: Tenant, number: int, node: Targets) -> Terms:
+def _policy_of(tenant: Tenant, number: int, node: Targets) -> RequestPolicy:
     band = PRIORITIES.index(tenant.priority)
     targets = Targets(tenant.first_token_target or node[0], tenant.token_time_target or node[1])
-    return Terms(
+    return RequestPolicy(
         (band, 0), Share(number, band, tenant.weight, tenant.max_concurrent), None, targets
     )

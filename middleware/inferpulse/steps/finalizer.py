@@ -4,9 +4,9 @@ import math
 
 from inferpulse.requests.costs import Delay
 from inferpulse.requests.record import Record
-from inferpulse.steps.account import Account, Member
+from inferpulse.steps.account import Account, EngineSequence
 from inferpulse.steps.accounts import Accounts, account_of
-from inferpulse.steps.delays import DelayFinder, Evidence, may_have_delays
+from inferpulse.steps.delays import DelayFinder, DelayInputs, may_have_delays
 from inferpulse.steps.ranks import Ranks
 from inferpulse.steps.tally import Tally
 
@@ -16,7 +16,7 @@ TALLY_EVERY_S = 1.0
 _LONG_LOST_S = 15.0
 
 
-class Settlement:
+class DelayFinalizer:
     def __init__(self, accounts: Accounts, ranks: Ranks) -> None:
         self._accounts = accounts
         self._ranks = ranks
@@ -28,70 +28,72 @@ class Settlement:
             return self._accounts.of_record(record)
         return account
 
-    def tally_all(self, evidence: Evidence, older_than: float) -> None:
+    def tally_all(self, inputs: DelayInputs, older_than: float) -> None:
         """Adds what is certain to each open account that was last added to before that time."""
         logs = [log for rank in self._ranks.all() for log in rank.losses]
-        last_loss = max(log.last_end for log in (*logs, evidence.loop_lag))
+        last_loss = max(log.last_end for log in (*logs, inputs.loop_lag))
         for account in list(self._accounts.open.values()):
             record, since = account.record, account.tallied_until
             if record is None and is_fully_logged(account):
-                self.close(account, evidence)
+                self.close(account, inputs)
             elif since < older_than and (
                 since < last_loss or (record and record.response.slow_sends)
             ):
-                self._tally(account, evidence, self._certain_until(account, evidence))
+                self._tally(account, inputs, self._certain_until(account, inputs))
 
-    def delays_so_far(self, record: Record, evidence: Evidence) -> tuple[Delay, ...]:
+    def delays_so_far(self, record: Record, inputs: DelayInputs) -> tuple[Delay, ...]:
         """Of a request whose delays are not final. Nothing is kept."""
-        account, end = self.open_account(record), _end_of(record, evidence)
+        account, end = self.open_account(record), _end_of(record, inputs)
         if account is None:
-            if record.outcome is not None and not may_have_delays(record, evidence):
+            if record.outcome is not None and not may_have_delays(record, inputs):
                 return ()
-            tally, start, members = Tally(), record.received_at, []
+            tally, start, sequences = Tally(), record.received_at, []
         else:
             tally, start = account.tally.copy(), max(account.tallied_until, record.received_at)
-            members = self._members(account)
-        DelayFinder(evidence, tally, start, end, blames=False).find(record, account, members)
+            sequences = self._sequences(account)
+        DelayFinder(inputs, tally, start, end, blames=False).find(record, account, sequences)
         return tally.to_delays(record.received_at)
 
-    def close(self, account: Account, evidence: Evidence) -> tuple[Delay, ...]:
+    def close(self, account: Account, inputs: DelayInputs) -> tuple[Delay, ...]:
         """Later steps are still charged to it."""
         record = account.record
-        self._tally(account, evidence, _end_of(record, evidence))
+        self._tally(account, inputs, _end_of(record, inputs))
         account.final_delays = account.tally.to_delays(record.received_at if record else 0)
-        for member in account.members:
-            if not member.rank.announces:  # such an engine never says that it has dropped one
-                member.rank.remove(member.key, member.rank.logged_until)
-        account.record, account.members, account.tally = None, [], Tally()
+        for sequence in account.sequences:
+            if (
+                not sequence.rank.reports_step_start
+            ):  # such an engine never says that it has dropped one
+                sequence.rank.remove(sequence.key, sequence.rank.logged_until)
+        account.record, account.sequences, account.tally = None, [], Tally()
         del self._accounts.open[account.request_id or ""]
         return account.final_delays
 
-    def _tally(self, account: Account, evidence: Evidence, until: float) -> None:
+    def _tally(self, account: Account, inputs: DelayInputs, until: float) -> None:
         record, start = account.record, account.tallied_until
         start = start if record is None else max(start, record.received_at)
-        finder = DelayFinder(evidence, account.tally, start, until, blames=True)
-        finder.find(record, account, self._members(account))
+        finder = DelayFinder(inputs, account.tally, start, until, blames=True)
+        finder.find(record, account, self._sequences(account))
         account.tallied_until = max(account.tallied_until, until)
 
-    def _certain_until(self, account: Account, evidence: Evidence) -> float:
+    def _certain_until(self, account: Account, inputs: DelayInputs) -> float:
         """Every report about the time before this has arrived."""
-        if not (members := self._members(account)):
+        if not (sequences := self._sequences(account)):
             return -math.inf
-        logged = (m.rank.logged_until for m in members if m.removed_at == math.inf)
-        late = evidence.loop_late_since or math.inf
-        return min(_end_of(account.record, evidence), late, *logged)
+        logged = (m.rank.logged_until for m in sequences if m.removed_at == math.inf)
+        late = inputs.loop_late_since or math.inf
+        return min(_end_of(account.record, inputs), late, *logged)
 
-    def _members(self, account: Account) -> list[Member]:
+    def _sequences(self, account: Account) -> list[EngineSequence]:
         """An engine says nothing of a request until it has a moment to. If there is only one,
         the request is known to wait for it."""
         record = account.record
-        if account.members or record is None or not self._can_be_placed(record):
-            return account.members
+        if account.sequences or record is None or not self._can_be_placed(record):
+            return account.sequences
         (rank,) = self._ranks.all()
-        member = Member(None, account, rank, record.engine.queued_at)
-        if not rank.announces and record.first_token_at is not None:
-            member.removed_at = record.first_token_at
-        return [member]
+        sequence = EngineSequence(None, account, rank, record.engine.queued_at)
+        if not rank.reports_step_start and record.first_token_at is not None:
+            sequence.removed_at = record.first_token_at
+        return [sequence]
 
     def _can_be_placed(self, record: Record) -> bool:
         if len(ranks := self._ranks.all()) != 1:
@@ -103,9 +105,10 @@ class Settlement:
 def is_fully_logged(account: Account) -> bool:
     """Whether each engine has dropped its sequences, or will never say so."""
     return account.is_logged and all(
-        member.removed_at < math.inf or not member.rank.announces for member in account.members
+        sequence.removed_at < math.inf or not sequence.rank.reports_step_start
+        for sequence in account.sequences
     )
 
 
-def _end_of(record: Record | None, evidence: Evidence) -> float:
-    return evidence.now if record is None or record.ended_at is None else record.ended_at
+def _end_of(record: Record | None, inputs: DelayInputs) -> float:
+    return inputs.now if record is None or record.ended_at is None else record.ended_at

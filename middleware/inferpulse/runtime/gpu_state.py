@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from inferpulse.devices.hardware import Hardware
 from inferpulse.devices.health import SLOWDOWNS
 from inferpulse.node.engine import EngineState
-from inferpulse.steps.attribution import Surroundings
+from inferpulse.steps.attribution import GpuState
 from inferpulse.steps.split import Clocks
 
 
-def read_surroundings(hardware: Hardware, engine: EngineState, *, has_peers: bool) -> Surroundings:
+def read_gpu_state(hardware: Hardware, engine: EngineState, *, has_peers: bool) -> GpuState:
     counted_by_peer, devices = engine.shared and not hardware.reporting, hardware.gpus.in_use()
     if not devices or not hardware.gpus.certain:
-        return Surroundings(counted_by_peer=counted_by_peer)
+        return GpuState(counted_by_peer=counted_by_peer)
     readings = [device.reading for device in devices]
     reasons = {reason for reading in readings for reason in reading.clock_reasons or ()}
     # A card's counter cannot be divided among workers with an engine each, or among MIG slices.
@@ -22,7 +22,7 @@ def read_surroundings(hardware: Hardware, engine: EngineState, *, has_peers: boo
     has_neighbour = any(r.memory_own_bytes and r.memory_neighbour_bytes for r in readings)
     counters = _all_known(reading.energy_joules for reading in readings) if is_ours else None
     watts = _all_known(reading.power_watts for reading in readings)
-    return Surroundings(
+    return GpuState(
         _clocks(reasons), counters, sum(watts or ()) or None, counted_by_peer, has_neighbour
     )
 

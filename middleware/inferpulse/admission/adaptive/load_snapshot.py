@@ -56,7 +56,7 @@ class Resources(NamedTuple):
     step_tokens: float | None = None
 
 
-class Outlook(NamedTuple):
+class LoadSnapshot(NamedTuple):
     resources: Resources
     bands: Sequence[Band]
     # The best priority that any tenant has, sending or not.
