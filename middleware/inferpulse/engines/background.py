@@ -39,6 +39,9 @@ async def _follow(
         if not task.done():
             await serving.cancel_responses(response_id)
         raise
+    except ValueError:  # how vLLM refuses a request; 0.26 lets it out of the task
+        handle._report(reports.gave_up)
+        return
     # The task keeps its errors, and its being cancelled, to itself.
     status = getattr(serving.response_store.get(response_id), "status", None)
     if status == "cancelled":
