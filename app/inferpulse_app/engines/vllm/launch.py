@@ -59,8 +59,8 @@ def _refuse_unsupported(is_set: Callable[[str], bool]) -> None:
         modes.append("VLLM_USE_RUST_FRONTEND serves HTTP outside Python")
     if modes:
         # A headless host's engine cores report to another host's API server.
-        plain = "INFERPULSE_ENGINE_HOOKS=1 vllm serve --headless" if is_set("headless") else None
-        raise refuse_bypass(modes[0], plain or "vllm serve")
+        headless = "INFERPULSE_ENGINE_HOOKS=1 vllm serve --headless"
+        raise refuse_bypass(modes[0], headless if is_set("headless") else "vllm serve")
 
 
 def _choose_platform(config: Config) -> bool:

@@ -57,9 +57,10 @@ def app_returned(record: Record) -> None:
 
 
 def note_report(record: Record, at: float) -> None:
-    """An engine that goes on with a request after its response works in the background."""
+    """For a request whose exchange has been closed. An engine that goes on with it then works in
+    the background."""
     record.engine.reported_at = at
-    if record.answered_at is not None and not (record.abandoned or record.engine.awaits_reports):
+    if not (record.abandoned or record.engine.awaits_reports):
         record.in_background = True
 
 

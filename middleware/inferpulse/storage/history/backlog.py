@@ -53,8 +53,9 @@ class Backlog:
         self._keep_usage(self._rows_of(records))
 
     def take_totals(self, other: "Backlog") -> None:
-        taken, other.totals = other.totals, []
-        self._add_totals(total[2:] for total in taken)
+        if other.totals:
+            self._add_totals(total[2:] for total in other.totals)
+            other.totals = []
 
     def add_events(self, events: list[Event]) -> None:
         self.events = [*self.events, *events][-MAX_EVENTS:]

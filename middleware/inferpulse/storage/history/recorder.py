@@ -157,7 +157,8 @@ class Recorder:
         running = [record for record in in_flight if record.id not in taken]
         backlog.update_in_flight(running, list(self._ended.copy()))
         backlog.add_events(_take(self._events, len(self._events)))
-        self._add_up_overflow()
+        if self._overflow:
+            self._add_up_overflow()
         with self._overflow_lock:
             backlog.take_totals(self._overflow_usage)
         if closing:
