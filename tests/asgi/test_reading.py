@@ -2,7 +2,10 @@
 
 import asyncio
 
-from tests.support.client import CHAT, ending
+import pytest
+
+import inferpulse
+from tests.support.client import CHAT, TOKEN, ending
 from tests.support.waiting import wait_until
 
 START = {"type": "http.response.start", "status": 200}
@@ -59,3 +62,31 @@ def test_an_apps_own_timeout_on_receive_still_fires_and_a_later_leaving_is_seen(
     wait_until(lambda: timed_out)
     connection.close()
     assert ending(node.ended("left")) == ("cancelled", "client_disconnected")
+
+
+@pytest.mark.parametrize("app_listens", [True, False])
+def test_a_server_that_cancels_by_raising_from_receive_has_not_failed_the_request(
+    serve, app_listens
+):
+    """As Ray Serve does, now and then, when a client leaves."""
+
+    async def handler(receive, send):
+        await receive()
+        while not (app_listens or inferpulse.current_request().cancelled):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await receive()
+
+    class Cancelling(inferpulse.Middleware):
+        async def __call__(self, scope, receive, send):
+            async def raise_on_leaving():
+                if (message := await receive())["type"] == "http.disconnect":
+                    raise RuntimeError("task cancelled")
+                return message
+
+            await super().__call__(scope, raise_on_leaving, send)
+
+    node = serve(Cancelling(only_for_chat(handler), inferpulse.Config(admin_token=TOKEN)))
+    connection = node.send_raw("left")
+    node.reached("left", "request_admitted")
+    connection.close()
+    assert ending(node.ended("left")) == ("cancelled", "server_cancelled")

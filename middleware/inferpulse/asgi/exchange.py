@@ -205,6 +205,10 @@ class Exchange:
         if not self._sender.is_sending_last_message:
             self._sender.close_early(CLIENT_LEFT)
 
+    def server_gave_up(self) -> None:
+        if not self._sender.is_sending_last_message:
+            self._sender.close_early(SERVER_CANCELLED)
+
     async def _wait_for_admission(self) -> bool:
         """Returns whether the app gets the request."""
         services, record, receiver = self._services, self._record, self._receiver

@@ -28,6 +28,9 @@ class ReceiveListener(Protocol):
 
     def client_left(self) -> None: ...
 
+    def server_gave_up(self) -> None:
+        """The server's `receive` raised, when all that it could still report was a disconnect."""
+
 
 class ReceiveWrapper:
     __slots__ = (
@@ -139,6 +142,9 @@ class ReceiveWrapper:
                 if not (self._interrupted and task and task.uncancel() <= cancels):
                     raise
                 continue
+            except Exception:
+                self._observe_error()
+                raise
             finally:
                 self._waiting_app = None
                 if self._changed:
@@ -186,6 +192,7 @@ class ReceiveWrapper:
                 message = await self._receive()
             except Exception as error:
                 self._error, self.arrived = error, True
+                self._observe_error()
                 self.notify()
                 return
             self._observe(message)
@@ -198,6 +205,12 @@ class ReceiveWrapper:
 
     def _reads_ahead(self) -> bool:
         return self._budget is not None and not (self._body_ended or self.is_over_budget)
+
+    def _observe_error(self) -> None:
+        """Ray Serve raises here when it cancels a request. An error during the upload is the app's
+        to answer, as when an outer middleware limits the body's size."""
+        if self._body_ended and self._listener is not None:
+            self._listener.server_gave_up()
 
     def _observe(self, message: Message) -> None:
         if (listener := self._listener) is None:
