@@ -71,14 +71,10 @@ $(UV):
 	@$(PYTHON) -m venv .tools
 	@.tools/bin/pip install --quiet uv==$(UV_VERSION)
 
-# On a machine with no C compiler, the second install uses Zig's, since the tests need that part.
-.venv/ready: pyproject.toml constraints.txt middleware/inferpulse/asgi/_fast_send.c | $(UV)
+.venv/ready: pyproject.toml constraints.txt | $(UV)
 	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB; compiling it takes a minute or two)"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	@rm -f middleware/inferpulse/asgi/*.so
 	@$(INSTALL) --python .venv -c constraints.txt --reinstall-package inferpulse -e '.[vllm,training,ray]' --group dev
-	@$(BIN)/python -c 'import inferpulse.asgi._fast_send' 2>/dev/null || \
-		CC='$(BIN)/python -m ziglang cc' $(INSTALL) --python .venv --no-deps --reinstall -e .
 	@touch $@
 
 # SGLang pins another PyTorch. On the CPU it also runs on vLLM's, which saves 9 GB and minutes.

@@ -66,7 +66,6 @@ def run() -> None:
         per_chunk = (added(name) - added(name, FEW_CHUNKS)) / (CHUNKS - FEW_CHUNKS)
         row(f"added by {name}", f"{added(name) * 1e3:.3f} ms  ({per_chunk * 1e6:.2f} µs a chunk)")
     target("inferpulse / lean peer", added("inferpulse") / added("lean peer"), 0.4)
-    row("the same, not compiled", f"{added('inferpulse, not compiled') / added('lean peer'):.2f}")
     target("the same, every request traced", added("inferpulse, traced") / added("lean peer"), 1.25)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -103,12 +102,6 @@ def add_inferpulse(app: FastAPI, endpoint: str | None) -> Flush:
     return flush
 
 
-def add_inferpulse_without_c(app: FastAPI, collector: str) -> Flush:
-    """As it is installed where there is no compiler."""
-    sys.modules["inferpulse.asgi._fast_send"] = None
-    return add_inferpulse(app, None)
-
-
 class Timestamps:
     """For scale: the least that a middleware which watches each chunk can do."""
 
@@ -135,7 +128,6 @@ VARIANTS: dict[str, Callable[[FastAPI, str], Flush]] = {
     "bare": lambda app, collector: lambda: None,
     "timestamps alone": add_timestamps,
     "inferpulse": lambda app, collector: add_inferpulse(app, None),
-    "inferpulse, not compiled": add_inferpulse_without_c,
     "inferpulse, traced": add_inferpulse,
     "lean peer": lambda app, collector: add_otel_and_prometheus(app, collector, lean=True),
     "default peer": lambda app, collector: add_otel_and_prometheus(app, collector, lean=False),

@@ -26,7 +26,7 @@ install_llama_cpp
 install_debian_packages() {
     missing=""
     for pair in git:git haproxy:haproxy promtool:prometheus chromium:chromium curl:curl \
-        firefox-esr:firefox-esr buildah:buildah debootstrap:debootstrap gcc:build-essential; do
+        firefox-esr:firefox-esr buildah:buildah debootstrap:debootstrap; do
         command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
     done
     [ -n "$missing" ] || return 0

@@ -1,28 +1,21 @@
-"""A response, in any dialect: nothing raises, little is held, and neither the split nor the
-compiled part changes the result."""
+"""A response, in any dialect: nothing raises, little is held, and the way that it is split
+does not change the result."""
 
 import gc
 import itertools
 import json
-import math
 import random
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from types import SimpleNamespace
 
 import msgspec
-from starlette.types import Message
 
 from fuzz.targets import take_header, with_header
-from inferpulse.asgi._fast_send import FastSend
-from inferpulse.asgi.compiled_send import CompiledSendWrapper
 from inferpulse.events.text import clean_text
 from inferpulse.requests.parsed_response import ParsedResponse
 from inferpulse.wire.dialect import Dialect, Problem
 from inferpulse.wire.dialects import DIALECTS
-from inferpulse.wire.reader import ResponseReader
 from inferpulse.wire.response import open_reader
 from inferpulse.wire.routes import RouteTable
 from tests.support.frames import TOKEN, sse
@@ -70,8 +63,6 @@ def check(data: bytes) -> None:
         pieces = [body[start:end] for start, end in itertools.pairwise([0, *cuts, len(body)])]
         split = _read(dialect, content_type, pieces)
         assert split == whole, f"whole: {whole}\nsplit: {split}\nas: {pieces}"
-        compiled = _read(dialect, content_type, pieces, is_compiled=True)
-        assert compiled == whole, f"whole: {whole}\ncompiled: {compiled}\nas: {pieces}"
 
 
 def _split_points(body: bytes, rng: random.Random) -> Iterator[list[int]]:
@@ -86,44 +77,18 @@ def _split_points(body: bytes, rng: random.Random) -> Iterator[list[int]]:
 
 
 def _read(
-    dialect: Dialect, content_type: bytes, pieces: list[bytes], *, is_compiled: bool = False
+    dialect: Dialect, content_type: bytes, pieces: list[bytes]
 ) -> tuple[ParsedResponse, bytes | None]:
     """The answer, and what a cut-off would append to the stream."""
     answer = ParsedResponse()
     reader = open_reader(dialect, answer, content_type, b"")
-    if is_compiled:
-        _CompiledFeeder(reader).feed_all(pieces)
-    else:
-        for piece in pieces:
-            reader.feed(piece, 0.0)
+    for piece in pieces:
+        reader.feed(piece, 0.0)
     assert (held := _bytes_held(reader)) <= MAX_HELD_BYTES, f"{held} bytes are held"
     error_frame = reader.error_frame(_PROBLEM)
     reader.close(0.0)
     answer.other_frames = 0  # a sign of life, not a result
     return answer, error_frame
-
-
-class _CompiledFeeder:
-    """The part of `CompiledSendWrapper` that reads. A whole middleware is too slow to fuzz."""
-
-    send_in_python = CompiledSendWrapper.send_in_python
-
-    def __init__(self, reader: ResponseReader) -> None:
-        self.reader, self._response = reader, reader.response
-        self._progress = SimpleNamespace(due=math.inf)
-
-    def feed_all(self, pieces: list[bytes]) -> None:
-        record = SimpleNamespace(outcome=None)
-        send = FastSend(self, self._deliver, lambda: 0.0, record, self._response)
-        for piece in pieces:
-            with suppress(StopIteration):
-                send({"body": piece, "more_body": True}).send(None)
-
-    async def send(self, message: Message) -> None:
-        self.reader.feed(message["body"], 0.0)
-
-    async def _deliver(self, message: Message) -> None:
-        """The server's `send`."""
 
 
 def _bytes_held(holder: object) -> int:

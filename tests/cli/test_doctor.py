@@ -43,14 +43,6 @@ def test_a_route_that_is_not_tracked_is_a_warning_with_the_setting(serve, driver
     assert "inference_paths" in hint
 
 
-def test_it_says_when_the_compiled_part_is_missing(serve, driver):
-    command = "doctor", "--json", "--url", serve().url
-    assert len(findings(run(*command), "versions")) == 1
-    driver("import sys; sys.modules['inferpulse.asgi._fast_send'] = None")
-    _, (status, detail) = findings(run(*command), "versions")
-    assert (status, "no C compiler" in detail) == ("info", True)
-
-
 def test_a_mig_container_is_shown_its_instance_whatever_its_name(serve, driver):
     driver(
         "driver.set(cards=1); card, ours = driver.gpus[0], driver.gpus[4]\n"

@@ -119,14 +119,12 @@ def test_a_new_volume_takes_a_mode_that_group_0_can_write_to(proxy_image):
 
 def test_the_build_takes_only_what_it_needs_from_the_checkout(proxy_image):
     copied = {path.name for path in (proxy_image.root / "usr/src/inferpulse").iterdir()}
-    copied.discard("__pycache__")  # made in the image, when the install imports hatch_build.py
     assert copied == {
         "LICENSE",
         "README.md",
         "app",
         "constraints.txt",
         "docker",
-        "hatch_build.py",
         "middleware",
         "pyproject.toml",
     }

@@ -4,7 +4,6 @@ import os
 import platform
 from collections.abc import Iterator
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from inferpulse import Config, ConfigError, ExportConfig, __version__
@@ -28,11 +27,6 @@ def versions() -> dict[str, str | None]:
 def check_versions() -> Iterator[Finding]:
     listed = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
     yield Finding("versions", "info", listed)
-    if find_spec("inferpulse.asgi._fast_send") is None:
-        detail = (
-            "it was installed with no C compiler or Python headers, so each chunk costs more CPU"
-        )
-        yield Finding("versions", "info", detail)
 
 
 def check_settings() -> Iterator[Finding]:

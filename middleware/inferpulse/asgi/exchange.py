@@ -14,6 +14,7 @@ from inferpulse.asgi.receive_wrapper import ReceiveWrapper
 from inferpulse.asgi.refusals import PROBLEMS, send_problem
 from inferpulse.asgi.request_services import RequestServices
 from inferpulse.asgi.response_state import ResponseState
+from inferpulse.asgi.send_wrapper import SendWrapper
 from inferpulse.events.clock import Timer, call_on
 from inferpulse.events.codes import FailReason, Outcome, Reason, TimeoutReason
 from inferpulse.events.text import clean_text, decode_header
@@ -26,11 +27,6 @@ from inferpulse.requests.transitions import http
 from inferpulse.requests.verdict import CLIENT_LEFT, SERVER_CANCELLED, verdict_for_failure
 from inferpulse.wire.dialect import Problem, Route
 from inferpulse.wire.request_body import RequestBodyReader
-
-try:
-    from inferpulse.asgi.compiled_send import CompiledSendWrapper as SendWrapper
-except ImportError:  # installed with no compiler
-    from inferpulse.asgi.send_wrapper import SendWrapper  # type: ignore[assignment]
 
 # Under a limit, an upload has this long for each further part of this size.
 UPLOAD_TIMEOUT_S = 30.0

@@ -22,8 +22,7 @@ _find_indexes = re.compile(rb'"index"\s*:\s*(\d{1,4})').findall
 
 class StreamReader(ResponseReader):
     """After the first output, a frame is not parsed if its bytes show that it holds text and
-    nothing notable. The comparison in `feed` must never pass one that `_is_ordinary` would not.
-    `asgi/_fast_send.c` makes the same comparison."""
+    nothing notable. The comparison in `feed` must never pass one that `_is_ordinary` would not."""
 
     __slots__ = (
         "_expected",
