@@ -4,7 +4,7 @@ import statistics
 import time
 
 from benchmarks.report import row, target
-from inferpulse.admission.ticket import RequestDescription
+from inferpulse.server.admission.ticket import RequestDescription
 from tests.admission.simulation import Simulation
 
 WAITING = 1000

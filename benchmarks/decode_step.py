@@ -35,9 +35,9 @@ def run_variant(name: str) -> None:
     os.environ.update(PORTABLE, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     from vllm import EngineArgs, LLMEngine, SamplingParams
 
+    from inferpulse.common.internal_errors import InternalErrors
     from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
     from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
-    from inferpulse.events.internal_errors import InternalErrors
 
     arguments = EngineArgs(
         MODEL,

@@ -18,12 +18,11 @@ from benchmarks import traces
 from benchmarks.attribution import load
 from benchmarks.report import percentile, row, target
 from benchmarks.variants import PATH
-from inferpulse.events.identity import NodeIdentity
-from inferpulse.events.pacing import UNPACED
-from inferpulse.storage.history.folder import FOLDER, HistoryFolder
-from inferpulse.storage.history.rows import row_from
-from inferpulse.storage.history.runs import RunFile
-from inferpulse.storage.history.writer import Writer
+from inferpulse.companion.events.identity import NodeIdentity
+from inferpulse.companion.store.history.folder import FOLDER, HistoryFolder
+from inferpulse.companion.store.history.rows import row_from
+from inferpulse.companion.store.history.runs import RunFile
+from inferpulse.companion.store.history.writer import Writer
 from tests.support.client import TOKEN
 from tests.support.engine_server import MODEL
 from tests.support.servers import BIN, ProcessServer
@@ -96,8 +95,8 @@ def real_timelines(folder: Path) -> list[list[Timeline]]:
 def fill(state_dir: Path, samples: list[Timeline], count: int) -> tuple[float, list[Timeline]]:
     """A day of them, each with ids of its own. Returns the bytes for each, and some of them."""
     node, folder = NodeIdentity("earlier", samples[0]["node_id"]), HistoryFolder(state_dir / FOLDER)
-    run_file, rng, known = RunFile(node, node.id), random.Random(1), []
-    writer, began, rows = Writer(folder, run_file, MAX_BYTES, UNPACED), time.time() - DAY_S, []
+    run_file, rng, known = RunFile(node, node.id, 1), random.Random(1), []
+    writer, began, rows = Writer(folder, run_file, MAX_BYTES), time.time() - DAY_S, []
     for number, sample in zip(range(count), itertools.cycle(samples)):
         timeline = sample | {
             "id": rng.randbytes(6).hex() + node.id,

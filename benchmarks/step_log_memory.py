@@ -4,10 +4,10 @@ import random
 import tracemalloc
 
 from benchmarks.report import row
-from inferpulse.steps import fitting  # noqa: F401 - loaded now, so that numpy is not counted
-from inferpulse.steps.account import Account
-from inferpulse.steps.history import MAX_STEPS
-from inferpulse.steps.rank import Rank
+from inferpulse.companion.analysis.steps import fitting  # noqa: F401 - loaded now, so that numpy is not counted
+from inferpulse.companion.analysis.steps.account import Account
+from inferpulse.companion.analysis.steps.history import MAX_STEPS
+from inferpulse.companion.analysis.steps.rank import Rank
 
 BATCH = 256
 

@@ -13,23 +13,23 @@ from fuzz.targets import HEADER_BYTES
 
 _ROOT = Path(__file__).parents[1]
 _PARSERS = (
-    "inferpulse.wire",
-    "inferpulse.storage.journal_reader",
-    "inferpulse.storage.saved_files",
-    "inferpulse.storage.incident_files",
-    "inferpulse.storage.history",
+    "inferpulse.server.wire",
+    "inferpulse.companion.store.journal_reader",
+    "inferpulse.companion.store.saved_files",
+    "inferpulse.companion.store.incident_files",
+    "inferpulse.companion.store.history",
     "inferpulse.config",
-    "inferpulse.admission.callers",
-    "inferpulse.admission.gateway",
-    "inferpulse.admission.request_policy",
-    "inferpulse.devices.diagnosis",
-    "inferpulse.export.prometheus.openmetrics",
-    "inferpulse.events.text",
-    "inferpulse.handles",
-    "inferpulse.requests.handle",
-    "inferpulse.requests.transitions.engine",
+    "inferpulse.server.admission.callers",
+    "inferpulse.server.admission.gateway",
+    "inferpulse.server.admission.request_policy",
+    "inferpulse.common.diagnosis",
+    "inferpulse.companion.export.prometheus.openmetrics",
+    "inferpulse.schema.text",
+    "inferpulse.server.handles",
+    "inferpulse.server.requests",
+    "inferpulse.companion.analysis.requests.transitions.engine",
     "inferpulse.engines.sglang",
-    "inferpulse.steps",
+    "inferpulse.companion.analysis.steps",
 )
 
 

@@ -11,12 +11,12 @@ import msgspec
 from pydantic import BaseModel
 
 from inferpulse import Config, Event, ExportConfig
-from inferpulse.events import codes
-from inferpulse.events.catalogue import CUSTOM_NAME, FAMILIES, KINDS
-from inferpulse.events.event import SCHEMA_VERSION
-from inferpulse.export.metrics import device, node, request
-from inferpulse.export.metrics.series import Metric
-from inferpulse.export.prometheus.exposition import family_name
+from inferpulse.companion.export.metrics import device, node, request
+from inferpulse.companion.export.prometheus.exposition import family_name
+from inferpulse.schema import codes
+from inferpulse.schema.catalogue import CUSTOM_NAME, FAMILIES, KINDS
+from inferpulse.schema.event import SCHEMA_VERSION
+from inferpulse.schema.series import Metric
 from inferpulse.training import telemetry
 
 DOCS = Path(__file__).parents[1] / "docs"

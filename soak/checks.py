@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from inferpulse.requests.search import Search, Selection
-from inferpulse.storage.history.offline import SavedHistory
-from inferpulse.storage.journal_reader import JournalReader
+from inferpulse.companion.analysis.requests.search import Search, Selection
+from inferpulse.companion.store.history.offline import SavedHistory
+from inferpulse.companion.store.journal_reader import JournalReader
 from soak.client import Response
 from soak.mix import RequestPlan
 from tests.support.servers import ProcessServer

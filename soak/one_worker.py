@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from inferpulse.storage.history.offline import SavedHistory
-from inferpulse.storage.journal_reader import JournalReader
+from inferpulse.companion.store.history.offline import SavedHistory
+from inferpulse.companion.store.journal_reader import JournalReader
 from soak import checks
 from soak.client import AnyClient, Client
 from soak.faults import FAULTS, FaultContext

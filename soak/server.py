@@ -11,8 +11,8 @@ import pynvml
 from fastapi import FastAPI, Request
 
 import inferpulse
-from inferpulse.asgi.exchange import Exchange
-from inferpulse.events.catalogue import OUTCOME_KINDS
+from inferpulse.schema.catalogue import OUTCOME_KINDS
+from inferpulse.server.http.exchange import Exchange
 from tests.support.fake_nvml import FakeDriver
 from tests.support.scripted_app import create_app
 

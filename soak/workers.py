@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from inferpulse.storage.history.offline import SavedHistory
+from inferpulse.companion.store.history.offline import SavedHistory
 from soak import checks
 from soak.client import Client, Response
 from soak.load import Load, baseline, show

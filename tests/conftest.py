@@ -10,6 +10,7 @@ from inferpulse.testing import ManualClock, capture_events
 from tests.support import fake_nvml
 from tests.support.client import TOKEN
 from tests.support.collector import Collector
+from tests.support.inside import companion_of, server_of
 from tests.support.scripted_app import create_app
 from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
@@ -91,13 +92,13 @@ def serve():
         if prepare:
             prepare(pulse)
         capture = capture_events(pulse)
-        events, errors = capture.__enter__(), pulse._get_runtime().errors
+        events, errors = capture.__enter__(), [server_of(pulse).errors, companion_of(pulse).errors]
         server = ThreadServer(app, **(uvicorn or {}))
         server.pulse, server.events, server.capture = pulse, events, capture
-        servers.append((server, None if expect_errors else errors))
+        servers.append((server, [] if expect_errors else errors))
         return server
 
     yield start
     for server, errors in servers:
         server.close()
-        assert errors is None or not errors.counts
+        assert not [one.counts for one in errors if one.counts]

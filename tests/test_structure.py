@@ -23,7 +23,9 @@ def assignments_through(names):
 def test_only_the_transitions_change_a_request():
     writers = assignments_through({"record"})
     assert writers
-    assert {path.rpartition("/")[0] for path in writers} == {"requests/transitions"}
+    assert {path.rpartition("/")[0] for path in writers} == {
+        "companion/analysis/requests/transitions"
+    }
 
 
 def test_nothing_assigns_to_the_runtimes_parts_from_outside():

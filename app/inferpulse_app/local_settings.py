@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from inferpulse import Config
+from inferpulse.common.state_dir import is_open_to_others, state_dir_candidates
 from inferpulse.config.base import PREFIX, read_environment
-from inferpulse.storage.state_dir import is_open_to_others, state_dir_candidates
 from inferpulse_app.exits import CommandError, Exit
 
 

@@ -13,7 +13,7 @@ from benchmarks import traces
 from benchmarks.attribution import load
 from benchmarks.attribution.truth import Truth, busy_seconds
 from benchmarks.report import at_least, row, target
-from inferpulse.requests.costs import NOTABLE_DELAY_S
+from inferpulse.companion.analysis.requests.costs import NOTABLE_DELAY_S
 from tests.support.engine_server import MODEL
 from tests.support.servers import BIN
 from tests.support.step_times import TIMINGS

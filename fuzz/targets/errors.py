@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import msgspec
 
 from fuzz.targets import take_header, with_header
-from inferpulse.devices.diagnosis import Diagnosis, diagnose
+from inferpulse.common.diagnosis import diagnose
+from inferpulse.schema.devices import Diagnosis
 
 MAX_INPUT_BYTES = 8192
 _CLASSES = [

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from fuzz.targets import take_header, with_header
-from inferpulse import Config, Request
-from inferpulse.handles.served import ServedRequest
-from inferpulse.runtime.common import CommonParts
+from inferpulse import Config, Pulse, Request
+from inferpulse.server.handles.served import ServedRequest
 from inferpulse.testing import ManualClock
+from tests.support.inside import companion_of, server_of
 
 # A method's name, and its arguments by position and by name.
 Call = tuple[str, list[str], dict[str, Any]]
@@ -80,9 +80,9 @@ def _read_calls(content: bytes, *, in_numpy: bool) -> Iterator[Call]:
 
 
 def _timeline(calls: list[Call], *, is_pickled: bool) -> object:
-    parts = _parts()
+    parts, companion = server_of(_pulse()), companion_of(_pulse())
     # The clock never passes a second, so earlier requests would use up the rate limit.
-    parts.bus._diagnostic_windows.clear()
+    companion.bus._diagnostic_windows.clear()
     _CLOCK.set(0.0)
     record = parts.requests.open("/generate", "text_completion", None)
     _CLOCK.set(1.0)
@@ -95,9 +95,10 @@ def _timeline(calls: list[Call], *, is_pickled: bool) -> object:
         except ValueError:
             if name != "emit":
                 raise
-    parts.requests.end(record)
-    assert not parts.errors.counts, parts.errors.counts
-    timeline = parts.requests.timeline(record)
+    parts.requests.close_exchange(record)
+    parts.requests.end_now(record)
+    assert not (errors := parts.errors.counts + companion.errors.counts), errors
+    timeline = companion.requests.timeline(companion.requests.get(record.id))
     timeline["events"] = [_without_own_fields(event) for event in timeline["events"]]
     return msgspec.json.encode(_without_own_fields(timeline))
 
@@ -107,5 +108,7 @@ def _without_own_fields(value: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _parts() -> CommonParts:
-    return CommonParts(Config(history=False), _CLOCK, dict, bool)
+def _pulse() -> Pulse:
+    pulse = Pulse(Config(history=False), clock=_CLOCK)
+    server_of(pulse).link.stay_on_thread()
+    return pulse

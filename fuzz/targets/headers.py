@@ -4,18 +4,17 @@ import math
 from collections.abc import Iterator
 
 from fuzz.targets import take_header, with_header
-from inferpulse.admission.callers import Callers
-from inferpulse.admission.gateway import read_gateway_headers
-from inferpulse.admission.request_policy import (
+from inferpulse.schema.tenants import NO_TARGETS, Tenant
+from inferpulse.schema.text import clean_text
+from inferpulse.server.admission.callers import Callers
+from inferpulse.server.admission.gateway import read_gateway_headers
+from inferpulse.server.admission.request_policy import (
     BANDS,
     SHARES,
     PolicyTable,
     own_priority,
     share_of_name,
 )
-from inferpulse.admission.tenants import Tenant
-from inferpulse.events.text import clean_text
-from inferpulse.requests.targets import NO_TARGETS
 
 MAX_INPUT_BYTES = 512
 _TENANTS = {"chat": Tenant(priority="high", first_token_target=0.5)}

@@ -8,18 +8,17 @@ from pathlib import Path
 import msgspec
 
 from fuzz.targets import take_header, with_header
-from inferpulse.events.identity import NodeIdentity
-from inferpulse.events.pacing import UNPACED
-from inferpulse.requests.search import Search, Selection
-from inferpulse.storage.history.folder import HistoryFolder
-from inferpulse.storage.history.offline import SavedHistory
-from inferpulse.storage.history.reader import Reader
-from inferpulse.storage.history.recovery import record_unclean_stops
-from inferpulse.storage.history.rows import row_from
-from inferpulse.storage.history.runs import RunFile
-from inferpulse.storage.history.trend import read_trend
-from inferpulse.storage.history.writer import Writer
-from inferpulse.storage.incident_files import IncidentFolder
+from inferpulse.companion.analysis.requests.search import Search, Selection
+from inferpulse.companion.events.identity import NodeIdentity
+from inferpulse.companion.store.history.folder import HistoryFolder
+from inferpulse.companion.store.history.offline import SavedHistory
+from inferpulse.companion.store.history.reader import Reader
+from inferpulse.companion.store.history.recovery import record_unclean_stops
+from inferpulse.companion.store.history.rows import row_from
+from inferpulse.companion.store.history.runs import RunFile
+from inferpulse.companion.store.history.trend import read_trend
+from inferpulse.companion.store.history.writer import Writer
+from inferpulse.companion.store.incident_files import IncidentFolder
 from tests.history.saved import NOON, timeline
 
 # Three bytes are one change: where, and to what.
@@ -62,8 +61,8 @@ def _answers(folder: HistoryFolder) -> Iterator[object]:
 def _write_on(folder: HistoryFolder) -> None:
     """With so little room that every file is deleted or set aside."""
     record_unclean_stops(folder, IncidentFolder(folder.path.parent))
-    run_file, last = RunFile(NodeIdentity("next", "0000beef"), "0000beef"), timeline()
-    writer = Writer(folder, run_file, 2**16, UNPACED)
+    run_file, last = RunFile(NodeIdentity("next", "0000beef"), "0000beef", 1), timeline()
+    writer = Writer(folder, run_file, 2**16)
     for timelines in ([timeline() for _ in range(100)], [last]):
         writer.write([row_from(one, "", 0) for one in timelines], {}, [], [])
     run_file.remove()

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from fuzz import seed_files
 from fuzz.targets import take_header, with_header
-from inferpulse.storage import journal_reader
-from inferpulse.storage.journal_reader import MAX_PROBLEMS, JournalReader
-from inferpulse.storage.saved_files import FormatError
+from inferpulse.companion.store import journal_reader
+from inferpulse.companion.store.journal_reader import MAX_PROBLEMS, JournalReader
+from inferpulse.companion.store.saved_files import FormatError
 
 MAX_INPUT_BYTES = 8192
 _FIRST, _LAST = seed_files.JOURNAL_LINES[0], seed_files.JOURNAL_LINES[-1]

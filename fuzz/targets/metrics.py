@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest
 
 from fuzz.targets import take_header, with_header
-from inferpulse.export.prometheus.openmetrics import to_openmetrics
+from inferpulse.companion.export.prometheus.openmetrics import to_openmetrics
 
 MAX_INPUT_BYTES = 2048
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fuzz.targets import take_header, with_header
-from inferpulse.admission.callers import tenant_name
-from inferpulse.admission.request_policy import own_priority
-from inferpulse.events.text import clean_text
-from inferpulse.wire import request_body
+from inferpulse.schema.text import clean_text
+from inferpulse.server.admission.callers import tenant_name
+from inferpulse.server.admission.request_policy import own_priority
+from inferpulse.server.wire import request_body
 from tests.wire.streams import BODIES
 
 MAX_INPUT_BYTES = 4096

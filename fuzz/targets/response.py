@@ -12,12 +12,12 @@ from collections.abc import Iterator
 import msgspec
 
 from fuzz.targets import take_header, with_header
-from inferpulse.events.text import clean_text
-from inferpulse.requests.parsed_response import ParsedResponse
-from inferpulse.wire.dialect import Dialect, Problem
-from inferpulse.wire.dialects import DIALECTS
-from inferpulse.wire.response import open_reader
-from inferpulse.wire.routes import RouteTable
+from inferpulse.schema.text import clean_text
+from inferpulse.server.wire.dialect import Dialect, Problem
+from inferpulse.server.wire.dialects import DIALECTS
+from inferpulse.server.wire.parsed import ParsedResponse
+from inferpulse.server.wire.response import open_reader
+from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import TOKEN, sse
 from tests.wire.streams import CASES, JSON, NDJSON, SSE
 
@@ -32,7 +32,7 @@ _PROBLEM = Problem(504, "request_timeout", "Too slow.")
 
 for _name, _module in list(sys.modules.items()):
     for _limit in ("MAX_FRAME_BYTES", "MAX_BODY_BYTES", "MAX_OUTLINE_BYTES"):
-        if _name.startswith("inferpulse.wire.") and hasattr(_module, _limit):
+        if _name.startswith("inferpulse.server.wire.") and hasattr(_module, _limit):
             setattr(_module, _limit, LIMIT_BYTES)
 
 

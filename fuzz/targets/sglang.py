@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any
 
 import msgspec
+from inferpulse.runtime.process import Runtime
 
 from fuzz.targets import take_header, with_header
 from inferpulse import Config
@@ -24,11 +25,9 @@ from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang.channel import Hello, Subscription, request_digest
 from inferpulse.engines.sglang.schedulers import Schedulers
 from inferpulse.engines.sglang.sequences import SequenceTracker
-from inferpulse.handles.served import ServedRequest
-from inferpulse.requests.transitions.lifetime import BACKGROUND_SILENCE_S
-from inferpulse.runtime.process import Runtime
-from inferpulse.steps.account import TokenKind
-from inferpulse.steps.history import Blocked
+from inferpulse.schema.engine import Blocked, TokenKind
+from inferpulse.server.handles.served import ServedRequest
+from inferpulse.server.requests.lifetime import BACKGROUND_SILENCE_S
 from inferpulse.testing import ManualClock
 
 MAX_INPUT_BYTES = 4096

@@ -1,12 +1,12 @@
 """Live request, engine, node and GPU events for LLM inference servers."""
 
 from inferpulse import engines, testing, training, transformers
-from inferpulse.asgi.instrument import instrument
-from inferpulse.asgi.middleware import Middleware
 from inferpulse.config import Config, ConfigError, ExportConfig
-from inferpulse.events.event import Event
 from inferpulse.pulse import Pulse
-from inferpulse.requests.handle import Request, current_request
+from inferpulse.schema.event import Event
+from inferpulse.server.http.instrument import instrument
+from inferpulse.server.http.middleware import Middleware
+from inferpulse.server.requests.handle import Request, current_request
 from inferpulse.version import __version__
 
 __all__ = [

@@ -4,19 +4,23 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from inferpulse.common.clock import Clock
+from inferpulse.common.origins import Origin, Origins
 from inferpulse.config import Config
 from inferpulse.config.parsers import parse_positive_duration
 from inferpulse.engines.engine import Engine
-from inferpulse.events.catalogue import check_emitted, find_kind
-from inferpulse.events.clock import Clock
-from inferpulse.events.event import Event
-from inferpulse.events.listener import Listener
-from inferpulse.events.subscription import Filter
-from inferpulse.node.checks import Check
-from inferpulse.runtime import Runtime
-from inferpulse.runtime.origins import Origin, Origins
+from inferpulse.schema.catalogue import check_emitted, find_kind
+from inferpulse.schema.event import Event, Filter
+from inferpulse.schema.messages import Hello, ToServer
+from inferpulse.server.node.checks import Check
+from inferpulse.server.runtime import Runtime
+
+if TYPE_CHECKING:
+    from inferpulse.companion.session import Session
 
 MAX_SUBSCRIBERS = 32
 MAX_CHECKS = 32
@@ -38,7 +42,7 @@ class Pulse:
     def emit(self, kind: str, /, **data: Any) -> None:
         """Publish a `custom.*` event, or any catalogue kind but `request_received`, the request
         outcomes and `node_*`. Raises `ValueError` for an unknown kind or bad data."""
-        self._get_runtime().bus.publish_data(*check_emitted(kind, data), "hook")
+        self._get_runtime().events.publish_data(*check_emitted(kind, data), "hook")
 
     def subscribe(
         self, fn: Callable[[Event], object], kinds: str | Iterable[str] | None = None
@@ -60,14 +64,14 @@ class Pulse:
             name = next(name for name in candidates if name not in self._subscribers)
             self._subscribers[name] = subscriber = (fn, only)
             if self._runtime is not None and self._runtime.pid == os.getpid():
-                self._listen(self._runtime, name)
+                self._runtime.subscribers.add(name, fn, only)
 
         def unsubscribe() -> None:
             with self._lock:
                 if self._subscribers.get(name) is subscriber:
                     del self._subscribers[name]
-                    if (listener := self._listeners.pop(name, None)) is not None:
-                        listener.cancel()
+                    if self._runtime is not None and self._runtime.pid == os.getpid():
+                        self._runtime.subscribers.remove(name)
 
         return unsubscribe
 
@@ -94,14 +98,13 @@ class Pulse:
         runtime = self._runtime
         if runtime is None or runtime.pid != os.getpid():
             return
-        if runtime.node_parts is not None:
-            runtime.node_parts.node.note_probe()
+        runtime.node.note_probe()
         health = runtime.availability.health
         if not health.live:
             raise RuntimeError(f"This node needs a restart: {', '.join(health.reasons)}.")
 
     def _start_empty(self) -> None:
-        self.engine = Engine(lambda: self._get_runtime().engine_parts)
+        self.engine = Engine(self._get_runtime)
         self._subscribers: dict[str, tuple[Callable[[Event], object], Filter]] = {}
         self._checks: dict[str, Check] = {}
         self._forget_process()
@@ -110,7 +113,7 @@ class Pulse:
         return _unpickle, (type(self), self._origin, _origins.process), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        per_process = ("engine", "_runtime", "_listeners", "_lock")
+        per_process = ("engine", "_runtime", "_lock")
         state = {name: value for name, value in vars(self).items() if name not in per_process}
         return {**state, "_facts": self.engine._facts}
 
@@ -128,7 +131,6 @@ class Pulse:
 
     def _forget_process(self) -> None:
         self._runtime: Runtime | None = None
-        self._listeners: dict[str, Listener] = {}
         self._lock = threading.RLock()
 
     def _get_runtime(self) -> Runtime:
@@ -139,25 +141,33 @@ class Pulse:
             self._forget_process()  # forked: the parent's threads and locks did not come along
         with self._lock:
             if self._runtime is None:
-                runtime = Runtime(self.config, self._clock or Clock())
+                clock = self._clock or Clock()
+                runtime = Runtime(self.config, clock, partial(_open_thread, self.config, clock))
                 runtime.engine.describe(**self.engine._facts)
-                for name in self._subscribers:
-                    self._listen(runtime, name)
+                for name, subscriber in self._subscribers.items():
+                    runtime.subscribers.add(name, *subscriber)
                 self._runtime = runtime
             return self._runtime
-
-    def _listen(self, runtime: Runtime, name: str) -> None:
-        callback, only = self._subscribers[name]
-        self._listeners[name] = Listener(runtime.bus, name, callback, only, lambda: runtime.loop)
 
     def _close_runtime(self, runtime: Runtime, timeout: float) -> None:
         """Let subscribers get the last events. If the app is started again, it starts afresh."""
         with self._lock:
             if self._runtime is not runtime:
                 return
-            listeners, self._listeners, self._runtime = self._listeners, {}, None
-        for listener in listeners.values():
-            listener.finish(timeout / len(listeners))
+            self._runtime = None
+        runtime.close(timeout)
+
+
+def _open_thread(
+    config: Config,
+    clock: Clock,
+    hello: Hello,
+    send: Callable[[ToServer], None],
+    folder: Path | None,
+) -> "Session":
+    from inferpulse.companion.companion import Companion
+
+    return Companion(config, clock, hello, "thread", folder).connect(hello, send)
 
 
 def _unpickle(cls: type[Pulse], origin: Origin, sender: tuple[int, int]) -> Pulse:

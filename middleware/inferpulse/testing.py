@@ -5,13 +5,13 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferpulse.events.clock import Clock, Timer
-from inferpulse.events.event import Event
+from inferpulse.common.clock import Clock, Timer
 from inferpulse.pulse import Pulse
+from inferpulse.schema.event import Event
 
 __all__ = ["CapturedEvents", "ManualClock", "capture_events"]
 
@@ -66,13 +66,20 @@ class CapturedEvents(list[Event]):
 
 @contextmanager
 def capture_events(pulse: Pulse) -> Iterator[CapturedEvents]:
-    """Collect every event that `pulse` publishes inside the block."""
-    events = CapturedEvents()
-    stop = pulse._get_runtime().bus.consume_all(events._add)
-    try:
+    """Collect every event that `pulse` publishes inside the block. With the companion in a
+    process, events arrive a moment later, as a subscriber's do."""
+    from inferpulse.companion.session import Session
+
+    events, runtime = CapturedEvents(), pulse._get_runtime()
+    with ExitStack() as stack:
+        if isinstance(session := runtime.link.thread_companion(), Session) and (
+            pulse.config.companion != "process"
+        ):
+            stack.callback(runtime.link.apply_inline())
+            stack.callback(session.companion.bus.consume_all(events._add))
+        else:
+            stack.callback(pulse.subscribe(events._add))
         yield events
-    finally:
-        stop()
 
 
 @dataclass(order=True)

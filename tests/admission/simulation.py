@@ -11,13 +11,13 @@ import threading
 from dataclasses import dataclass
 
 import inferpulse
-from inferpulse.admission.adaptive.step_times import Chunking
-from inferpulse.admission.policy import NodeStatus
-from inferpulse.admission.ticket import Prompt, RequestDescription, Ticket
-from inferpulse.node.admission import build_gate, build_policy_table
-from inferpulse.node.peers import Peers
-from inferpulse.steps.model import StepTimeModel
-from inferpulse.steps.work import Work, attention_pairs
+from inferpulse.companion.analysis.steps.model import StepTimeModel
+from inferpulse.schema.step_model import Work, attention_pairs
+from inferpulse.server.admission.adaptive.step_times import Chunking
+from inferpulse.server.admission.policy import NodeStatus
+from inferpulse.server.admission.ticket import Prompt, RequestDescription, Ticket
+from inferpulse.server.node.admission import build_gate, build_policy_table
+from inferpulse.server.node.peers import Peers
 from tests.support.step_times import card
 
 HANDOVER_S = 0.01
@@ -75,6 +75,7 @@ class Simulation:
         self.slots, self.kv, self.budget, self.timing = slots, kv, budget, timing
         self.reports_steps, self.chunking = hooked, Chunking(budget)
         self.now, self.rng, self.model = 1.0, random.Random(seed), StepTimeModel()
+        self._fitted = []
         self.jobs, self.running, self.waiting = [], [], []
         self.load_reports = self.preemptions = 0
         self.is_silent = self.is_stepping = False
@@ -82,14 +83,15 @@ class Simulation:
         self._events, self._order = [], itertools.count()
         config = inferpulse.Config(tenant_from="header:x-team", **settings)
         self.policies, self.timeout = build_policy_table(config), config.queue_timeout
-        parts = lambda: OPEN, self, self, Peers(), lambda: self.now, threading.RLock()
+        parts = lambda: OPEN, self, Peers(), lambda: self.now, threading.RLock()
         self.gate = build_gate(config, self.policies, *parts, self._raise)
         self.later(0.25, self._tick)
 
     # What the gate asks.
 
-    def models(self):
-        return [self.model] if self.reports_steps else []
+    @property
+    def step_models(self):
+        return self._fitted if self.reports_steps else []
 
     def sizes(self):
         return self.slots, self.kv
@@ -170,6 +172,7 @@ class Simulation:
         raise error
 
     def _tick(self):
+        self._fitted = [self.model.fitted()]  # as the companion sends it
         self.gate.tick(self.now)
         self.gate.admit_waiting()
         self.later(0.25, self._tick)

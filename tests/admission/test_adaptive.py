@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from inferpulse.admission.adaptive import policy
+from inferpulse.server.admission.adaptive import policy
 from tests.support.client import ending
 from tests.support.waiting import free_port, wait_until
 

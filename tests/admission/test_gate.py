@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferpulse.admission.gate import Gate
-from inferpulse.admission.policy import (
+from inferpulse.server.admission.gate import Gate
+from inferpulse.server.admission.policy import (
     Demand,
     Limits,
     NodeStatus,
@@ -16,8 +16,8 @@ from inferpulse.admission.policy import (
     find_shortage,
     refusal_for,
 )
-from inferpulse.admission.ticket import RequestDescription
-from inferpulse.node.peers import Peers
+from inferpulse.server.admission.ticket import RequestDescription
+from inferpulse.server.node.peers import Peers
 from inferpulse.testing import ManualClock
 
 OPEN = NodeStatus(unavailable=False, draining_from=math.inf)

@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from inferpulse.admission.shares import OUTPUT_WEIGHT
+from inferpulse.server.admission.shares import OUTPUT_WEIGHT
 from tests.admission.simulation import Simulation
 from tests.support.step_times import TIMINGS
 

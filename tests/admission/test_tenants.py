@@ -7,7 +7,7 @@ import pytest
 from fastapi import HTTPException
 
 import inferpulse
-from inferpulse.steps.usage import MAX_UNLISTED_LABELS
+from inferpulse.companion.analysis.steps.usage import MAX_UNLISTED_LABELS
 from tests.support.client import data_of
 from tests.support.scripted_app import create_app
 from tests.support.waiting import wait_until

@@ -3,9 +3,9 @@ import stat
 
 import pytest
 
-from inferpulse.asgi.event_stream import MAX_STREAMS
-from inferpulse.events.bus import REPLAY_EVENTS
-from inferpulse.requests.store import HISTORY
+from inferpulse.companion.analysis.requests.store import HISTORY
+from inferpulse.companion.api.event_stream import MAX_STREAMS
+from inferpulse.companion.events.bus import REPLAY_EVENTS
 from tests.support.frames import COMPLETION
 from tests.support.waiting import wait_until
 

@@ -6,7 +6,7 @@ import logging
 import pytest
 from fastapi import FastAPI
 
-from inferpulse.asgi.untracked import MAX_HINTS
+from inferpulse.server.http.untracked import MAX_HINTS
 from tests.support.client import data_of, ending
 from tests.support.waiting import wait_until
 

@@ -11,10 +11,11 @@ from fastapi import BackgroundTasks, FastAPI
 from fastapi.responses import JSONResponse
 
 import inferpulse
-from inferpulse.requests.transitions.lifetime import BACKGROUND_SILENCE_S
+from inferpulse.server.requests.lifetime import BACKGROUND_SILENCE_S
 from inferpulse.testing import capture_events
 from tests.support.client import CHAT, ending
 from tests.support.frames import COMPLETION, DONE, STOP, TOKEN, sse
+from tests.support.inside import server_of
 from tests.support.waiting import wait_until
 from tests.wire.streams import CLAUDE_OPENING, typed
 
@@ -129,7 +130,7 @@ def test_a_client_need_not_stay_for_declared_work(jobs):
     connection = node.send_raw("leaver", "/declared?waits=true")
     node.reached("leaver", "first_token_produced")
     connection.close()
-    wait_until(lambda: node.pulse._get_runtime().requests.find("leaver").answered_at)
+    wait_until(lambda: any(one.answered_at for one in server_of(node.pulse).requests.in_flight()))
     node.go.set()
     assert ending(node.ended("leaver")) == ("completed", "length")
 

@@ -5,7 +5,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CollectorRegistry, Gauge, make_asgi_app
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from inferpulse.export.metrics.request import MAX_MODEL_LABELS
+from inferpulse.companion.export.metrics.request import MAX_MODEL_LABELS
 from tests.support.frames import ANSWER, COMPLETION
 from tests.support.scripted_app import create_app
 from tests.support.waiting import wait_until

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from inferpulse.asgi.exchange import Exchange
+from inferpulse.server.http.exchange import Exchange
 from tests.support.waiting import wait_until
 
 

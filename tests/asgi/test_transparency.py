@@ -13,8 +13,8 @@ from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.testclient import TestClient
 
 import inferpulse
+from inferpulse.server.wire.response import StreamReader
 from inferpulse.testing import capture_events
-from inferpulse.wire.response import StreamReader
 from tests.support.client import CHAT, TOKEN, ending
 from tests.support.frames import ANSWER, COMPLETION
 from tests.support.scripted_app import create_app

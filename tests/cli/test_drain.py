@@ -75,7 +75,7 @@ def test_resume_says_when_the_node_is_still_not_ready(serve):
     wait_until(lambda: server.health()[1] == "unavailable")
     result = run_in_process("resume", "--url", server.url)
     assert result[:2] == (1, "Resumed. The node is unavailable (engine_dead).\n")
-    server.pulse._get_runtime().node_parts.node.drain.begin(final=True)  # as SIGTERM does
+    server.pulse._get_runtime().node.drain.begin(final=True)  # as SIGTERM does
     assert "cannot resume" in run_in_process("resume", "--url", server.url).failed(1)
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from inferpulse.storage.journal_reader import MAX_DEPTH
+from inferpulse.companion.store.journal_reader import MAX_DEPTH
 from tests.cli.running import run_in_process
 from tests.support.servers import ROOT
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferpulse.storage.history.offline import SavedHistory
+from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse_app.commands import time_range
 from inferpulse_app.diagnosis.history import check_history
 from tests.cli.network import NAME

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from inferpulse.events.bus import REPLAY_EVENTS
+from inferpulse.companion.events.bus import REPLAY_EVENTS
 from tests.cli.network import Relay
 from tests.cli.running import (
     Running,

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from inferpulse.wire.routes import RouteTable
+from inferpulse.server.wire.routes import RouteTable
 from tests.contract.engines import SLOTS
 from tests.support.client import ending
 from tests.support.engine_server import HELLO, MODEL

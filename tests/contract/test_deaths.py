@@ -5,7 +5,7 @@ import socket
 import openai
 import pytest
 
-from inferpulse.requests.search import Search
+from inferpulse.companion.analysis.requests.search import Search
 from tests.support.client import captured, ending, kinds
 from tests.support.engine_server import MODEL, Controls
 

@@ -10,10 +10,11 @@ from fastapi import FastAPI
 from playwright.sync_api import expect
 
 import inferpulse
-from inferpulse.asgi.event_stream import MAX_STREAMS
-from inferpulse.events.bus import REPLAY_EVENTS
+from inferpulse.companion.api.event_stream import MAX_STREAMS
+from inferpulse.companion.events.bus import REPLAY_EVENTS
 from tests.dashboard.driving import finish, hook
 from tests.support.client import TOKEN
+from tests.support.inside import companion_of
 from tests.support.scripted_app import create_app
 from tests.support.servers import UVICORN, ProcessServer, ThreadServer
 from tests.support.waiting import wait_until
@@ -184,12 +185,13 @@ def test_a_broken_stream_is_shown_and_resumed_and_only_a_loss_lists_again(serve,
     node = serve()
     finish(node, "before")
     board = dashboard(node, own_clock=True)
-    streams = node.app._inferpulse_middleware._serving.node.admin.streams
+    (session,) = companion_of(node.pulse).sessions.values()
+    streams = session.queries.streams
     streams.close_all()
     expect(board.trouble).to_contain_text("event stream is interrupted")
     expect(board.status).to_have_text("accepting")
     finish(node, "meanwhile")
-    streams.closing = False
+    streams.is_closing = False
     expect(board.row("meanwhile")).to_contain_text("completed")
     expect(board.trouble).to_be_hidden()
     expect(board.rows).to_have_count(2)
@@ -201,7 +203,7 @@ def test_a_broken_stream_is_shown_and_resumed_and_only_a_loss_lists_again(serve,
     for _ in range(REPLAY_EVENTS):
         node.pulse.emit("custom.noise")
     board.page.clock.fast_forward(10_000)  # the least time between two listings
-    streams.closing = False
+    streams.is_closing = False
     expect(board.row("forgotten")).to_contain_text("completed")
     assert len(board.listings) == 2
 

@@ -11,7 +11,7 @@ import pytest
 from tests.support.servers import ROOT
 from tests.support.waiting import wait_until
 
-STATIC = ROOT / "middleware/inferpulse/asgi/static"
+STATIC = ROOT / "middleware/inferpulse/dashboard/static"
 
 
 def test_every_file_is_served_without_a_token_under_a_strict_policy(serve):
@@ -102,5 +102,5 @@ def test_the_wheel_holds_every_file(tmp_path):
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         shipped = {name for name in wheel.namelist() if "/static/" in name}
-    assert shipped == {f"inferpulse/asgi/static/{file.name}" for file in STATIC.iterdir()}
-    assert "inferpulse/asgi/static/index.html" in shipped
+    assert shipped == {f"inferpulse/dashboard/static/{file.name}" for file in STATIC.iterdir()}
+    assert "inferpulse/dashboard/static/index.html" in shipped

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.inside import companion_of
+
 
 @pytest.fixture
 def gpu_node(fake_driver, serve, clock, monkeypatch):
@@ -9,7 +11,7 @@ def gpu_node(fake_driver, serve, clock, monkeypatch):
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         node = serve(**{"clock": clock, "gpu_interval": "5ms", **settings})
-        assert node.pulse._get_runtime().hardware.gpus.first_round.wait(20)
+        assert companion_of(node.pulse).hardware.gpus.first_round.wait(20)
         return node
 
     return start

@@ -1,8 +1,8 @@
 import pytest
 
 from inferpulse import Config
-from inferpulse.devices.health import DeviceHealth
-from inferpulse.devices.reading import Reading
+from inferpulse.companion.devices.health import DeviceHealth
+from inferpulse.companion.devices.reading import Reading
 
 FINE = {"temperature_celsius": 60}
 

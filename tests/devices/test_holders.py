@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from inferpulse.devices.nvidia import nvml
-from inferpulse.devices.processes import Processes
+from inferpulse.common.process_tree import Processes
+from inferpulse.companion.devices.nvidia import nvml
 from tests.devices.watching import device, read_again, without_keep_alive
 from tests.support.fake_nvml import ALL_ONES, GIB, LOST
 from tests.support.waiting import wait_until
@@ -40,7 +40,7 @@ def container(tmp_path, monkeypatch):
     (proc / f"{pid}/status").write_text(f"Name:\tpython\nTgid:\t{pid}\nPPid:\t0\n")
     maps = proc / f"{pid}/maps"
     maps.write_text("2000-2200 rw-s 00000000 00:05 9 /dev/nvidia-uvm\n")
-    monkeypatch.setattr(nvml, "Processes", lambda: Processes(proc))
+    monkeypatch.setattr(nvml, "Processes", lambda top: Processes(proc))
     return maps
 
 
@@ -119,7 +119,7 @@ def test_a_spawned_worker_knows_its_siblings_but_not_who_started_the_node(child)
 
 def test_a_forked_worker_knows_its_supervisor():
     program = (
-        "import os; from inferpulse.devices.processes import Processes\n"
+        "import os; from inferpulse.common.process_tree import Processes\n"
         "above = os.getpid(), os.getppid()\n"
         "os.wait() if os.fork() else print(*map(Processes().is_ours, above))"
     )

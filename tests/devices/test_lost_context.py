@@ -9,9 +9,9 @@ import pytest
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import StreamingResponse
 
-from inferpulse.devices.diagnosis import diagnose
-from inferpulse.devices.nvidia import context
-from inferpulse.storage.incident_files import read_incident
+from inferpulse.common.diagnosis import diagnose
+from inferpulse.companion.store.incident_files import read_incident
+from inferpulse.server.node import cuda_context as context
 from tests.devices.watching import HEALTHY, without_keep_alive
 from tests.support.client import CHAT, ending
 from tests.support.frames import TOKEN

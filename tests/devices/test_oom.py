@@ -4,11 +4,12 @@ import pytest
 from fastapi import FastAPI, HTTPException
 
 import inferpulse
-from inferpulse.devices.diagnosis import diagnose
-from inferpulse.devices.host import HostMemory
+from inferpulse.common.diagnosis import diagnose
+from inferpulse.common.host_memory import HostMemory
 from tests.support.client import CHAT, ending
 from tests.support.fake_nvml import GIB, uuid
 from tests.support.frames import TOKEN
+from tests.support.inside import companion_of, server_of
 from tests.support.scripted_app import OutOfMemoryError
 from tests.support.waiting import wait_until
 
@@ -302,7 +303,8 @@ class Cgroup:
 
 def serve_in(serve, cgroup, **settings):
     def use_cgroup(pulse):
-        pulse._get_runtime().hardware.host = HostMemory(cgroup.root)
+        companion_of(pulse).hardware.host = HostMemory(cgroup.root)
+        server_of(pulse).failures.host = HostMemory(cgroup.root)
 
     node = serve(prepare=use_cgroup, **settings)
     wait_until(
@@ -338,6 +340,6 @@ def test_an_engine_that_vanishes_is_an_oom_only_if_the_kernel_says_so(
 
 
 def test_this_machines_own_memory_can_be_read():
-    host = inferpulse.Pulse()._get_runtime().hardware.host
+    host = HostMemory()
     host.read_pressure()
     assert 0 < host.last.used_bytes <= host.last.total_bytes

@@ -4,11 +4,11 @@ import psutil
 import pynvml
 import pytest
 
-from inferpulse.devices.driver import DeviceSelection
-from inferpulse.devices.energy import EnergyPerToken
-from inferpulse.devices.nvidia.energy_counter import EVERY_READINGS
-from inferpulse.devices.nvidia.nvml import Nvml
-from inferpulse.devices.nvidia.xids import action_for
+from inferpulse.companion.devices.energy import EnergyPerToken
+from inferpulse.companion.devices.nvidia.energy_counter import EVERY_READINGS
+from inferpulse.companion.devices.nvidia.nvml import Nvml
+from inferpulse.companion.devices.nvidia.xids import action_for
+from inferpulse.schema.devices import DeviceSelection
 from tests.devices.watching import HEALTHY, device, read_again
 from tests.support.fake_nvml import ALL_ONES, GIB, NO_PERMISSION, UNKNOWN, UNSUPPORTED, uuid
 from tests.support.waiting import wait_until

@@ -11,8 +11,8 @@ import pytest
 import torch
 from fastapi import FastAPI
 
-from inferpulse.devices.nvidia.context import context_is_lost
-from inferpulse.storage.incident_files import read_incident
+from inferpulse.companion.store.incident_files import read_incident
+from inferpulse.server.node.cuda_context import context_is_lost
 from tests.devices.watching import without_keep_alive
 from tests.support.client import CHAT, ending
 from tests.support.fake_nvml import GIB

@@ -120,7 +120,7 @@ def test_an_adapter_hooks_its_engine_and_no_other(block):
     app.state.my_engine = SimpleNamespace(slots=4)
     assert asyncio.run(adapter.attach(app))
     app.state.my_engine.on_token()
-    engine = pulse._get_runtime().snapshot()["engine"]
+    engine = pulse._get_runtime().status().as_state("", "", 0)["engine"]
     assert (engine["name"], engine["hooks"], engine["batch_slots"]) == ("my_engine", "scheduler", 4)
 
 

@@ -5,20 +5,20 @@ import threading
 import pytest
 
 import inferpulse
-from inferpulse.events import bus as bus_module
-from inferpulse.events.bus import Bus
-from inferpulse.events.bus_monitor import BusMonitor
-from inferpulse.events.internal_errors import InternalErrors
-from inferpulse.events.kinds.diagnostic import WarningCleared, WarningRaised
-from inferpulse.events.kinds.generation import GenerationCompleted, GenerationProgress
-from inferpulse.events.kinds.kv_cache import CacheReset
-from inferpulse.events.subscription import QUEUE_LIMIT, Subscription
+from inferpulse.common.internal_errors import InternalErrors
+from inferpulse.companion.events import bus as bus_module
+from inferpulse.companion.events.bus import Bus
+from inferpulse.companion.events.bus_monitor import BusMonitor
+from inferpulse.companion.events.subscription import QUEUE_LIMIT, Subscription
+from inferpulse.schema.kinds.diagnostic import WarningCleared, WarningRaised
+from inferpulse.schema.kinds.generation import GenerationCompleted, GenerationProgress
+from inferpulse.schema.kinds.kv_cache import CacheReset
 from tests.support.waiting import wait_until
 
 
 @pytest.fixture
 def bus(clock):
-    return Bus(clock, InternalErrors(strict=True), threading.RLock())
+    return Bus(clock, InternalErrors(strict=True), threading.RLock(), "0000beef")
 
 
 def stuck_reader(bus, **options):

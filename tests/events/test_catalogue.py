@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 import inferpulse
-from inferpulse.events.catalogue import KINDS
+from inferpulse.schema.catalogue import KINDS
 from inferpulse.testing import capture_events
 from tests.support.servers import ROOT
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from inferpulse.events.log import MAX_WAITING_RECORDS, Log, logger
+from inferpulse.common.log import MAX_WAITING_RECORDS, Log, logger
 
 
 class BlockedHandler(logging.Handler):

@@ -9,9 +9,9 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import inferpulse
-from inferpulse.storage.incident_files import MAX_INCIDENTS, read_incident
-from inferpulse.storage.incidents import MAX_REPEATS
-from inferpulse.storage.saved_files import FormatError
+from inferpulse.companion.store.incident_files import MAX_INCIDENTS, read_incident
+from inferpulse.companion.store.incidents import MAX_REPEATS
+from inferpulse.companion.store.saved_files import FormatError
 from inferpulse.testing import capture_events
 from tests.support.fake_nvml import GIB, LOST, uuid
 from tests.support.frames import STOP, TOKEN

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from inferpulse.storage.incident_files import read_incident
-from inferpulse.storage.journal_reader import MAX_LINE_CHARS, JournalReader
-from inferpulse.storage.saved_files import FormatError
+from inferpulse.companion.store.incident_files import read_incident
+from inferpulse.companion.store.journal_reader import MAX_LINE_CHARS, JournalReader
+from inferpulse.companion.store.saved_files import FormatError
 from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferpulse import Config, ConfigError, ExportConfig
-from inferpulse.export.otlp import sender
+from inferpulse.companion.export.otlp import sender
 from tests.support.collector import ERROR, Collector, plain
 from tests.support.fake_nvml import LOST, uuid
 from tests.support.frames import ANSWER, TOKEN
@@ -318,3 +318,11 @@ def test_with_no_endpoint_stdout_gets_a_line_for_each_interval_with_a_change(
     silent.post()
     silent.close()
     assert not capsys.readouterr().out
+
+
+def test_a_limit_in_the_standard_variables_still_applies(collector, serve, monkeypatch):
+    monkeypatch.setenv("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "20")
+    node = serve(export=collector.export())
+    assert (
+        len(collector.trace_of(node.post())["request"].attributes["inferpulse.explanation"]) == 20
+    )

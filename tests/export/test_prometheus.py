@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import make_asgi_app
 from prometheus_client.openmetrics import parser as strict_parser
 
-from inferpulse.export.prometheus.openmetrics import to_openmetrics
+from inferpulse.companion.export.prometheus.openmetrics import to_openmetrics
 from tests.support.frames import ANSWER
 from tests.support.scripted_app import create_app
 from tests.support.servers import ProcessServer

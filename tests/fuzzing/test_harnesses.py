@@ -13,7 +13,7 @@ from tests.support.servers import ROOT
 RUNS = 250
 # Imported as Python starts, before atheris is.
 PLANTED_BUG = """
-from inferpulse.wire import framing
+from inferpulse.server.wire import framing
 
 feed = framing.SseFramer.feed
 framing.SseFramer.feed = lambda self, chunk: feed(self, chunk.lstrip(b"\\n"))

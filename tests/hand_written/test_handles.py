@@ -11,9 +11,10 @@ import pytest
 from fastapi import FastAPI, HTTPException
 
 import inferpulse
-from inferpulse.handles import remote
+from inferpulse.server.handles import remote
 from tests.hand_written import worker
 from tests.support.client import data_of, ending, kinds
+from tests.support.inside import server_of
 from tests.support.waiting import wait_until
 
 
@@ -128,14 +129,16 @@ def test_an_answer_that_overtakes_its_reports_has_all_of_them_or_no_count(
     request.prefill_started(7)
     connection = remote.connection_to(request._address.folder)
     with monkeypatch.context() as starved:
-        starved.setattr(connection, "_write", lambda: None)
+        starved.setattr(connection._channel, "_write", lambda: None)
         for _ in range(30_000):
             request.tokens()
         request.finished("length")
         held.release()
-        wait_until(lambda: held.pulse._get_runtime().requests.find("fast").answered_at)
+        wait_until(
+            lambda: any(one.answered_at for one in server_of(held.pulse).requests.in_flight())
+        )
         if then == "dies":
-            connection._close()
+            connection._channel.close()
     timeline = held.ended("fast")
     assert (timeline["outcome"], timeline["output_tokens"]) == ("completed", tokens)
     assert held.usage()[None]["uncounted_requests"] == (tokens is None)

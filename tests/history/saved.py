@@ -5,12 +5,11 @@ import json
 
 import pytest
 
-from inferpulse.events.identity import NodeIdentity
-from inferpulse.events.pacing import UNPACED
-from inferpulse.storage.history.folder import HistoryFolder
-from inferpulse.storage.history.rows import row_from
-from inferpulse.storage.history.runs import RunFile
-from inferpulse.storage.history.writer import Writer
+from inferpulse.companion.events.identity import NodeIdentity
+from inferpulse.companion.store.history.folder import HistoryFolder
+from inferpulse.companion.store.history.rows import row_from
+from inferpulse.companion.store.history.runs import RunFile
+from inferpulse.companion.store.history.writer import Writer
 from tests.support.servers import ROOT
 
 NOON = 1_772_366_400  # 2026-03-01T12:00Z
@@ -54,8 +53,8 @@ def save(state_dir, timelines, **options):
 def save_rows(state_dir, rows, *, name="gpu-1", max_bytes=2**28, batch=1000):
     """As one run that stops cleanly. Returns its node id."""
     node = NodeIdentity(name, f"{next(_numbers):08x}")
-    run_file = RunFile(node, node.id)
-    writer = Writer(HistoryFolder(state_dir / "history"), run_file, max_bytes, UNPACED)
+    run_file = RunFile(node, node.id, 1)
+    writer = Writer(HistoryFolder(state_dir / "history"), run_file, max_bytes)
     for start in range(0, len(rows), batch):
         writer.write(rows[start : start + batch], {}, [], [])
     run_file.remove()

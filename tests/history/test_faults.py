@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from inferpulse.requests.search import Selection
-from inferpulse.storage.history import backlog, queries, recorder, writer
-from inferpulse.storage.history.offline import SavedHistory
+from inferpulse.companion.analysis.requests.search import Selection
+from inferpulse.companion.store.history import backlog, queries, recorder, writer
+from inferpulse.companion.store.history.offline import SavedHistory
 from tests.history.saved import NOON, answer, callers, listed, save, segments, timeline
 from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until

@@ -5,10 +5,10 @@ import os
 import shutil
 from typing import get_args
 
-from inferpulse.requests.costs import Cause
-from inferpulse.requests.search import Selection
-from inferpulse.storage.history.delays import CAUSES, MAX_KEPT
-from inferpulse.storage.history.offline import SavedHistory
+from inferpulse.companion.analysis.requests.search import Selection
+from inferpulse.companion.store.history.delays import CAUSES, MAX_KEPT
+from inferpulse.companion.store.history.offline import SavedHistory
+from inferpulse.schema.codes import DelayCause
 from tests.history.saved import NOON, answer, callers, rounded, save, timeline
 from tests.support.servers import ROOT
 from tests.support.waiting import wait_until
@@ -39,7 +39,7 @@ def delay(seconds, cause="other_prefill", culprit=None, tenant=None):
 
 
 def test_every_cause_can_be_stored():
-    assert set(get_args(Cause)) <= set(CAUSES)
+    assert set(get_args(DelayCause)) <= set(CAUSES)
 
 
 def test_of_many_delays_the_notable_keep_their_culprits_and_each_cause_its_total(tmp_path):
@@ -68,7 +68,7 @@ def test_a_summary_of_too_many_rows_says_that_it_is_an_estimate(tmp_path, monkey
     save(tmp_path, [culprit, *victims])
     named = {"request_id": culprit["id"], "tenant": "docs", "input_tokens": 9000, "seconds": 200}
     for limit, requests in ((1000, 400), (100, None)):
-        monkeypatch.setattr("inferpulse.storage.history.sampling.MAX_SAMPLE", limit)
+        monkeypatch.setattr("inferpulse.companion.store.history.sampling.MAX_SAMPLE", limit)
         (run,) = SavedHistory(tmp_path).summary(Selection())["nodes"]
         assert (run["sampled"], run["requests"]) == (limit == 100, 401)
         assert run["culprits"] == [named | {"requests": requests}]

@@ -3,11 +3,11 @@ import socket
 
 import pytest
 
+from inferpulse.companion.analysis.requests.search import Search, Selection
+from inferpulse.companion.store.history import indexing, sampling
+from inferpulse.companion.store.history.offline import SavedHistory
+from inferpulse.companion.store.history.queries import Queries
 from inferpulse.config.times import parse_time
-from inferpulse.requests.search import Search, Selection
-from inferpulse.storage.history import indexing, sampling
-from inferpulse.storage.history.offline import SavedHistory
-from inferpulse.storage.history.queries import Queries
 from tests.history.saved import NOON, answer, callers, listed, save, timeline
 from tests.support.client import kinds
 from tests.support.frames import COMPLETION

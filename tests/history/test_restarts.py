@@ -7,8 +7,8 @@ import stat
 
 import pytest
 
-from inferpulse.storage.history.backlog import REFRESHED_AT_ONCE
-from inferpulse.storage.history.offline import SavedHistory
+from inferpulse.companion.store.history.backlog import REFRESHED_AT_ONCE
+from inferpulse.companion.store.history.offline import SavedHistory
 from tests.history.saved import (
     answer,
     callers,
@@ -20,6 +20,7 @@ from tests.history.saved import (
 )
 from tests.steps.own_engine import OwnEngine
 from tests.support.frames import ANSWER, TOKEN
+from tests.support.inside import companion_of
 from tests.support.servers import APP_FACTORY, UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 from tests.workers import multi_worker
@@ -102,11 +103,11 @@ def test_a_kill_is_one_incident_that_lists_what_was_in_flight(serve, tmp_path):
 
 def test_each_of_many_in_flight_has_a_row_at_once_and_its_phases_in_turn(serve, tmp_path):
     node, count = serve(state_dir=tmp_path), REFRESHED_AT_ONCE + 2
-    recorder = node.pulse._get_runtime().history
+    recorder = companion_of(node.pulse).history
     recorder.close()
     recorder.join(20)
     live = [node.reached(node.stream(script=PAUSED), "first_token_produced") for _ in range(count)]
-    backlog, records = recorder._backlog, node.pulse._get_runtime().requests.in_flight()
+    backlog, records = recorder._backlog, companion_of(node.pulse).requests.in_flight()
     for with_phases in (REFRESHED_AT_ONCE, count):
         backlog.update_in_flight(records, [])
         folder = tmp_path / str(with_phases)

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferpulse.node.capacity import pressure_level
-from inferpulse.node.conditions import RULES, assess
+from inferpulse.companion.analysis.node_events import pressure_level
+from inferpulse.schema.conditions import RULES, assess
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from inferpulse import Config
-from inferpulse.admission.ticket import RequestDescription
-from inferpulse.node.drain import ABANDON_AFTER_S
-from inferpulse.node.traffic import StreamActivity
-from inferpulse.runtime import Runtime
+from inferpulse import Config, Pulse
+from inferpulse.server.admission.ticket import RequestDescription
+from inferpulse.server.node.drain import ABANDON_AFTER_S
+from inferpulse.server.node.traffic import StreamActivity
+from tests.support.inside import server_of
 
 
 class Open:
@@ -27,11 +27,11 @@ class Open:
 
 @pytest.fixture
 def node(clock):
-    runtime = Runtime(Config(strict=True, drain_notice=5), clock)
+    runtime = server_of(Pulse(Config(strict=True, drain_notice=5), clock=clock))
     runtime.start()
-    node = runtime.build_node(None, 0).node
+    runtime.open_node(prefers_process=False)
     runtime.availability.set("starting", False)
-    yield node
+    yield runtime.node
     assert not runtime.errors.counts
 
 

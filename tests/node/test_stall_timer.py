@@ -1,6 +1,6 @@
 import pytest
 
-from inferpulse.node.stall import StallTimer
+from inferpulse.server.node.stall import StallTimer
 
 
 @pytest.mark.parametrize(

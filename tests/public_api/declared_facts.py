@@ -8,11 +8,12 @@ import click
 import msgspec
 
 import inferpulse
-from inferpulse import export, training
-from inferpulse.events.catalogue import KINDS
-from inferpulse.events.event import SCHEMA_VERSION
-from inferpulse.export.metrics.series import Metric
-from inferpulse.export.prometheus.exposition import family_name
+from inferpulse import training
+from inferpulse.companion import export
+from inferpulse.companion.export.prometheus.exposition import family_name
+from inferpulse.schema.catalogue import KINDS
+from inferpulse.schema.event import SCHEMA_VERSION
+from inferpulse.schema.series import Metric
 from inferpulse_app.cli import main
 from inferpulse_app.exits import Exit
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import inferpulse
-from inferpulse.export.prometheus.exposition import family_name
+from inferpulse.companion.export.prometheus.exposition import family_name
 from tests.public_api import declared_facts as declared
 from tests.public_api import snapshot
 from tests.public_api.manual import documented

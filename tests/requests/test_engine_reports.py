@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import inferpulse
-from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse.requests.event_log import MAX_EVENTS
-from inferpulse.requests.phases import MAX_PHASES
-from inferpulse.requests.record import MAX_SEQUENCES, MAX_UNLISTED_SEQUENCES
-from inferpulse.requests.transitions import http
+from inferpulse.companion.analysis.requests.event_log import MAX_EVENTS
+from inferpulse.companion.analysis.requests.phases import MAX_PHASES
+from inferpulse.schema.catalogue import OUTCOME_KINDS
+from inferpulse.schema.engine import MAX_SEQUENCES, MAX_UNLISTED_SEQUENCES
 from tests.requests.tracking import Tracked
 from tests.support.client import data_of, ending, events_of, kinds
 
@@ -93,7 +92,7 @@ def test_progress_comes_at_once_then_newest_only_even_if_nothing_follows(tracked
     tracked.clock.advance(5)
     published = events_of(tracked.timeline(), "generation_progress")
     assert [event["data"]["output_tokens"] for event in published] == [1, 10]
-    assert tracked.runtime.snapshot()["events"]["coalesced"] == 8
+    assert tracked.companion.bus_monitor.snapshot()["coalesced"] == 8
 
 
 def test_a_token_in_flight_at_a_preemption_does_not_end_the_pause_under_hooks(tracked):
@@ -185,7 +184,7 @@ def test_after_the_outcome_only_a_kv_export_is_still_published(tracked):
     tracked.request.emit("custom.late")
     tracked.request.emit("runtime_state_export_failed")
     assert tracked.timeline() == before
-    published = [event.kind for event in tracked.runtime.bus.replay()[0]]
+    published = [event.kind for event in tracked.companion.bus.replay()[0]]
     assert published[-2:] == ["request_cancelled", "runtime_state_export_failed"]
 
 
@@ -243,10 +242,11 @@ def test_past_the_limit_of_those_too_totals_are_unknown_and_not_short(tracked):
 
 
 def wire_chunk(tracked, index):
-    answer = tracked.record.response
+    answer = tracked.state.response
     answer.chunks += 1
     answer.first_chunk_at = answer.first_chunk_at or tracked.clock.monotonic()
-    tracked.store.apply(tracked.record, http.output_sent)
+    tracked.state.reporter = tracked.state.reporter or "wire"
+    tracked.requests.tell_response(tracked.state)
 
 
 INPUTS = {
@@ -299,18 +299,20 @@ def test_any_order_of_inputs_gives_one_outcome_last_and_ends_each_phase_once(ste
     times = [event["time"] for event in timeline["events"]]
     assert times == sorted(times)
     assert all(phase["duration_s"] >= 0 and not phase["open"] for phase in timeline["phases"])
-    assert tracked.runtime.snapshot()["in_flight"] == 0
+    assert tracked.requests.totals().in_flight == 0
+    assert not tracked.companion.requests.in_flight()
+    assert not tracked.companion.errors.counts
     assert not tracked.runtime.errors.counts
 
 
 def test_many_choices_keep_their_endings_and_fewer_such_requests_are_kept(tracked):
-    store = tracked.store
+    store = tracked.companion.requests
     for _ in range(200):
-        record = store.open("/v1/completions", "text_completion", None)
-        request = inferpulse.Request(record, store)
+        state, request = tracked.open("text_completion")
         for index in range(100):
             request.tokens(index=index)
-        store.end(record)
+        tracked.requests.close_exchange(state)
+    record = store.get(state.id)
     assert [event.kind.name for event in record.events.kept].count("generation_completed") == 100
     kept = [found for found in store.all() if found.outcome]
     assert (kept[-1], 100 < len(kept) < 200) == (record, True)

@@ -3,7 +3,6 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferpulse import Request
 from tests.requests.tracking import Tracked
 
 REQUESTS = 3
@@ -20,21 +19,21 @@ STEPS = st.tuples(
 
 def replay(steps, *, at_once):
     node = Tracked(context_tokens=32)
-    store, node.record.context.progress_interval = node.store, 2**-4
-    records = [store.open("/v1/completions", "chat", None) for _ in range(REQUESTS)]
-    requests = [Request(record, store) for record in records]
+    store, node.record.context.progress_interval = node.requests, 2**-4
+    served, requests = zip(*(node.open() for _ in range(REQUESTS)), strict=True)
+    records = [node.companion.requests.get(state.id) for state in served]
     for number, index, _ in EVERYBODY:
         requests[number].prefill_started(20, index=index)
     for gap, counts, news in steps:
         node.clock.advance(gap)
         if at_once:
-            store.add_tokens([(records[number], index, n) for number, index, n in counts])
+            store.add_tokens([(served[number], index, n) for number, index, n in counts])
         else:
             for number, index, n in counts:
                 requests[number].tokens(n, index=index)
         match news:
             case number, _, "end":
-                store.end(records[number])
+                store.close_exchange(served[number])
             case number, index, "abort" | "stop" as reason:
                 requests[number].finished(reason, index=index)
             case number, index, report:
@@ -43,7 +42,7 @@ def replay(steps, *, at_once):
         (record.engine, record.progress, [(e.kind.name, e.data) for e in record.events.kept])
         for record in records
     ]
-    return states, node.runtime.request_metrics.inter_token
+    return states, node.companion.request_metrics.inter_token
 
 
 @settings(max_examples=100)

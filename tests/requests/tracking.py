@@ -1,34 +1,42 @@
 import msgspec
 
-from inferpulse import Config, Request
-from inferpulse.requests.record import Verdict
-from inferpulse.requests.transitions import engine as engine_reports
-from inferpulse.requests.transitions import http
-from inferpulse.runtime import Runtime
+from inferpulse import Config, Pulse
+from inferpulse.schema import facts
+from inferpulse.server.handles.served import ServedRequest
+from inferpulse.server.requests.state import Verdict
 from inferpulse.testing import ManualClock
+from tests.support.inside import companion_of, server_of
 
 
 class Tracked:
-    """One admitted request on a manual clock, with no server."""
+    """One admitted request on a manual clock, with no HTTP server."""
 
-    def __init__(self, operation="chat", **engine):
+    def __init__(self, operation="chat", config=None, **engine):
         self.clock = ManualClock()
-        self.runtime = Runtime(Config(strict=True), self.clock)
+        self.pulse = Pulse(config or Config(strict=True), clock=self.clock)
+        self.runtime, self.companion = server_of(self.pulse), companion_of(self.pulse)
         self.runtime.engine.describe(**engine)
         self.runtime.start()
-        self.store = self.runtime.requests
-        self.record = self.store.open("/v1/chat/completions", operation, None)
-        self.request = Request(self.record, self.store)
-        self.store.apply(self.record, engine_reports.expect_reports)
-        self.store.apply(self.record, http.admitted)
+        self.requests = self.runtime.requests
+        self.state, self.request = self.open(operation)
+        self.state.expects_reports, self.state.admitted_at = True, 0.0
+        self.request._report("expect_reports")
+        self.runtime.link.record(facts.Admitted(0.0, self.state.id))
+        self.record = self.companion.requests.get(self.state.id)
+
+    def open(self, operation="chat"):
+        state = self.requests.open("/v1/chat/completions", operation, None)
+        return state, ServedRequest(state, self.requests, self.runtime.handles)
 
     def end(self, outcome=None, reason=None):
         """With no outcome, the answer ends normally."""
-        self.store.apply(self.record, http.response_started, 200, True)
+        self.state.status_code = 200
+        started = facts.ResponseStarted(self.clock.monotonic(), self.state.id, 200, True)
+        self.runtime.link.record(started)
         source = "node" if outcome == "timed_out" else "wire"
-        self.store.end(self.record, outcome and Verdict(outcome, reason, source))
-        self.store.app_returned(self.record, on_end=lambda: None)
+        self.requests.close_exchange(self.state, outcome and Verdict(outcome, reason, source))
+        self.requests.app_returned(self.state, on_end=lambda: None)
         return self.timeline()
 
     def timeline(self):
-        return msgspec.to_builtins(self.store.timeline(self.record))
+        return msgspec.to_builtins(self.companion.requests.timeline(self.record))

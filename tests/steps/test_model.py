@@ -5,9 +5,9 @@ import statistics
 
 import pytest
 
-from inferpulse.steps import history
-from inferpulse.steps.model import StepTimeModel
-from inferpulse.steps.work import Work, attention_pairs
+from inferpulse.companion.analysis.steps import history
+from inferpulse.companion.analysis.steps.model import StepTimeModel
+from inferpulse.schema.step_model import Work, attention_pairs
 from tests.support.step_times import TIMINGS
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import socket
 import threading
 
@@ -76,6 +78,15 @@ class NodeClient:
 
     def state(self):
         return self.admin.get("/pulse/state").raise_for_status().json()
+
+    def companion_pid(self):
+        return wait_until(lambda: self.state()["companion"]["pid"], 60, "a companion")
+
+    def replace_companion(self):
+        """Kills it, and returns once another answers."""
+        pid = self.companion_pid()
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: self.companion_pid() != pid, 60, "another companion")
 
     def timeline(self, of):
         """By any id, or of a response; `None` if there is no such request yet."""

@@ -2,9 +2,11 @@
  * `struct device`. A value below -1 makes its call fail with that NVML code: -3 is "not supported".
  * -1 is given as it is, which is all ones.
  * Leaving a function out imitates a driver that is too old to have it. */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -20,19 +22,21 @@ struct device {
         uuid_failures, energy_reads, gpm, sm, tensor, bandwidth, processes, pids[4], process_bytes[4];
     char name[64];
 };
-/* The cards, then the MIG instances of card 0. */
-struct device fake_devices[2 * CARDS];
+/* The cards, then the MIG instances of card 0, then one whose `error` blocks every call. The rest
+ * fills a page, which FAKE_NVML_SHARED can replace with a file's. */
+struct device fake_devices[256] __attribute__((aligned(65536)));
+#define BLOCKED (fake_blocked || fake_devices[2 * CARDS].error)
 volatile i64 fake_cards, fake_init_error, fake_blocked, fake_references, fake_waits,
     fake_count_error, fake_samples;
 
-#define ENTER(d) do { while (fake_blocked) usleep(2000); if (!fake_references) return UNINITIALIZED; \
+#define ENTER(d) do { while (BLOCKED) usleep(2000); if (!fake_references) return UNINITIALIZED; \
                       if ((d)->error) return (int)(d)->error; } while (0)
 #define GIVE(d, field, out) do { ENTER(d); i64 value = (d)->field; if (value < -1) return (int)-value; \
                                  *(out) = value; return OK; } while (0)
 #define NUMBER(d) ((int)((d) - fake_devices))
 
 int nvmlInitWithFlags(unsigned flags) {
-    while (fake_blocked) usleep(2000);
+    while (BLOCKED) usleep(2000);
     if (fake_init_error || !fake_cards) return fake_init_error ? (int)fake_init_error : NO_DRIVER;
     __atomic_add_fetch(&fake_references, 1, __ATOMIC_SEQ_CST);
     return OK;
@@ -174,7 +178,7 @@ int nvmlGpmMetricsGet(struct metrics *query) {
 /* Also stands in for libcuda.so.1, with one device. Retaining its context creates it. */
 volatile i64 fake_context_active, fake_context_error, fake_context_holds, fake_context_asked;
 static __thread int context_is_current;
-int cuDeviceGetCount(int *count) { while (fake_blocked) usleep(2000); *count = 1; return OK; }
+int cuDeviceGetCount(int *count) { while (BLOCKED) usleep(2000); *count = 1; return OK; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     *active = fake_context_active;
@@ -228,4 +232,11 @@ __attribute__((constructor)) static void from_environment(void) {
         fake_devices[i] = (struct device){.memory_total = 80LL << 30, .memory_used = 79LL << 30,
                                           .temperature = 60, .event_types = XID_EVENT,
                                           .power_limit_mw = 700000, .processes = -UNSUPPORTED};
+}
+
+__attribute__((constructor)) static void share_cards(void) {
+    const char *path = getenv("FAKE_NVML_SHARED");
+    if (!path) return;
+    mmap(fake_devices, getpagesize(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, open(path, O_RDWR), 0);
+    fake_cards = 2;
 }

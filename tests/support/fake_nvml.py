@@ -1,6 +1,7 @@
 """Builds and steers the fake NVIDIA driver. Use it through the `fake_driver` fixture."""
 
 import ctypes
+import mmap
 import platform
 import subprocess
 import sys
@@ -90,3 +91,20 @@ class FakeDriver:
         """Any of the C file's `fake_*` numbers, such as `cards` or `blocked`."""
         for name, value in values.items():
             ctypes.c_longlong.in_dll(self.library, f"fake_{name}").value = value
+
+
+class SharedCards:
+    """Two healthy cards that are steered from here, and read by whatever is started with `env`."""
+
+    def __init__(self, library, folder):
+        path = folder / "cards"
+        path.write_bytes(bytes(mmap.PAGESIZE))
+        with path.open("r+b") as file:
+            devices = (_Device * 9).from_buffer(mmap.mmap(file.fileno(), 0))
+        self.gpus, self._control = devices, devices[8]
+        for number in range(8):
+            devices[number] = _Device(**_HEALTHY)
+        self.env = {"LD_LIBRARY_PATH": str(library.parent), "FAKE_NVML_SHARED": str(path)}
+
+    def set(self, *, blocked):
+        self._control.error = blocked

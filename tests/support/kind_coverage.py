@@ -5,7 +5,7 @@ It counts what the tests captured from running nodes. Events that a test emitted
 
 import pytest
 
-from inferpulse.events.catalogue import KINDS
+from inferpulse.schema.catalogue import KINDS
 from inferpulse.testing import CapturedEvents
 
 AUTOMATIC = {name for name, kind in KINDS.items() if kind.sources != ("hook",)}

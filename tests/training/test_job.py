@@ -5,8 +5,8 @@ import pytest
 
 import inferpulse
 from inferpulse import Config, ExportConfig
-from inferpulse.export.otlp.sender import Sender
-from inferpulse.storage.incident_files import read_incident
+from inferpulse.companion.export.otlp.sender import Sender
+from inferpulse.companion.store.incident_files import read_incident
 from inferpulse.testing import capture_events
 from tests.support.fake_nvml import uuid
 from tests.support.waiting import wait_until

@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 
 import pytest
 
-from inferpulse.storage.incident_files import read_incident
+from inferpulse.companion.store.incident_files import read_incident
 from tests.support.servers import BIN
 from tests.support.vllm_server import VllmServer
 

@@ -10,8 +10,8 @@ import pytest
 from vllm.v1.engine.utils import CoreEngineProcManager
 
 from inferpulse import Config
-from inferpulse.asgi import shutdown
 from inferpulse.engines import Server
+from inferpulse.server.http import shutdown
 from inferpulse_app.engines.vllm.shutdown import reconcile_timeouts
 
 

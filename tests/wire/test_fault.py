@@ -4,8 +4,8 @@ import pytest
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import StreamingResponse
 
-from inferpulse.node.fault_conditions import FAILURE_STREAK
-from inferpulse.requests.fault import classify_error, classify_exception, classify_failure
+from inferpulse.schema.fault import classify_error, classify_exception, classify_failure
+from inferpulse.server.node.fault_conditions import FAILURE_STREAK
 from tests.support.client import CHAT, data_of
 from tests.support.frames import DONE, TOKEN, chunk, sse
 from tests.wire.streams import typed

@@ -2,9 +2,9 @@
 
 import pytest
 
-from inferpulse.requests.parsed_response import ParsedResponse
-from inferpulse.wire.response import open_reader
-from inferpulse.wire.routes import RouteTable
+from inferpulse.server.wire.parsed import ParsedResponse
+from inferpulse.server.wire.response import open_reader
+from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import ANSWER, ROLE, TOKEN, chunk, sse, usage
 from tests.wire.streams import CHAT, JSON, LLAMA_TOKEN, NDJSON, SSE, lines, typed
 from tests.wire.test_readers import read

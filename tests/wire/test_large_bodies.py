@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import inferpulse
+from inferpulse.server.wire.body import MAX_OUTLINE_BYTES
+from inferpulse.server.wire.reader import SLICE_BYTES
+from inferpulse.server.wire.request_body import MAX_FIELDS_BYTES, RequestBodyReader
+from inferpulse.server.wire.skimmer import Skimmer
 from inferpulse.testing import capture_events
-from inferpulse.wire.body import MAX_OUTLINE_BYTES
-from inferpulse.wire.reader import SLICE_BYTES
-from inferpulse.wire.request_body import MAX_FIELDS_BYTES, RequestBodyReader
-from inferpulse.wire.skimmer import Skimmer
 from tests.support.frames import COMPLETION
 from tests.support.memory import peak_memory
 from tests.wire.streams import CHAT, JSON, NDJSON, RESPONSE, RESPONSES_OPENING, SSE, lines, typed

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferpulse.requests.parsed_response import ParsedResponse
-from inferpulse.wire.compressed import MAX_INFLATED_BYTES
-from inferpulse.wire.framing import MAX_FRAME_BYTES
-from inferpulse.wire.response import StreamReader, open_reader
-from inferpulse.wire.routes import RouteTable
+from inferpulse.server.wire.compressed import MAX_INFLATED_BYTES
+from inferpulse.server.wire.framing import MAX_FRAME_BYTES
+from inferpulse.server.wire.parsed import ParsedResponse
+from inferpulse.server.wire.response import StreamReader, open_reader
+from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import DONE, STOP, TOKEN, sse
 from tests.support.memory import peak_memory
 from tests.wire.streams import CASES, CHAT, JSON, NDJSON, SSE, STREAMS

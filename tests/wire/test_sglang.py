@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from inferpulse.requests.parsed_response import ParsedResponse
-from inferpulse.wire.request_body import BodyFields, RequestBodyReader
-from inferpulse.wire.response import open_reader
-from inferpulse.wire.routes import RouteTable
+from inferpulse.server.wire.parsed import ParsedResponse
+from inferpulse.server.wire.request_body import BodyFields, RequestBodyReader
+from inferpulse.server.wire.response import open_reader
+from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import DONE, sse
 from tests.wire.streams import JSON, SSE
 

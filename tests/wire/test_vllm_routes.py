@@ -9,7 +9,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
-from inferpulse.wire.routes import RouteTable
+from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import ANSWER, DONE, sse
 from tests.wire.streams import JSON, SSE
 from tests.wire.test_readers import read

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from inferpulse.requests.parsed_response import ParsedResponse
-from inferpulse.wire.dialects import openai
-from inferpulse.wire.response import open_reader
+from inferpulse.server.wire.dialects import openai
+from inferpulse.server.wire.parsed import ParsedResponse
+from inferpulse.server.wire.response import open_reader
 from tests.support.client import ending
 from tests.support.frames import COMPLETION, DONE, ROLE, STOP, TOKEN, sse
 from tests.wire.streams import CHAT, CLAUDE_OPENING, JSON, RESPONSES_OPENING, SSE

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from inferpulse.workers import folder
-from inferpulse.workers.folder import NodeFolder
+from inferpulse.common import node_folder as folder
+from inferpulse.common.node_folder import NodeFolder
 from tests.support.servers import ProcessServer
 from tests.workers.multi_worker import UVICORN
 
@@ -39,7 +39,7 @@ def test_a_place_that_others_can_write_to_is_not_used(monkeypatch):
 
 def test_a_worker_with_nowhere_to_meet_the_others_says_so_and_serves(tmp_path):
     (tmp_path / "cramped.py").write_text(
-        "from inferpulse.workers import folder\n"
+        "from inferpulse.common import node_folder as folder\n"
         "from tests.workers.app import steerable_app\n"
         "folder.MAX_PATH_BYTES = 0\n"
     )

@@ -1,6 +1,6 @@
-"""An incident counts the requests of the whole node, whichever worker writes it."""
+"""An incident counts the requests of the whole node, whichever worker had the fault."""
 
-from inferpulse.storage.incident_files import read_incident
+from inferpulse.companion.store.incident_files import read_incident
 from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 from tests.workers.multi_worker import UVICORN, wait_for_workers
@@ -14,11 +14,11 @@ def test_an_incident_counts_every_workers_requests_at_each_trigger(tmp_path):
             found = [read_incident(path) for path in server.state_dir.glob("incidents/*.json")]
             return found and found[0]["in_flight"] == number and found[0]
 
-        for held in (2, 4):
+        for held, struck in ((2, 3), (4, 6)):
             for _ in range(2):
                 other.begin().getresponse()
             wait_until(lambda held=held: server.state()["in_flight"] == held)
             failing.begin(before=[{"oom": "CUDA out of memory"}]).getresponse()
-            incident = wait_until(lambda held=held: incident_counts(held + 1))
-            assert incident["summary"].endswith(f"; {held + 1} requests were in flight.")
-        assert [request["reason"] for request in incident["requests"]][:1] == ["out_of_memory"]
+            incident = wait_until(lambda struck=struck: incident_counts(struck))
+            assert f"; {struck} requests were in flight" in incident["summary"]
+        assert len(incident["requests"]) == 6

@@ -88,7 +88,8 @@ def test_a_hung_worker_holds_up_no_answer_and_gives_up_its_slots_until_it_is_bac
         assert other.post().status_code == 429
         with frozen(sleeper.pid):
             assert other.state()["totals"]["received"] == 2
-            assert "1 of the node's workers did not" in other.admin.get("/pulse/requests/held").text
+            assert other.timeline("held")["outcome"] is None
+            assert "1 of the node's workers did not" in other.admin.get("/pulse/requests/none").text
             assert other.admin.get("/pulse/requests").json()["silent_workers"] == 1
             wait_until(lambda: other.post().status_code == 200)
             assert (other.health()[0], other.metric("inferpulse_workers", state="hung")) == (200, 1)
@@ -109,29 +110,34 @@ def test_a_hung_worker_holds_up_no_answer_and_gives_up_its_slots_until_it_is_bac
         assert other.timeline("blocking")["outcome"] is None
 
 
-def test_one_worker_reads_the_devices_and_another_takes_over(fake_nvml_library, tmp_path):
-    env = {"FAKE_NVML": str(fake_nvml_library)}
-    with multi_worker_server(UVICORN, tmp_path, env=env, gpu_interval=0.05, devices="0") as (
+def test_the_devices_are_read_once_and_their_faults_outlast_workers_and_the_companion(
+    fake_nvml_library, tmp_path
+):
+    cards = fake_nvml.SharedCards(fake_nvml_library, tmp_path)
+    with multi_worker_server(UVICORN, tmp_path, env=cards.env, gpu_interval=0.05, devices="0") as (
         _,
-        *workers,
+        first,
+        other,
     ):
-        wait_until(lambda: all(w.metric("hw_temperature_celsius") == 61 for w in workers))
-        other, reader = sorted(workers, key=lambda w: w.http.post("/gpu", json={}).json())
-        assert [w.http.post("/gpu", json={}).json() for w in (other, reader)] == [0, 1]
-
+        wait_until(lambda: all(w.metric("hw_temperature_celsius") == 61 for w in (first, other)))
         frames = other.events("family=resource&replay=true")
-        reader.http.post("/gpu", json={"xid": 13})
+        cards.gpus[0].xid = 13
         wait_until(lambda: other.metric("inferpulse_gpu_xids_total") == 1)
-        reader.http.post("/gpu", json={"error": fake_nvml.LOST})
+        cards.gpus[0].error = fake_nvml.LOST
         kinds = [event["kind"] for _, event in read_until(frames, "device_lost")]
         assert (kinds.count("device_selected"), kinds.count("device_ready")) == (1, 1)
-        wait_until(lambda: other.health() == (503, "unavailable", ["device_lost"]))
-        assert other.state()["devices"][0]["status"] == "lost"
+        for worker in (first, other):
+            wait_until(lambda w=worker: w.health() == (503, "unavailable", ["device_lost"]))
 
-        other.http.post("/gpu", json={"temperature": 70})
-        reader.kill()
+        first.kill()
+        wait_until(lambda: "worker_died" in other.state()["node"]["warnings"])
+        other.replace_companion()
+        assert other.health() == (503, "unavailable", ["device_lost"])
+        assert other.state()["devices"][0]["status"] == "lost"
+        cards.gpus[0].error, cards.gpus[0].temperature = 0, 70
         wait_until(lambda: other.metric("hw_temperature_celsius") == 70)
-        assert (other.health()[0], other.metric("inferpulse_gpu_xids_total")) == (200, 1)
+        wait_until(lambda: other.health()[0] == 200)
+        assert other.metric("inferpulse_gpu_xids_total") == 1
 
 
 @pytest.mark.parametrize("name", ["uvicorn", "preloaded"])

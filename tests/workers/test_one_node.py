@@ -116,9 +116,10 @@ def test_the_event_stream_has_every_worker_and_resumes_on_any(tmp_path):
 
         missed = [worker.post().headers["x-pulse-request-id"] for worker in (one, other, one)]
         resumed = other.events(only, last_id=seen[-1][0])
-        assert [next(resumed)[1]["request_id"] for _ in range(6)] == [
-            request_id for request_id in missed for _ in range(2)
-        ]
+        replayed = [next(resumed)[1] for _ in range(6)]
+        for request_id in missed:
+            kinds = [event["kind"] for event in replayed if event["request_id"] == request_id]
+            assert kinds == ["request_received", "request_completed"]
         assert next(other.events(only, last_id="0123abcd-7"))[1]["reason"] == "restarted"
 
         other.begin("theirs")
@@ -146,7 +147,7 @@ def test_two_servers_and_two_apps_stay_apart_and_a_drain_does_not_outlive_a_rest
         assert (other.health()[0], one.state()["totals"]["received"]) == (200, 0)
 
 
-def test_a_back_end_that_adds_up_the_workers_gets_the_nodes_figures(collector, tmp_path):
+def test_a_back_end_gets_the_nodes_figures_once(collector, tmp_path):
     with multi_worker_server(
         UVICORN, tmp_path, endpoint=collector.endpoint, export_interval=0.1
     ) as (
@@ -163,9 +164,8 @@ def test_a_back_end_that_adds_up_the_workers_gets_the_nodes_figures(collector, t
 
         wait_until(lambda: summed("inferpulse.requests_received") == 4)
         wait_until(lambda: summed("inferpulse.requests_in_flight") == 1)
-        # One worker gives the node's gauges, so the other's last export may be from mid-request.
         wait_until(lambda: summed("inferpulse.requests") == 3)
-        assert sorted(collector.newest_by_instance("inferpulse.requests").values()) == [1, 2]
+        assert collector.newest_by_instance("inferpulse.requests") == {one.state()["instance"]: 3}
         assert summed("inferpulse.node_status") == 1
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import aiohttp
 
-from inferpulse.events.event import SCHEMA_VERSION
+from inferpulse.schema.event import SCHEMA_VERSION
 from inferpulse_app.client.address import Address, parse_address
 from inferpulse_app.client.connection import REQUEST_TIMEOUT, TIMEOUT_S, Connection, Query
 from inferpulse_app.client.errors import NodeError, OtherNodeAnswered

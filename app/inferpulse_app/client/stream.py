@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import aiohttp
 
-from inferpulse.asgi.event_stream import KEEP_ALIVE_S
+from inferpulse.companion.api.event_stream import KEEP_ALIVE_S
 from inferpulse_app.client.connection import TIMEOUT_S
 from inferpulse_app.client.node import NodeClient
 from inferpulse_app.records.schema import Event, Gap, Parsed

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from inferpulse.storage.secret_files import TOKEN_FILE
+from inferpulse.common.secret_files import TOKEN_FILE
 from inferpulse_app.client.address import Address
 from inferpulse_app.exits import CommandError, Exit
 from inferpulse_app.local_settings import setting, state_folders

@@ -11,7 +11,8 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 
 from inferpulse import ConfigError, ExportConfig
-from inferpulse.export.otlp.destinations import SIGNALS, Signal, find_destination
+from inferpulse.common.otel.destinations import SIGNALS, find_destination
+from inferpulse.schema.telemetry import Signal
 from inferpulse_app.client.errors import describe_network_error
 from inferpulse_app.diagnosis.finding import Finding
 

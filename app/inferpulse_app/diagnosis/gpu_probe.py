@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from inferpulse.devices.device import Device
-from inferpulse.devices.driver import DeviceSelection, DriverError
-from inferpulse.devices.nvidia.nvml import Nvml
+from inferpulse.companion.devices.device import Device
+from inferpulse.companion.devices.driver import DriverError
+from inferpulse.companion.devices.nvidia.nvml import Nvml
+from inferpulse.schema.devices import DeviceSelection
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from inferpulse.devices.monitor import DRIVER_TIMEOUT_S
+from inferpulse.companion.devices.monitor import DRIVER_TIMEOUT_S
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.diagnosis.probe_process import ProbeFailed, run_probe
 from inferpulse_app.records.schema import Device

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from inferpulse.storage.history.folder import FOLDER, HistoryFolder
-from inferpulse.storage.history.reader import Reader
-from inferpulse.storage.incident_summary import format_bytes
+from inferpulse.companion.store.history.folder import FOLDER, HistoryFolder
+from inferpulse.companion.store.history.reader import Reader
+from inferpulse.companion.store.incident_summary import format_bytes
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.exits import CommandError
 from inferpulse_app.local_settings import state_folders

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from inferpulse import Config, ConfigError, ExportConfig, Pulse
-from inferpulse.storage.incident_files import IncidentFolder
+from inferpulse.companion.store.incident_files import IncidentFolder
 from inferpulse_app.exits import CommandError
 from inferpulse_app.local_settings import setting, state_folders
 

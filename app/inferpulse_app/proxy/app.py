@@ -6,9 +6,9 @@ from pathlib import Path
 from fastapi import FastAPI
 
 from inferpulse import Config, Middleware
-from inferpulse.asgi.middleware import Ready
-from inferpulse.events.clock import Clock
-from inferpulse.wire.routes import RouteTable
+from inferpulse.common.clock import Clock
+from inferpulse.server.http.middleware import Ready
+from inferpulse.server.wire.routes import RouteTable
 from inferpulse_app.proxy.address import Address
 from inferpulse_app.proxy.relay import Relay
 from inferpulse_app.proxy.upstream import Upstream
@@ -17,6 +17,8 @@ from inferpulse_app.proxy.upstream import Upstream
 class Proxy(Middleware):
     """`on_ready` gets the file of the generated admin token, if there is one. A request for one
     of `allowed_hosts` reaches the upstream under the upstream's own name; `*` allows all."""
+
+    _prefers_process = True
 
     def __init__(
         self,

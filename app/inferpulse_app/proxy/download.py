@@ -3,10 +3,10 @@
 import aiohttp
 from starlette.types import Send
 
-from inferpulse.requests.parsed_response import ParsedResponse
-from inferpulse.wire.dialect import Dialect
-from inferpulse.wire.reader import ResponseReader
-from inferpulse.wire.response import open_reader
+from inferpulse.server.wire.dialect import Dialect
+from inferpulse.server.wire.parsed import ParsedResponse
+from inferpulse.server.wire.reader import ResponseReader
+from inferpulse.server.wire.response import open_reader
 from inferpulse_app.proxy.headers import Headers
 from inferpulse_app.proxy.upstream import UpstreamBroke
 

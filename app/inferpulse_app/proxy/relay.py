@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 from starlette.types import Receive, Scope, Send
 
-from inferpulse.asgi.refusals import send_problem
-from inferpulse.wire.dialect import Problem, Route
-from inferpulse.wire.dialects import ollama, openai
-from inferpulse.wire.routes import RouteTable
+from inferpulse.server.http.refusals import send_problem
+from inferpulse.server.wire.dialect import Problem, Route
+from inferpulse.server.wire.dialects import ollama, openai
+from inferpulse.server.wire.routes import RouteTable
 from inferpulse_app.proxy import headers
 from inferpulse_app.proxy.download import stream_response
 from inferpulse_app.proxy.upload import Upload

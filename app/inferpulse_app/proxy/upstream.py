@@ -11,8 +11,8 @@ import aiohttp
 from aiohttp.connector import Connection
 from starlette.types import Scope
 
-from inferpulse.events.text import decode_header
-from inferpulse.wire.dialect import Problem
+from inferpulse.schema.text import decode_header
+from inferpulse.server.wire.dialect import Problem
 from inferpulse_app.proxy.address import Address
 from inferpulse_app.proxy.headers import Headers
 

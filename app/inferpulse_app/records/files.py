@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from inferpulse.storage.incident_files import FORMAT, read_incident
-from inferpulse.storage.journal_reader import MAX_DEPTH, is_too_deep
-from inferpulse.storage.saved_files import FormatError, open_text
+from inferpulse.companion.store.incident_files import FORMAT, read_incident
+from inferpulse.companion.store.journal_reader import MAX_DEPTH, is_too_deep
+from inferpulse.companion.store.saved_files import FormatError, open_text
 from inferpulse_app.exits import CommandError, Exit
 from inferpulse_app.records.schema import Event, Incident, Parsed, parse
 

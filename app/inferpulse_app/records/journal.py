@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from inferpulse.events.catalogue import KINDS
-from inferpulse.storage.journal_reader import JournalReader
-from inferpulse.storage.saved_files import FormatError
+from inferpulse.companion.store.journal_reader import JournalReader
+from inferpulse.companion.store.saved_files import FormatError
+from inferpulse.schema.catalogue import KINDS
 from inferpulse_app.records.files import translate_read_errors
 from inferpulse_app.records.schema import Event, Parsed, RequestData, Timeline, parse
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse.requests.explanation import format_seconds
-from inferpulse.requests.phases import RULES, Phases
+from inferpulse.companion.analysis.requests.explanation import format_seconds
+from inferpulse.companion.analysis.requests.phases import RULES, Phases
+from inferpulse.schema.catalogue import OUTCOME_KINDS
 from inferpulse_app.records.journal import JournalEntry
 from inferpulse_app.records.schema import MAX_SECONDS, Parsed, RequestFields, Timeline, parse
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from inferpulse.events.catalogue import OUTCOME_KINDS
+from inferpulse.schema.catalogue import OUTCOME_KINDS
 from inferpulse_app.records.journal import JournalEntry, parse_entry
 from inferpulse_app.records.rebuild import rebuild
 from inferpulse_app.records.request_filter import RequestFilter

@@ -5,9 +5,9 @@ import math
 from collections import Counter, defaultdict, deque
 from typing import Any
 
-from inferpulse.events.catalogue import OUTCOME_KINDS
-from inferpulse.events.codes import OUTCOMES
-from inferpulse.storage.incident_summary import CAUSES
+from inferpulse.companion.store.incident_summary import CAUSES
+from inferpulse.schema.catalogue import OUTCOME_KINDS
+from inferpulse.schema.codes import OUTCOMES
 from inferpulse_app.records.distribution import METRIC_FIELDS, Distribution
 from inferpulse_app.records.journal import Journal, JournalEntry
 from inferpulse_app.records.overview import OverviewBuilder, overview_json

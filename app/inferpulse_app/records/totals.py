@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from inferpulse.events.codes import OUTCOMES
+from inferpulse.schema.codes import OUTCOMES
 from inferpulse_app.records.distribution import METRIC_FIELDS, Distribution
 from inferpulse_app.records.history_schema import RunSummary
 from inferpulse_app.records.labels import NodeLabels

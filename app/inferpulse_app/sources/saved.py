@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from inferpulse.requests.search import Search, Selection
-from inferpulse.storage.history.folder import FOLDER
-from inferpulse.storage.history.offline import SavedHistory
+from inferpulse.companion.analysis.requests.search import Search, Selection
+from inferpulse.companion.store.history.folder import FOLDER
+from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse_app.exits import CommandError, Exit
 from inferpulse_app.records.files import holds_history, incident_files, load_incident
 from inferpulse_app.records.history_schema import HistorySummary, RequestList, UsageByRun

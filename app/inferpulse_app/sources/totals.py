@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import to_builtins
 from msgspec.structs import astuple
 
-from inferpulse.storage.history.usage import add_amounts
+from inferpulse.companion.store.history.usage import add_amounts
 from inferpulse_app.records.history_schema import HistorySummary, RunSummary, RunUsage
 from inferpulse_app.records.request_filter import RequestFilter
 from inferpulse_app.records.request_lists import MAX_LISTED, Timelines, distinct

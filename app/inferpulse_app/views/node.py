@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from inferpulse.events.codes import OUTCOMES
-from inferpulse.storage.incident_summary import format_bytes
+from inferpulse.companion.store.incident_summary import format_bytes
+from inferpulse.schema.codes import OUTCOMES
 from inferpulse_app.records.schema import Attainment, Device, Reading, State
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, labelled, line

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from inferpulse.requests.phases import MAX_PHASES
+from inferpulse.companion.analysis.requests.phases import MAX_PHASES
 from inferpulse_app.records.labels import NO_LABELS, NodeLabels
 from inferpulse_app.records.request_lists import FoundRequest
 from inferpulse_app.records.schema import Delay, Phase, RequestLists, Timeline

@@ -2,7 +2,7 @@
 
 import time
 
-from inferpulse.storage.incident_summary import format_bytes
+from inferpulse.companion.store.incident_summary import format_bytes
 
 UNKNOWN = "?"
 _STYLES = {

@@ -14,7 +14,7 @@ from pydantic_settings import (
 )
 
 from inferpulse.config.parsers import unquote
-from inferpulse.events.catalogue import suggest
+from inferpulse.schema.catalogue import suggest
 
 PREFIX = "INFERPULSE_"
 _SECRET_FIELDS = ("admin_token", "metrics_token", "tenant_secret", "endpoint")

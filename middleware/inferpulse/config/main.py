@@ -5,13 +5,13 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
-from inferpulse.admission.tenants import Tenant
 from inferpulse.config import parsers
 from inferpulse.config.base import PREFIX, Settings, read_environment
 from inferpulse.config.export import ExportConfig
 from inferpulse.config.tenants import TenantFunction, parse_tenant_from, parse_tenants
-from inferpulse.devices.driver import FaultAction
-from inferpulse.events.catalogue import suggest
+from inferpulse.schema.catalogue import suggest
+from inferpulse.schema.devices import FaultAction
+from inferpulse.schema.tenants import Tenant
 
 MAX_NODE_NAME = 253
 
@@ -213,6 +213,14 @@ class Config(Settings):
     )
     drain_timeout: Annotated[float, parsers.timeout(parsers.parse_duration)] = Field(
         default=25.0, description="After SIGTERM and the notice, the time left to running requests."
+    )
+    companion: Annotated[
+        Literal["auto", "process", "thread"],
+        BeforeValidator(parsers.one_of("auto", "process", "thread")),
+    ] = Field(
+        default="auto",
+        description="Where [the companion](companion.md) runs. `auto` is a `process` under an "
+        "engine, the proxy or several workers, and otherwise a `thread`.",
     )
     handle_signals: Annotated[Literal["auto", "off"], BeforeValidator(_parse_signal_mode)] = Field(
         default="auto", description="`auto` drains on SIGTERM under a known server; `off` does not."

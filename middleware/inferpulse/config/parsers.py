@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from inferpulse.events.codes import FAULT_CONDITIONS, Condition
+from inferpulse.schema.codes import FAULT_CONDITIONS, Condition
 
 _NUMBER_AND_UNIT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS_PER_UNIT = {

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferpulse.admission.tenants import EVERYBODY_ELSE, MAX_TENANTS, PRIORITIES, Tenant
 from inferpulse.config import parsers
 from inferpulse.config.base import ConfigError
-from inferpulse.events.catalogue import suggest
-from inferpulse.events.text import MAX_TEXT_LENGTH, clean_text
+from inferpulse.schema.catalogue import suggest
+from inferpulse.schema.tenants import EVERYBODY_ELSE, MAX_TENANTS, PRIORITIES, Tenant
+from inferpulse.schema.text import MAX_TEXT_LENGTH, clean_text
 
 TenantFunction = Callable[[Any], object]
 

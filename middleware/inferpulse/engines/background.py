@@ -8,8 +8,7 @@ import asyncio
 from typing import Any
 
 from inferpulse.engines.patching import Patcher
-from inferpulse.requests.handle import Request, current_request
-from inferpulse.requests.transitions import engine as reports
+from inferpulse.server.requests.handle import Request, current_request
 
 
 def hook_background_responses(state: Any, patcher: Patcher) -> None:
@@ -40,11 +39,11 @@ async def _follow(
             await serving.cancel_responses(response_id)
         raise
     except ValueError:  # how vLLM refuses a request; 0.26 lets it out of the task
-        handle._report(reports.gave_up)
+        handle._mark("gave_up")
         return
     # The task keeps its errors, and its being cancelled, to itself.
     status = getattr(serving.response_store.get(response_id), "status", None)
     if status == "cancelled":
         raise asyncio.CancelledError
     if status == "failed":
-        handle._report(reports.gave_up)
+        handle._mark("gave_up")

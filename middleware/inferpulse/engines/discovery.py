@@ -5,9 +5,9 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from inferpulse.common.notices import Notices
 from inferpulse.engines.adapter import Adapter
 from inferpulse.engines.engine import Engine
-from inferpulse.events.notices import Notices
 
 ENTRY_POINT_GROUP = "inferpulse.engines"
 

@@ -3,58 +3,41 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from inferpulse.admission.request_policy import PriorityOrder
-from inferpulse.devices.diagnosis import Diagnosis, diagnose
-from inferpulse.devices.driver import DeviceSelection
-from inferpulse.events.bus import Bus
-from inferpulse.events.catalogue import check_emitted
-from inferpulse.events.clock import on_event_loop
-from inferpulse.events.kinds.diagnostic import RecoverableNativeFailure
-from inferpulse.events.notices import Notices
-from inferpulse.events.text import clean_text
-from inferpulse.node.engine import EngineState, Load
-from inferpulse.node.failures import FailureReporter
-from inferpulse.requests.costs import Cause
-from inferpulse.requests.engine_info import Hooks
-from inferpulse.requests.handle import Request, as_time, report_tokens
-from inferpulse.requests.store import RequestStore
-from inferpulse.steps.attribution import Attribution
-from inferpulse.steps.log import StepLog
-from inferpulse.steps.whole_batches import BatchEntry, WholeBatch, read_rows
+from inferpulse.common.clock import on_event_loop
+from inferpulse.common.diagnosis import diagnose
+from inferpulse.schema.catalogue import check_emitted
+from inferpulse.schema.codes import DelayCause
+from inferpulse.schema.devices import DeviceSelection, Diagnosis
+from inferpulse.schema.engine import Hooks, Load
+from inferpulse.schema.facts import WholeStep
+from inferpulse.schema.kinds.diagnostic import RecoverableNativeFailure
+from inferpulse.schema.text import clean_text
+from inferpulse.server.admission.request_policy import PriorityOrder
+from inferpulse.server.node.step_log import StepLog
+from inferpulse.server.requests.handle import Request, as_time, report_tokens
+from inferpulse.server.runtime import Runtime
 
-
-class EngineParts(NamedTuple):
-    """What `Engine` passes its reports on to."""
-
-    bus: Bus
-    notices: Notices
-    state: EngineState
-    requests: RequestStore
-    attribution: Attribution
-    failures: FailureReporter
-    hooks_enabled: bool
-    # Whether the process has been told to stop.
-    stopping: Callable[[], bool]
-    record_failed_start: Callable[[Diagnosis], None]
+BatchEntry = tuple[Request, int, int]
+_MAX_BATCH_COUNT = 2**31
 
 
 class Engine:
     """`pulse.engine`, and an adapter's `engine`. Its methods are thread-safe and, but for
     `failed_to_start`, do not block."""
 
-    def __init__(self, parts: Callable[[], EngineParts]) -> None:
-        self._parts = parts
-        # Kept here too, since a `Pulse` that is forked or unpickled starts with new parts.
+    def __init__(self, runtime: Callable[[], Runtime]) -> None:
+        self._runtime = runtime
+        # Kept here too, since a `Pulse` that is forked or unpickled starts with new runtime.
         self._facts: dict[str, Any] = {}
 
     @property
     def hooks_enabled(self) -> bool:
         """The `engine_hooks` setting: whether to hook the engine's other processes too."""
-        return self._parts().hooks_enabled
+        return self._runtime().config.engine_hooks
 
     def describe(
         self,
@@ -106,11 +89,11 @@ class Engine:
             **{field: _count(size) for field, size in sizes.items()},
         }
         self._facts.update((field, value) for field, value in given.items() if value is not None)
-        self._parts().state.describe(**self._facts)
+        self._runtime().engine.describe(**self._facts)
 
     def set_models(self, models: Sequence[str], adapters: Sequence[str] = ()) -> None:
         """The models and LoRA adapters that are served now."""
-        self._parts().state.set_models(_names(models), _names(adapters))
+        self._runtime().engine.set_models(_names(models), _names(adapters))
 
     def set_devices(
         self, devices: Sequence[str] | None, *, certain: bool = True, total: int | None = None
@@ -119,7 +102,7 @@ class Engine:
         all. Where it is not `certain` that each is used, their faults only degrade the node.
         `total` is the engine's number of GPUs on all hosts. With fewer here, energy is unknown."""
         entries = None if devices is None else tuple(map(str, devices))
-        self._parts().state.set_devices(DeviceSelection(entries, certain=certain), total)
+        self._runtime().engine.set_devices(DeviceSelection(entries, certain=certain), total)
 
     def set_hooks(
         self,
@@ -133,10 +116,10 @@ class Engine:
         scheduling is learnt only with the next token, and with `None` no longer. `every_step`
         says whether silence is a stall. `has_work` says whether anything, tracked or not, waits
         for a step. `is_busy` says whether a drain must wait, and is `has_work` unless given."""
-        parts = self._parts()
-        if hooks is None and parts.state.facts.hooks is not None:
-            parts.requests.note_reports_lost()
-        parts.state.set_hooks(hooks, every_step=every_step, has_work=has_work, is_busy=is_busy)
+        runtime = self._runtime()
+        if hooks is None and runtime.engine.facts.hooks is not None:
+            runtime.requests.note_reports_lost()
+        runtime.engine.set_hooks(hooks, every_step=every_step, has_work=has_work, is_busy=is_busy)
 
     def step(
         self,
@@ -156,26 +139,26 @@ class Engine:
 
         `batch` lists the step's sequences, each as (request, its new tokens in this step, its
         tokens from before it). Delays between requests, and GPU time, follow from that."""
-        parts = self._parts()
+        runtime = self._runtime()
         try:
             load = Load(_count(running), _count(waiting), _share(kv_usage))
-            parts.state.step(load, rank, durations)
+            runtime.engine.step(load, rank, durations)
             if batch is not None:
-                _log_batch(parts, batch, load, rank, durations)
+                _log_batch(runtime, batch, load, rank, durations)
         except Exception as error:
-            parts.bus.errors.record("engine_hook", error)
+            runtime.errors.record("engine_hook", error)
 
     def step_log(self, rank: int = 0) -> StepLog:
         """In place of `step(batch=)`, for an adapter that reports only what changes."""
-        return self._parts().attribution.ranks.log_for(rank)
+        return self._runtime().step_logs.of_rank(rank)
 
-    def set_advice(self, advice: Mapping[Cause, str]) -> None:
+    def set_advice(self, advice: Mapping[DelayCause, str]) -> None:
         """For each cause of delay, the engine's own setting that would help, as a sentence."""
-        self._parts().attribution.set_advice(advice)
+        self._runtime().engine.describe(advice=dict(advice))
 
     def tokens(self, counts: Iterable[tuple[Request, int, int]]) -> None:
         """`request.tokens(n, index=index)` for each (request, index, n), at less cost."""
-        report_tokens(self._parts().requests, counts)
+        report_tokens(self._runtime().requests, counts)
 
     def report(
         self, kind: str, /, *, request: Request | None = None, at: float | None = None, **data: Any
@@ -183,100 +166,114 @@ class Engine:
         """As `Pulse.emit`, or `Request.emit`, but the event's source is `engine`."""
         checked, at = check_emitted(kind, data), as_time(at)
         if request is None:
-            self._parts().bus.publish_data(*checked, "engine", at=at)
+            self._runtime().events.publish_data(*checked, "engine", at=at)
         else:
             request._emit(*checked, "engine", at)
 
     def fall_back(self, feature: str, message: str) -> None:
         """Tell the operator, once, that `feature` is not available and what follows from that."""
-        self._parts().notices.fallback(feature, message, "engine")
+        self._runtime().notices.fallback(feature, message, "engine")
 
     def hook_failed(self, error: Exception) -> None:
         """Count an error in the adapter's own code, and log the first."""
-        parts = self._parts()
-        parts.bus.errors.note(f"{parts.state.facts.name or 'engine'}_hook", error)
+        runtime = self._runtime()
+        runtime.errors.note(f"{runtime.engine.facts.name or 'engine'}_hook", error)
 
     def warming_up(self, until: Callable[[], bool]) -> None:
         """For an engine that sends itself requests over HTTP before it serves. Until the function
         returns true, the node is `starting`, and no request from this host is tracked or
         refused."""
-        self._parts().state.warm_up(until)
+        self._runtime().engine.warm_up(until)
 
     def asleep(self) -> None:
         """The engine is paused on purpose: the node is unready, but not stalled."""
-        self._parts().state.set_asleep(True)
+        self._runtime().engine.set_asleep(True)
 
     def awake(self) -> None:
-        self._parts().state.set_asleep(False)
+        self._runtime().engine.set_asleep(False)
 
     def faulted(self, error: BaseException | Diagnosis | None = None) -> None:
         """The engine serves nothing until it has `recovered`: the node is unready, but live.
         Call it again with the error, if that is learnt later."""
-        parts = self._parts()
-        with parts.bus.errors.guard("engine_hook"):
+        runtime = self._runtime()
+        with runtime.errors.guard("engine_hook"):
             # First, so that whoever reads of the cause finds the node unready.
-            parts.state.set_faulted(True)
+            runtime.engine.set_faulted(True)
             if error is not None:
                 found = _diagnosis(error)
                 error_type = clean_text(found.error_type)
                 if found.cause == "out_of_memory":
-                    parts.failures.report_out_of_memory(found, "engine")
-                parts.bus.publish(RecoverableNativeFailure(found.cause, error_type), "engine")
+                    runtime.failures.report_out_of_memory(found, "engine")
+                runtime.events.publish(RecoverableNativeFailure(found.cause, error_type), "engine")
                 message = f"the engine faulted with {error_type or 'an error'}, and awaits recovery"
-                parts.notices.warn("engine_faulted", message, "engine")
+                runtime.notices.warn("engine_faulted", message, "engine")
 
     def recovered(self) -> None:
-        parts = self._parts()
-        parts.notices.clear("engine_faulted", "engine")
-        parts.state.set_faulted(False)
+        runtime = self._runtime()
+        runtime.notices.clear("engine_faulted", "engine")
+        runtime.engine.set_faulted(False)
 
     def ran_out_of_memory(self, error: BaseException | Diagnosis) -> None:
         """An allocation failed, and the engine has neither died nor faulted of it."""
-        parts = self._parts()
-        with parts.bus.errors.guard("engine_hook"):
+        runtime = self._runtime()
+        with runtime.errors.guard("engine_hook"):
             found = replace(_diagnosis(error), cause="out_of_memory")
-            parts.failures.report_out_of_memory(found, "engine")
+            runtime.failures.report_out_of_memory(found, "engine")
 
     def died(self, error: BaseException | Diagnosis | None = None) -> None:
         """The engine is gone for good: liveness fails and requests are refused."""
-        parts = self._parts()
-        with parts.bus.errors.guard("engine_hook"):
-            parts.failures.engine_died(_diagnosis(error))
+        runtime = self._runtime()
+        with runtime.errors.guard("engine_hook"):
+            runtime.failures.engine_died(_diagnosis(error))
 
     def exited(self, error: BaseException | None = None) -> None:
         """As `died`, unless the server is stopping and the engine left no work undone. A signal
         to the whole process group ends an engine's process in that way."""
-        parts = self._parts()
-        if not parts.state.node_stopped and (not parts.stopping() or parts.state.has_work()):
+        runtime = self._runtime()
+        if not runtime.engine.node_stopped and (
+            not runtime.node.drain.stopping or runtime.engine.has_work()
+        ):
             self.died(error)
 
     def failed_to_start(self, error: BaseException | Diagnosis | None = None) -> None:
         """For a process that will never serve. Blocks for up to 4 s to write the incident."""
-        self._parts().record_failed_start(_diagnosis(error))
+        self._runtime().record_failed_start(_diagnosis(error))
 
 
 def _log_batch(
-    parts: EngineParts,
+    runtime: Runtime,
     batch: Iterable[BatchEntry],
     load: Load,
     rank: int,
     durations: Sequence[float] | None,
 ) -> None:
-    now, step = parts.bus.clock.monotonic(), None
+    rows, seconds = None, None
     try:
-        rows = read_rows(batch)
         seconds = float(sum(durations)) if durations else None
+        rows = _read_rows(batch)
     except (TypeError, ValueError):
         message = (
             "a step was left out of the log: each entry of its batch must be (request, new "
             "tokens, context tokens), with two whole numbers that are not negative"
         )
-        parts.notices.warn("step_batch", message, "engine")
-    else:
-        seconds = seconds if seconds is not None and 0 <= seconds < math.inf else None
-        sizes = load.waiting, parts.state.facts.batch_slots, load.kv_usage
-        step = WholeBatch(now, seconds, rows, on_event_loop(), *sizes)
-    parts.attribution.ranks.add_batch(rank, step)
+        runtime.notices.warn("step_batch", message, "engine")
+    seconds = seconds if seconds is not None and 0 <= seconds < math.inf else None
+    step = rank, seconds, rows, on_event_loop(), load.waiting, load.kv_usage
+    runtime.link.record(WholeStep(runtime.clock.monotonic(), *step))
+
+
+def _read_rows(batch: Iterable[Any]) -> list[tuple[str | None, int, int]]:
+    """Raises `TypeError` or `ValueError` unless each entry is a `BatchEntry`."""
+    rows = []
+    for request, new_tokens, context in batch:
+        if not isinstance(request, Request):
+            raise TypeError("not a request")
+        new_tokens, context = int(operator.index(new_tokens)), int(operator.index(context))
+        if not (0 <= new_tokens < _MAX_BATCH_COUNT and 0 <= context < _MAX_BATCH_COUNT):
+            raise ValueError("not a count")
+        if new_tokens:
+            rows.append((request.id, new_tokens, context))
+    return rows
 
 
 def _diagnosis(error: BaseException | Diagnosis | None) -> Diagnosis:

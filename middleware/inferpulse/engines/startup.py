@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from inferpulse.devices.diagnosis import diagnose
+from inferpulse.common.diagnosis import diagnose
 from inferpulse.engines.engine import Engine
 
 # (kind, data, Unix time)

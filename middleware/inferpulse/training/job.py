@@ -11,12 +11,12 @@ from typing import Self, SupportsFloat
 
 from msgspec.structs import replace
 
+from inferpulse.common.clock import Clock
 from inferpulse.config import Config
 from inferpulse.config.parsers import whole_number
-from inferpulse.events.clock import Clock
-from inferpulse.events.kinds import training
-from inferpulse.events.text import clean_text
 from inferpulse.pulse import Pulse
+from inferpulse.schema.kinds import training
+from inferpulse.schema.text import clean_text
 from inferpulse.training.telemetry import OpenSpan, Telemetry
 from inferpulse.training.window import Window
 

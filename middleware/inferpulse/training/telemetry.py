@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from inferpulse.devices.nvidia.selection import visible_devices
-from inferpulse.events.payload import Payload
-from inferpulse.export.console import gpu_fields
-from inferpulse.export.exporter import Summary
-from inferpulse.export.metrics.series import Metric, Series, known
+from inferpulse.companion.export.console import gpu_fields
+from inferpulse.companion.export.exporter import Summary
 from inferpulse.pulse import Pulse
+from inferpulse.schema.devices import visible_devices
+from inferpulse.schema.payload import Payload
+from inferpulse.schema.series import Metric, Series, known
 
 ITERATIONS = Metric(
     "inferpulse.training.iterations",
@@ -38,6 +38,8 @@ class OpenSpan:
 class Telemetry:
     def __init__(self, pulse: Pulse, *, reports: bool) -> None:
         """A rank that does not report still watches its GPU and records its OOMs."""
+        from inferpulse.companion.session import Session
+
         self.runtime = pulse._get_runtime()
         self.iterations = 0
         self.last_values: dict[tuple[str, ...], float] = {}
@@ -46,14 +48,18 @@ class Telemetry:
         self._open: list[OpenSpan] = []
         if (device := _own_device()) is not None:
             pulse.engine.set_devices(device)
-        self.runtime.start_job(self._collect, self._summarize)
+        self.runtime.start_job()
+        session = self.runtime.link.thread_companion()
+        assert isinstance(session, Session)
+        self._companion = session.companion
+        self._companion.start_job(self.runtime.open_telemetry(), self._collect, self._summarize)
 
     def begin(self, name: str, at: float | None = None, **attributes: Any) -> OpenSpan:
-        span, tracing = OpenSpan(name, self.runtime.bus.unix_offset), self.runtime.exporters.tracing
+        span, tracing = OpenSpan(name, self._companion.bus.unix_offset), self.runtime.tracing
         if self._reports and tracing is not None:
             from opentelemetry import trace
 
-            from inferpulse.export.otlp.attributes import flatten
+            from inferpulse.common.otel.attributes import flatten
 
             parent = trace.set_span_in_context(self._open[-1].exported) if self._open else None
             tracer, start = tracing.tracer, self._nanoseconds(span, at)
@@ -79,17 +85,17 @@ class Telemetry:
 
     def emit(self, payload: Payload, *span_names: str) -> None:
         """On the innermost open span with one of these names. From any thread."""
-        event = self.runtime.bus.publish(payload, "training") if self._reports else None
+        event = self._companion.bus.publish(payload, "training") if self._reports else None
         target = next(
             (span for span in reversed(list(self._open)) if span.name in span_names), None
         )
         if event is not None and target is not None and target.exported is not None:
-            from inferpulse.export.otlp.attributes import flatten, nanoseconds
+            from inferpulse.common.otel.attributes import flatten, nanoseconds
 
             target.exported.add_event(event.kind, flatten(event.data), nanoseconds(event.time))
 
     def add_samples(self, count: int) -> None:
-        self.runtime.exporters.add_samples(count if self._reports else 0)
+        self._companion.exporters.add_samples(count if self._reports else 0)
 
     def close(self) -> None:
         timeout = self.runtime.config.export.export_timeout
@@ -109,7 +115,8 @@ class Telemetry:
             name if loop == "training" else f"{loop}.{name}": value
             for (loop, name), value in dict(self.last_values).items()
         }
-        readings = {**values, **gpu_fields(self.runtime.snapshot())}
+        devices = [device.describe() for device in self._companion.hardware.gpus.devices]
+        readings = {**values, **gpu_fields({"devices": devices})}
         return Summary({"iterations": self.iterations}, readings)
 
     def _nanoseconds(self, span: OpenSpan, at: float | None) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from inferpulse.requests.handle import Request, current_request
+from inferpulse.server.requests.handle import Request, current_request
 from inferpulse.transformers.progress import Progress
 from inferpulse.transformers.settings import Settings, read_settings
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from inferpulse.events.internal_errors import InternalErrors
-from inferpulse.requests.handle import Request
-from inferpulse.requests.transitions import engine as reports
+from inferpulse.common.internal_errors import InternalErrors
+from inferpulse.server.requests.handle import Request
 from inferpulse.transformers.settings import Settings
 
 # A handler may call `generate` several times. Each answer is a sequence of its own.
@@ -50,7 +49,7 @@ class Progress:
         for one in self._answers:
             if one.request in _failed:
                 _failed.discard(one.request)
-                one.request._report(reports.retried)
+                one.request._mark("retried")
             one.request.prefill_started(
                 one.prompt_tokens, prompt_index=one.prompt_index, index=one.index
             )

@@ -5,11 +5,11 @@ Run by `doctor`, in a process of its own: it takes seconds, and leaves the class
 
 from typing import Any
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import scheduler_hooks, sequences
 from inferpulse.engines.sglang.prompts import hook_prompts
 from inferpulse.engines.sglang.startup_hooks import StartupHooks
-from inferpulse.events.internal_errors import InternalErrors
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 from inferpulse_app.engines.sglang import cpu
 

@@ -7,9 +7,9 @@ from typing import Any
 import click
 import wrapt
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang.middleware import MIDDLEWARE_VARIABLE
-from inferpulse.events.internal_errors import InternalErrors
 from inferpulse_app.engines.failed_start import record_failure
 from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, prepare, refuse_bypass, say
 from inferpulse_app.engines.sglang import cpu

@@ -4,10 +4,10 @@ import os
 import sys
 
 from inferpulse import Event
-from inferpulse.asgi.middleware import Ready
+from inferpulse.common.streams import write_or_drop
 from inferpulse.engines.sglang.description import CPU_FALLBACK_VARIABLE
 from inferpulse.engines.sglang.middleware import SglangMiddleware
-from inferpulse.events.streams import write_or_drop
+from inferpulse.server.http.middleware import Ready
 from inferpulse_app.engines.banner import Served, banner
 from inferpulse_app.engines.failed_start import note_serving
 

@@ -7,6 +7,7 @@ from queue import Queue
 from types import SimpleNamespace
 from typing import Any
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
@@ -15,7 +16,6 @@ from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
 from inferpulse.engines.vllm.step_receiver import StepReceiver
-from inferpulse.events.internal_errors import InternalErrors
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 
 

@@ -4,10 +4,11 @@ import asyncio
 import sys
 from typing import Any
 
-from inferpulse import Event, Middleware
-from inferpulse.asgi.middleware import Ready
+from inferpulse import Middleware
+from inferpulse.common.streams import write_or_drop
 from inferpulse.engines.vllm.server import find_uvicorn
-from inferpulse.events.streams import write_or_drop
+from inferpulse.schema.conditions import Health
+from inferpulse.server.http.middleware import Ready
 from inferpulse_app.engines.banner import Served, banner
 from inferpulse_app.engines.failed_start import note_serving
 
@@ -18,15 +19,15 @@ class ServedMiddleware(Middleware):
 
     def _on_ready(self, ready: Ready) -> None:
         note_serving()
-        ready.bus.consume(["fatal_native_failure"], _note_engine_death)
+        ready.availability.on_change(_note_engine_death)
         state = ready.scope["app"].state
         if getattr(state.engine_client.engine_core, "client_index", 0) == 0:
             text = banner(_served(state.args), self.pulse.config.pulse_path, ready.token_file)
             self._banner = asyncio.create_task(_print_banner(find_uvicorn(), text))
 
 
-def _note_engine_death(event: Event) -> None:
-    ServedMiddleware.engine_died = True
+def _note_engine_death(health: Health) -> None:
+    ServedMiddleware.engine_died |= "engine_dead" in health.reasons
 
 
 async def _print_banner(server: Any, text: str) -> None:

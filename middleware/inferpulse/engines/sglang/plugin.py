@@ -5,12 +5,12 @@ from typing import Any
 
 import wrapt
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import hooks_are_enabled, show_warnings
 from inferpulse.engines.sglang.middleware import MIDDLEWARE_VARIABLE, add_middleware
 from inferpulse.engines.sglang.server import let_workers_finish
 from inferpulse.engines.sglang.startup_hooks import StartupHooks
-from inferpulse.events.internal_errors import InternalErrors
 
 # The app that `worker_app` wraps.
 INNER_APP_VARIABLE = "_INFERPULSE_SGLANG_APP"

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import diagnose
 from inferpulse.engines.loads import PEER_WAIT_INTERVAL_S, CoreLoad
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import fields
 from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
 from inferpulse.engines.sglang.step_recorder import StepRecorder
-from inferpulse.events.internal_errors import InternalErrors
 
 SAMPLE_INTERVAL_S = 0.2
 _EVICTING = ("evict", "evict_for_alloc", "evict_pool_shortfalls")

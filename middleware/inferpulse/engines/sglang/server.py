@@ -15,8 +15,8 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+from inferpulse.common.streams import write_or_drop
 from inferpulse.engines import Diagnosis, Engine, Server
-from inferpulse.events.streams import write_or_drop
 
 # After a death, how long SGLang's own kill is put off. Only uvicorn can be told to stop sooner.
 EXIT_TIMEOUT_S = 10.0

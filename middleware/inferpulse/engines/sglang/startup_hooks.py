@@ -3,13 +3,13 @@
 from typing import Any
 
 from inferpulse import Pulse
-from inferpulse.devices.nvidia.selection import visible_devices
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import Engine
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang.channel import Hello
 from inferpulse.engines.sglang.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.startup import StartupLog
-from inferpulse.events.internal_errors import InternalErrors
+from inferpulse.schema.devices import visible_devices
 
 _GIB = 2**30
 

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from inferpulse.common.clock import call_on
 from inferpulse.engines import Adapter, Engine, Server
 from inferpulse.engines.background import hook_background_responses
 from inferpulse.engines.changes import ChangeReporter
@@ -23,7 +24,6 @@ from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.server import find_server, is_shared
 from inferpulse.engines.vllm.step_receiver import StepReceiver
 from inferpulse.engines.vllm.supervisor import refuse_if_supervised
-from inferpulse.events.clock import call_on
 
 ATTACH_TIMEOUT_S = 30.0
 REPORT_INTERVAL_S = 1.0

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from inferpulse.devices.nvidia.selection import visible_devices
 from inferpulse.engines import Engine
 from inferpulse.engines.vllm.server import is_shared
+from inferpulse.schema.devices import visible_devices
 
 _STAGES_BY_ROLE = {"kv_producer": ["prefill"], "kv_consumer": ["decode"]}
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from inferpulse.devices.diagnosis import diagnose_request_error
+from inferpulse.common.diagnosis import diagnose_request_error
 from inferpulse.engines import Diagnosis
 
 # The socket's name and a secret: any local process can reach an abstract socket.

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import hooks_are_enabled, show_warnings
 from inferpulse.engines.vllm import transport
@@ -11,7 +12,6 @@ from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox, watch_log
 from inferpulse.engines.vllm.orphans import exit_with_parent
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks, reuse_unit
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
-from inferpulse.events.internal_errors import InternalErrors
 
 # Set by `inferpulse serve`.
 SERVE_VARIABLE = "_INFERPULSE_SERVE"

@@ -8,6 +8,7 @@ from collections import defaultdict
 from time import monotonic
 from typing import Any
 
+from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.loads import CoreLoad
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
@@ -16,7 +17,6 @@ from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.step_recorder import StepRecorder
 from inferpulse.engines.vllm.transport import CoreEvent, Sender
 from inferpulse.engines.vllm.waiting import kv_usage
-from inferpulse.events.internal_errors import InternalErrors
 
 SAMPLE_INTERVAL_S = 0.2
 _COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"

@@ -1,0 +1,1 @@
+"""Plumbing that both the server and the companion use."""

@@ -1,0 +1,1 @@
+"""Turns facts into timelines, events, usage, history and exports, for the whole node."""

@@ -1,0 +1,1 @@
+"""What follows from the facts: each request's timeline, and who slowed whom."""

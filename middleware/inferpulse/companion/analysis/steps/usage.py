@@ -1,0 +1,148 @@
+"""What each tenant's requests have used, lost and cost others, since the node started."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferpulse.companion.analysis.requests.costs import Delay
+from inferpulse.companion.analysis.requests.counts import is_uncounted
+from inferpulse.companion.analysis.requests.record import Record
+from inferpulse.companion.analysis.requests.targets import cause_of_miss
+from inferpulse.companion.analysis.steps.attainment import RecentAttainment
+from inferpulse.schema.codes import DelayCause
+
+# Besides the listed tenants: those with a row of their own, and the first of them, with a label.
+MAX_UNLISTED = 1000
+MAX_UNLISTED_LABELS = 32
+USAGE_FIELDS = (
+    *("requests", "input_tokens", "output_tokens", "cached_tokens"),
+    *("gpu_seconds", "energy_joules", "uncounted_requests"),
+)
+# The values of those fields, by tenant.
+UsageCounts = dict[str, list[Any]]
+
+
+@dataclass(slots=True)
+class TenantUsage:
+    """`None` is a total to which nothing known has been added."""
+
+    # Its value for the `tenant` label. It is empty for requests with no tenant.
+    label: str
+    requests: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    gpu_seconds: float | None = None
+    energy_joules: float | None = None
+    # Of `requests`, those whose input or output tokens are not known.
+    uncounted_requests: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    lost_s: dict[DelayCause, float] = field(default_factory=dict)
+    delayed_others_s: float = 0.0
+    met_targets: int = 0
+    missed_targets: int = 0
+    # The output tokens of those that met them.
+    good_tokens: int | None = None
+    misses: Counter[str] = field(default_factory=Counter)
+
+
+class UsageTable:
+    """One thread at a time changes it. `rows` is safe to call on any other."""
+
+    def __init__(self, listed: Iterable[str]) -> None:
+        self._rows: dict[str | None, TenantUsage] = {
+            name: TenantUsage(name) for name in listed if name != "*"
+        }
+        self._rest = "*" if "other" in self._rows else "other"
+        self._unlisted = self._labels = 0
+        self.recent = RecentAttainment()
+
+    def rows(self) -> dict[str | None, TenantUsage]:
+        return self._rows.copy()
+
+    def row(self, tenant: str | None, *, trusted: bool) -> TenantUsage:
+        """Anyone can invent a name, so only a request that was served adds a row."""
+        if (row := self._rows.get(tenant)) is not None:
+            return row
+        label = tenant or ""
+        if tenant is not None and tenant != self._rest:
+            if not trusted or self._unlisted >= MAX_UNLISTED:
+                return self.row(self._rest, trusted=True)
+            self._unlisted += 1
+            label = tenant if self._labels < MAX_UNLISTED_LABELS else self._rest
+            self._labels += 1
+        row = self._rows[tenant] = TenantUsage(label)
+        return row
+
+    def name_of(self, record: Record) -> str | None:
+        """The key of `usage_counts` that it adds to, or will. A refusal adds to none."""
+        if record.outcome == "rejected":
+            return None
+        will_get_row = _was_served(record) and self._unlisted < MAX_UNLISTED
+        has_own = record.tenant is None or record.tenant in self._rows or will_get_row
+        return record.tenant or "" if has_own else self._rest
+
+    def count_delays(self, record: Record, delays: Iterable[Delay]) -> None:
+        row = self._row_of(record)
+        if (cause := cause_of_miss(record)) is not None:
+            row.misses[cause] += 1
+            self.recent.add(record.ended_at or 0, row.label, f"missed:{cause}")
+        for delay in delays:
+            row.lost_s[delay.cause] = row.lost_s.get(delay.cause, 0) + delay.seconds
+            if delay.tenant is not None:
+                self.row(delay.tenant, trusted=True).delayed_others_s += delay.seconds
+
+    def count_request(self, record: Record) -> None:
+        row = self._row_of(record)
+        row.outcomes[record.outcome or "failed"] += 1  # with none, its worker has died
+        if record.met_targets is not None:
+            self._count_attainment(record, row)
+        if record.outcome == "rejected":
+            return
+        row.requests += 1
+        row.uncounted_requests += is_uncounted(
+            record.operation, record.counts.input, record.output_tokens
+        )
+        if (tokens := record.counts.input) is not None:
+            row.input_tokens = (row.input_tokens or 0) + tokens
+        if (tokens := record.output_tokens) is not None:
+            row.output_tokens = (row.output_tokens or 0) + tokens
+        if (tokens := record.cached_tokens) is not None:
+            row.cached_tokens = (row.cached_tokens or 0) + tokens
+
+    def _count_attainment(self, record: Record, row: TenantUsage) -> None:
+        at, met = record.ended_at or 0, bool(record.met_targets)
+        row.met_targets += met
+        row.missed_targets += not met
+        self.recent.add(at, row.label, "met" if met else "missed")
+        if met and (tokens := record.output_tokens) is not None:
+            row.good_tokens = (row.good_tokens or 0) + tokens
+            self.recent.add(at, row.label, "tokens", tokens)
+
+    def _row_of(self, record: Record) -> TenantUsage:
+        return self.row(record.tenant, trusted=_was_served(record))
+
+
+def _was_served(record: Record) -> bool:
+    return record.outcome == "completed" or record.ttft_s is not None or record.account is not None
+
+
+def usage_counts(rows: Mapping[str | None, TenantUsage]) -> UsageCounts:
+    """The empty name is for requests with no tenant."""
+    return {
+        tenant or "": [getattr(row, name) for name in USAGE_FIELDS]
+        for tenant, row in rows.items()
+        if row.requests or row.gpu_seconds
+    }
+
+
+def usage_json(counts: UsageCounts, tenant: str | None) -> list[dict[str, Any]]:
+    """The largest user first."""
+    rows = [
+        {"tenant": name or None, **dict(zip(USAGE_FIELDS, values, strict=True))}
+        for name, values in counts.items()
+        if tenant in (None, name)
+    ]
+    order = "gpu_seconds", "output_tokens", "requests"
+    return sorted(rows, key=lambda row: [row[name] or 0 for name in order], reverse=True)

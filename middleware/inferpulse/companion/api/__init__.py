@@ -1,0 +1,1 @@
+"""The answers to `/pulse/*` and `/metrics`."""

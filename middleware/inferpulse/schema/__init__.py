@@ -1,0 +1,1 @@
+"""What the server, the companion and the commands agree on: facts, events and records."""

@@ -1,0 +1,1 @@
+"""What runs in each serving process. It decides, records facts, and derives nothing from them."""

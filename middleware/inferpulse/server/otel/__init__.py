@@ -1,0 +1,1 @@
+"""The OpenTelemetry work that has to happen in the app's own process."""

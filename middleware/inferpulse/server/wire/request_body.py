@@ -1,0 +1,201 @@
+"""What we read from a request's body: the model, `stream`, its choices, and admission's fields."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from inferpulse.schema.text import clean_text
+from inferpulse.server.wire.decoding import BOM, decode_object
+from inferpulse.server.wire.skimmer import Skimmer
+
+# A body up to this size is held and decoded at once. Of a larger one, only an outline is kept.
+MAX_REQUEST_BYTES = 1024 * 1024
+# Of the top-level fields alone, with their values cut short. Those past it are not read.
+MAX_FIELDS_BYTES = 32 * 1024
+
+# As in the skimmer, no group is repeated with `*+`.
+_STRING = rb'"(?:[^"\\]++|\\.)*"'
+_VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
+_FIELDS = rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%%b))*" % _STRING
+_WHOLE_FIELDS = re.compile(_FIELDS % (rb"%b|%b\s*+\}" % (_VALUE, _FIELDS % _VALUE)))
+_ALWAYS_READ = ("model", "stream", "n", "sampling_params")
+# Each may hold one prompt or a list of them. They are large, so they are not decoded.
+_PROMPT_FIELDS = ("prompt", "text", "input_ids")
+_starts_list_of_prompts = re.compile(rb'\[\s*["\[]').match
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
+_FOR_ADMISSION = ("priority", *_OUTPUT_LIMITS)
+
+
+class BodyFields:
+    """The top-level fields that are read. The decoder passes over all others."""
+
+    def __init__(self, tenant_path: tuple[str, ...] = (), *, for_admission: bool = False) -> None:
+        self.tenant_path = tenant_path
+        names = (
+            *_ALWAYS_READ,
+            *(_FOR_ADMISSION if for_admission else ()),
+        )
+        keys = {name: name for name in names}
+        if tenant_path:
+            keys.setdefault(tenant_path[0], "tenant")
+        self.keys = list(keys)
+        # The attribute that holds the first part of the tenant's path.
+        self.tenant_attribute = keys[tenant_path[0]] if tenant_path else ""
+        self.prompt_fields = [name for name in _PROMPT_FIELDS if name not in keys]
+        self.struct = msgspec.defstruct(
+            "Fields",
+            [
+                *((attribute, object, None) for attribute in keys.values()),
+                *((name, msgspec.Raw, None) for name in self.prompt_fields),
+            ],
+            rename={attribute: key for key, attribute in keys.items()},
+            gc=False,
+        )
+        self.decode = msgspec.json.Decoder(self.struct).decode
+        self.none = self.struct()
+
+
+_DEFAULT_FIELDS = BodyFields()
+
+
+class RequestBodyReader:
+    """Takes a body of any size, part by part. What it reports is what has arrived so far.
+
+    A call takes time in proportion to its part, so a part of many MiB should be fed in slices.
+    """
+
+    # Nothing more will be learnt: the body has ended, is no JSON object, or has too many fields.
+    done = False
+    # The number of prompts in a batch. It is not known for a body over `MAX_REQUEST_BYTES`.
+    prompts = 1
+    _is_object = False
+    # The parts themselves, so that a body which waits for a slot is in memory only once.
+    _held: list[bytes] | None = None
+    _size = 0
+    _skimmer: Skimmer | None = None
+    _outline_read = 0
+
+    def __init__(self, fields: BodyFields = _DEFAULT_FIELDS) -> None:
+        self._fields = fields
+        self._wanted: Any = fields.none
+
+    @property
+    def is_json_object(self) -> bool:
+        if not self.done:
+            self._catch_up()
+        return self._is_object
+
+    @property
+    def model(self) -> str | None:
+        if not self.done:
+            self._catch_up()
+        return clean_text(self._wanted.model)
+
+    @property
+    def stream(self) -> bool | None:
+        if not self.done:
+            self._catch_up()
+        stream = self._wanted.stream
+        return stream if type(stream) is bool else None
+
+    @property
+    def choices(self) -> int | None:
+        if not self.done:
+            self._catch_up()
+        count, sampling = self._wanted.n, self._wanted.sampling_params
+        if count is None and isinstance(sampling, dict):
+            count = sampling.get("n")
+        return count if type(count) is int and count > 0 else None
+
+    @property
+    def priority(self) -> object:
+        if not self.done:
+            self._catch_up()
+        return getattr(self._wanted, "priority", None)
+
+    @property
+    def max_tokens(self) -> int | None:
+        if not self.done:
+            self._catch_up()
+        limits = [getattr(self._wanted, name, None) for name in _OUTPUT_LIMITS]
+        if isinstance(sampling := self._wanted.sampling_params, dict):
+            limits += sampling.get("max_new_tokens"), sampling.get("max_tokens")
+        return next((limit for limit in limits if type(limit) is int and 0 < limit < 2**48), None)
+
+    @property
+    def tenant(self) -> object:
+        if not self.done:
+            self._catch_up()
+        value = getattr(self._wanted, self._fields.tenant_attribute, None)
+        for key in self._fields.tenant_path[1:]:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def feed(self, part: bytes, *, last: bool) -> None:
+        if self.done:
+            return
+        body, self._size = part, self._size + len(part)
+        if self._skimmer is None and self._size <= MAX_REQUEST_BYTES:
+            if not last:
+                self._held = self._held or []
+                self._held.append(part)
+                return
+            if self._held is not None:
+                body, self._held = b"".join([*self._held, part]), None
+            try:
+                self._wanted = self._fields.decode(body)
+            except (ValueError, RecursionError):
+                pass  # the outline is read more leniently, as Python's servers read
+            else:
+                self.done = self._is_object = True
+                self._count_prompts()
+                return
+        self._skim(body)
+        if last and not self.done:
+            self._finish()
+
+    def _count_prompts(self) -> None:
+        for name in self._fields.prompt_fields:
+            if (value := getattr(self._wanted, name)) is not None:
+                setattr(self._wanted, name, None)  # it would keep the whole body in memory
+                if _starts_list_of_prompts(value):
+                    self.prompts = len(_decode_items(value))
+
+    def _skim(self, part: bytes) -> None:
+        if self._held:
+            held, self._held = self._held, None
+            self._skim(b"".join(held))
+        if self.done:
+            return
+        if self._skimmer is None:
+            if part[:1] != b"{":
+                part = bytes(part).lstrip(BOM + b" \t\r\n")
+            if part[:1] != b"{":
+                self.done = bool(part)
+                return
+            depth = len(self._fields.tenant_path) or 1
+            self._skimmer, self._is_object = Skimmer(MAX_FIELDS_BYTES, depth), True
+        self._skimmer.feed(part)
+        if self._skimmer.too_large:
+            self._catch_up()
+            self.done, self._skimmer = True, None
+
+    def _catch_up(self) -> None:
+        """Read the fields that have arrived whole."""
+        if self._held:
+            self._skim(b"")
+        if self._skimmer is not None and len(outline := self._skimmer.outline) > self._outline_read:
+            self._outline_read = len(outline)
+            if fields := _WHOLE_FIELDS.match(outline, 0, MAX_FIELDS_BYTES):
+                self._read_fields(fields[0] + b"}")
+
+    def _finish(self) -> None:
+        skimmer, self._skimmer, self.done = self._skimmer, None, True
+        self._is_object = skimmer is not None and self._read_fields(skimmer.outline)
+
+    def _read_fields(self, outline: bytes | bytearray) -> bool:
+        fields = decode_object(outline)
+        self._wanted = self._fields.struct(*map((fields or {}).get, self._fields.keys))
+        return fields is not None
