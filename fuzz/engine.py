@@ -28,6 +28,9 @@ _PARSERS = (
     "inferpulse.server.handles",
     "inferpulse.server.requests",
     "inferpulse.companion.analysis.requests.transitions.engine",
+    "inferpulse.server.http.send_wrapper",
+    "inferpulse.engines.bindings",
+    "inferpulse.engines.receiver",
     "inferpulse.engines.sglang",
     "inferpulse.companion.analysis.steps",
 )

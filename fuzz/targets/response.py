@@ -19,6 +19,7 @@ from inferpulse.server.wire.parsed import ParsedResponse
 from inferpulse.server.wire.response import open_reader
 from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import TOKEN, sse
+from tests.support.sending import send_through
 from tests.wire.streams import CASES, JSON, NDJSON, SSE
 
 MAX_INPUT_BYTES = 8192
@@ -82,8 +83,7 @@ def _read(
     """The answer, and what a cut-off would append to the stream."""
     answer = ParsedResponse()
     reader = open_reader(dialect, answer, content_type, b"")
-    for piece in pieces:
-        reader.feed(piece, 0.0)
+    send_through(reader, pieces)
     assert (held := _bytes_held(reader)) <= MAX_HELD_BYTES, f"{held} bytes are held"
     error_frame = reader.error_frame(_PROBLEM)
     reader.close(0.0)

@@ -218,10 +218,12 @@ def test_workers_write_side_by_side_and_only_a_killed_one_is_an_incident(serve, 
         (entry,) = wait_until(lambda: two.state()["incidents"], 60)
         assert callers(answer(two, f"incidents/{entry['id']}")) == ["struck"]
         multi_worker.wait_for_workers(server, without=(one.pid,))
-        assert two.usage()[None]["requests"] == 4
+        assert two.usage()[None]["requests"] == 5
     wait_until(
         lambda: [
-            s for s in SavedHistory(server.state_dir).unclean_stops() if "Processes" in s["summary"]
+            s
+            for s in SavedHistory(server.state_dir).unclean_stops()
+            if s["pid"] == server.process.pid
         ]
     )
     node = serve(state_dir=server.state_dir)

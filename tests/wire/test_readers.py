@@ -15,14 +15,14 @@ from inferpulse.server.wire.response import StreamReader, open_reader
 from inferpulse.server.wire.routes import RouteTable
 from tests.support.frames import DONE, STOP, TOKEN, sse
 from tests.support.memory import peak_memory
+from tests.support.sending import send_through
 from tests.wire.streams import CASES, CHAT, JSON, NDJSON, SSE, STREAMS
 
 
 def read(path, content_type, pieces, encoding=b""):
     answer = ParsedResponse()
     reader = open_reader(RouteTable([]).match(path).dialect, answer, content_type, encoding)
-    for piece in pieces:
-        reader.feed(piece.encode() if isinstance(piece, str) else piece, 0.0)
+    send_through(reader, (piece.encode() if isinstance(piece, str) else piece for piece in pieces))
     reader.close(0.0)
     answer.other_frames = 0  # a sign of life, not a result
     return answer

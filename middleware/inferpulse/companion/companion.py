@@ -79,7 +79,7 @@ class Companion(Restorable):
         self.sessions: dict[str, Session] = {}
         # Nothing more is saved or exported.
         self.is_finished = False
-        self._pid = hello.pid
+        self._pid = hello.node_pid
         self._serving: Serving | None = None
         self._devices: DevicesChosen | None = None
         self._incident_scan: threading.Thread | None = None
@@ -132,7 +132,7 @@ class Companion(Restorable):
             self.journal = Journal(bus, health, requests, attribution, journal_dir, limit)
         self.history, on_damage = None, None
         if config.history:
-            run_file = RunFile(identity, instance, hello.pid)
+            run_file = RunFile(identity, instance, hello.node_pid)
             output = Output(
                 config, identity, run_file, notices, health, self.incidents.load_previous
             )

@@ -102,9 +102,10 @@ class FactReader:
 
     def _steps(self, worker: Worker, fact: facts.Steps) -> None:
         companion, is_numbered = self._companion, fact.number is not None
-        if not (is_numbered or companion.workers.speaks_for_engine(worker)):
-            return
         receiver = companion.attribution.ranks.receiver_for((worker.context.engine_id, fact.rank))
+        if not (is_numbered or (fact.reports and companion.workers.speaks_for_engine(worker))):
+            receiver.source = receiver.source or worker.instance
+            return
         if not is_numbered and receiver.source not in (None, worker.instance):
             receiver.lose()  # two workers' own logs cannot be joined
         receiver.receive(worker.instance, fact)

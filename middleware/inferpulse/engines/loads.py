@@ -2,29 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from inferpulse.engines.engine import Engine
-
-PEER_WAIT_INTERVAL_S = 0.5
-
-
-class CoreLoad(NamedTuple):
-    running: int
-    waiting: int
-    kv_usage: float
-    # Of those waiting, the ones whose grammar is being compiled. Counted while none runs.
-    compiling: int = 0
-    # A connector is not done with requests that have ended, as on a prefill node.
-    transferring: bool = False
-    # It has no step to run, as its requests wait for another node's prefill or decode. It says so
-    # again at least every `PEER_WAIT_INTERVAL_S`, for as long as its loop turns.
-    awaits_peer: bool = False
+from inferpulse.engines.updates import PEER_WAIT_INTERVAL_S, CoreLoad
+from inferpulse.schema.engine import Load
 
 
 class LoadReporter:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._state = engine._runtime().engine
         self._by_rank: dict[int, CoreLoad] = {}
         self._reported_at: dict[int, float] = {}
 
@@ -34,16 +20,10 @@ class LoadReporter:
         """`None` is a load that is not known."""
         if load is None:
             self._by_rank.pop(rank, None)
-            self._engine.step(rank=rank, durations=durations)
+            self._state.step(Load(), rank, durations)
             return
         self._reported_at[rank], self._by_rank[rank] = time.monotonic(), load
-        self._engine.step(
-            running=load.running,
-            waiting=load.waiting,
-            kv_usage=load.kv_usage,
-            rank=rank,
-            durations=durations,
-        )
+        self._state.step(Load(load.running, load.waiting, load.kv_usage), rank, durations)
 
     def keep_only(self, ranks: Sequence[int]) -> None:
         for rank in self._by_rank.keys() - ranks:

@@ -16,7 +16,7 @@ from inferpulse.schema.status import NodeStatus
 from inferpulse.schema.telemetry import Destination, SpanId
 from inferpulse.schema.tenants import Targets
 
-# The reports of `inferpulse.Request` that reach a timeline, and three of our own.
+# The reports of `inferpulse.Request` that reach a timeline, and a few of our own.
 ReportName = Literal[
     "tokenization_started",
     "tokenization_completed",
@@ -33,6 +33,7 @@ ReportName = Literal[
     "resumed",
     "tokens",
     "finished",
+    "cache_recorded",
     "expect_reports",
     "reports_lost",
     "violation",

@@ -34,6 +34,8 @@ class Hello(_Message):
     instance: str
     pid: int
     node_id: str
+    # The server's main process.
+    node_pid: int
     # The pickled settings, for a process.
     config: bytes = b""
     # A thread has published the events of this many facts already, up to that `seq`.

@@ -74,7 +74,9 @@ class Runtime:
         self.lock = lock = threading.RLock()
         self.log = log = Log()
         self.errors = errors = InternalErrors(log, strict=config.strict)
-        self.link = link = Link(Hello(instance, self.pid, instance), clock, errors, open_thread)
+        self.link = link = Link(
+            Hello(instance, self.pid, instance, self.pid), clock, errors, open_thread
+        )
         self.events = events = Events(link, clock, errors)
         self.notices = notices.Notices(events.publish, log)
         self.subscribers = Subscribers(link, clock, errors)
@@ -98,6 +100,7 @@ class Runtime:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._app_providers: AppProviders | None = None
         self._folder: Path | None = None
+        self._node_pid = self.pid
         self._lasting_facts: list[facts.Fact] = []
         # For a server that sends no lifespan. By weak reference, so that this can be freed.
         self._at_exit = partial(_flush_at_exit, weakref.ref(self))
@@ -130,6 +133,7 @@ class Runtime:
         peers = TablePeers(self.requests, membership.table, self.engine, membership.wake)
         self.node = node = self._build_node(peers)
         self.node_id, self._folder = membership.node_id, membership.folder
+        self._node_pid = supervisor_pid
         membership.announce(self.link.instance)
         with self.lock:
             self.availability.on_own_change(peers.publish_conditions)
@@ -296,7 +300,8 @@ class Runtime:
         )
         settings = pickle.dumps((self.config.model_fields_set, values))
         fall_back = None if has_peers else self._say_thread_is_used
-        return self.link.move_to_process(self._folder, self.node_id, settings, fall_back)
+        hello = Hello(self.link.instance, self.pid, self.node_id, self._node_pid, settings)
+        return self.link.move_to_process(self._folder, hello, fall_back)
 
     def _say_thread_is_used(self, why: str) -> None:
         message = f"the companion's process cannot be started ({why}), so a thread does its work"

@@ -43,9 +43,10 @@ class LlamaForCausalLM(ScriptedDevice, llama.LlamaForCausalLM):
             if self.read("break_hook"):
                 raise AttributeError("as if SGLang had changed")
             if self.read("drop_step_reports"):
-                for subscriber in hooks._publisher._subscribers:
-                    subscriber.number += 1
-                hooks._publisher.needs_snapshot, steps.reports = True, []
+                publisher = hooks._publisher  # as it does when a worker's backlog is full
+                publisher._behind.update(publisher._channels)
+                publisher._steps_sent += len(steps.reports)
+                steps.reports, steps.events = [], []
             else:
                 flush(hooks, steps, now, **options)
 

@@ -9,13 +9,11 @@ from typing import Any
 
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm import fields, sequences
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
-from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
-from inferpulse.engines.vllm.step_receiver import StepReceiver
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 
 
@@ -35,14 +33,11 @@ def _try_api_server(patcher: Patcher) -> bool:
     processor = patcher.find("vllm.v1.engine.output_processor", "OutputProcessor")
     if llm is None or processor is None:
         return False
-    llm.output_processor = processor
     llm.renderer = patcher.find("vllm.renderers.base", "BaseRenderer")
-    cache = SimpleNamespace(enable_prefix_caching=True)
-    llm.vllm_config = SimpleNamespace(cache_config=cache, scheduler_config=None)
     engine: Any = None  # only a hook that fires needs one
     hook_prompts(engine, llm, patcher, lambda: False)
     patcher.has_fields(fields.STATS)
-    return SequenceTracker(engine, llm, patcher, StepReceiver(engine, 0)).working
+    return sequences.fits(patcher, processor)
 
 
 def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:

@@ -59,10 +59,11 @@ class SglangAdapter(Adapter):
         engine, manager, schedulers = self.engine, self._manager, self._schedulers
         if (now := time.monotonic()) - self._reported_at >= REPORT_INTERVAL_S:
             self._reported_at = now
-            unknown = self._sequences.unknown if self._sequences else ()
+            parts = self._sequences, schedulers.receiver if schedulers else None
+            unknown = [name for part in parts if part for name in part.unknown.copy()]
             self._changes.report(self._patcher.missing, unknown, self._version)
-            if schedulers is not None and (blocks := schedulers.take_evicted_blocks()):
-                engine.report("cache_eviction", blocks=blocks)
+            if schedulers is not None:
+                schedulers.receiver.report_evictions()
         registry = getattr(manager, "lora_registry", None)
         adapters = sorted(registry.get_all_adapters()) if registry is not None else []
         engine.set_models([manager.served_model_name], adapters)

@@ -7,11 +7,11 @@ import msgspec
 
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import diagnose
-from inferpulse.engines.loads import PEER_WAIT_INTERVAL_S, CoreLoad
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import fields
 from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
 from inferpulse.engines.sglang.step_recorder import StepRecorder
+from inferpulse.engines.updates import PEER_WAIT_INTERVAL_S, CoreLoad, Update
 
 SAMPLE_INTERVAL_S = 0.2
 _EVICTING = ("evict", "evict_for_alloc", "evict_pool_shortfalls")
@@ -39,7 +39,7 @@ class SchedulerHooks:
         self._hello = hello
         self._errors = errors
         self._patcher = Patcher(self._on_error)
-        self._publisher = Publisher(hello, lambda: bool(self._steps and self._steps.sequences))
+        self._publisher = Publisher(hello)
         self._steps: StepRecorder | None = None
         self._in_step = self._is_idle = False
         self._evicted_tokens = self._evictions_open = 0
@@ -85,9 +85,7 @@ class SchedulerHooks:
 
     def _on_arrival(self, req: Any, *_: Any, **__: Any) -> None:
         if (steps := self._steps) is not None and req not in steps.sequences:
-            digest = request_digest(req.http_worker_ipc, req.rid)
-            label = self._publisher.take_label(digest) if req.http_worker_ipc else None
-            steps.on_arrival(req, digest, label, monotonic())
+            steps.on_arrival(req, request_digest(req.http_worker_ipc, req.rid), monotonic())
 
     def _on_launch(self, result: Any, batch: Any, *_: Any, **__: Any) -> None:
         self._in_step = True
@@ -100,7 +98,7 @@ class SchedulerHooks:
             steps.request_snapshot()
         has_waiting = len(steps.sequences) > steps.running
         steps.on_launch(batch, self._why_blocked(steps, batch) if has_waiting else None, now)
-        if steps.reports:
+        if steps.reports or steps.events:
             self._flush(steps, now)
 
     def _why_blocked(self, steps: StepRecorder, batch: Any) -> str | None:
@@ -128,15 +126,15 @@ class SchedulerHooks:
         """An idle scheduler calls this in a tight loop."""
         if (steps := self._steps) is None:
             return
-        has_news = steps.reports or steps.released or self._count(steps) != self._counts
+        has_news = (
+            steps.reports or steps.events or steps.released or self._count(steps) != self._counts
+        )
         awaits_peer = self._awaits_peer(steps)
         if has_news or not self._is_idle or (awaits_peer and monotonic() >= self._peer_wait_due):
             self._is_idle, self._sample_due = True, 0.0
             steps.on_idle(now := monotonic())
             self._peer_wait_due = now + PEER_WAIT_INTERVAL_S
             self._flush(steps, now, awaits_peer=awaits_peer)
-        elif self._publisher.has_backlog:
-            self._publisher.send([])
 
     def _awaits_peer(self, steps: StepRecorder) -> bool:
         """While no step runs, a request that is not in the waiting queue is in a queue for the
@@ -158,7 +156,7 @@ class SchedulerHooks:
 
     def _on_reset(self, *_: Any, **__: Any) -> None:
         if self._steps is not None:
-            self._steps.reports.append(("reset",))
+            self._steps.events.append(("reset", None, 0.0))
 
     def _before_eviction(self, *_: Any, **__: Any) -> None:
         self._evictions_open += 1
@@ -170,12 +168,13 @@ class SchedulerHooks:
             self._evicted_tokens += getattr(result, "num_tokens_evicted", 0)
 
     def _on_death(self, error: Exception, *_: Any, **__: Any) -> None:
-        self._publisher.send([("dead", msgspec.to_builtins(diagnose(error)), self._in_step)])
+        found = msgspec.to_builtins(diagnose(error))
+        self._publisher.send(Update([("dead", None, 0.0, found, self._in_step)]))
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
         self._steps, self._hello.reports_steps = None, False
-        self._publisher.send([("broken", target)])
+        self._publisher.send(Update([("broken", None, 0.0, target)]))
 
     def _kv_usage(self) -> float:
         usage = self._scheduler.pool_stats_observer.get_pool_stats().get_max_pool_usage()
@@ -187,13 +186,20 @@ class SchedulerHooks:
         return steps.running, waiting, compiling, bool(self._scheduler.weight_updater.offload_tags)
 
     def _flush(self, steps: StepRecorder, now: float, *, awaits_peer: bool = False) -> None:
-        reports, steps.reports = steps.reports, []
-        counts = self._count(steps)
-        # A plain step is two reports: its end, and its tokens.
-        if counts != self._counts or now >= self._sample_due or len(reports) > 2:
-            running, waiting, compiling, is_released = self._counts = counts
-            load = CoreLoad(running, waiting, self._kv_usage(), compiling, awaits_peer=awaits_peer)
-            blocks, self._evicted_tokens = divmod(self._evicted_tokens, self._hello.page_size)
-            reports.append(("sample", steps.durations, blocks, is_released, *load))
-            steps.durations, self._sample_due = [], now + SAMPLE_INTERVAL_S
-        self._publisher.send(reports)
+        update, reports = Update(steps.events), steps.reports
+        steps.events, steps.reports, counts = [], [], self._count(steps)
+        # A plain step has its end, and its tokens.
+        is_plain = len(reports) + len(update.events) <= 2
+        if counts != self._counts or now >= self._sample_due or not is_plain:
+            if counts[3] or self._counts[3]:
+                update.events.append(("released", None, now, counts[3]))
+            running, waiting, compiling, _ = self._counts = counts
+            update.load = CoreLoad(
+                running, waiting, self._kv_usage(), compiling, False, awaits_peer
+            )
+            update.evicted, self._evicted_tokens = divmod(
+                self._evicted_tokens, self._hello.page_size
+            )
+            update.durations, steps.durations = steps.durations, []
+            self._sample_due = now + SAMPLE_INTERVAL_S
+        self._publisher.send(update, reports)

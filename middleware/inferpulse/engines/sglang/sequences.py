@@ -1,11 +1,6 @@
-"""Ties SGLang's requests to ours, and reports their tokens and endings. Runs in the HTTP process.
-
-Ids are never parsed: a request is sent to the scheduler in its HTTP request's context, and is
-bound there.
-"""
+"""In the HTTP process: ties SGLang's requests to ours, and reports their tokens and endings."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,32 +8,23 @@ from weakref import WeakKeyDictionary
 
 from inferpulse import Request, current_request
 from inferpulse.engines import Engine
+from inferpulse.engines.bindings import MAX_BINDINGS, Binding, Bindings
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.priorities import PriorityQueue
+from inferpulse.engines.receiver import Handler
 from inferpulse.engines.sglang import fields
 from inferpulse.engines.sglang.channel import request_digest
 
-MAX_BINDINGS = 65536
 _REQUEST_CLASSES = ("TokenizedGenerateReqInput", "TokenizedEmbeddingReqInput")
 
 
-@dataclass(slots=True, eq=False)
-class Binding:
-    rid: str
-    digest: bytes
-    request: Request
-    index: int
-    prompt_index: int
-    prompt_tokens: int | None
-    stop_token_ids: Any
-    sent_at: float
+class _Binding(Binding, eq=False, gc=False):
+    """Its key is a digest of its `rid`, until the scheduler has given it a number."""
+
+    rid: str = ""
+    stop_token_ids: Any = None
+    sent_at: float = 0.0
     # It only puts a prompt in the cache, for the choices that follow.
     is_primer: bool = False
-    # SGLang has refused it, and runs a prompt of one token in its place.
-    is_stub: bool = False
-    # Its prefill has been reported, or its prompt's size.
-    started: bool = False
-    ended: bool = False
     tokens: int = 0
 
 
@@ -73,19 +59,27 @@ class SequenceTracker:
         self._manager = manager
         self._patcher = patcher
         self._priority_sign = priority_sign
-        self._priorities = PriorityQueue()
-        self._by_rid: OrderedDict[str, Binding] = OrderedDict()
-        self._by_digest: dict[bytes, Binding] = {}
+        self.bindings = Bindings(engine)
+        # For the scheduler's events. Each takes the rank first.
+        self.handlers: dict[str, Handler] = {
+            "named": self._named,
+            "token": self._one_token_each,
+            "lengths": self._lengths,
+            "lost": lambda rank: self._decoding.pop(rank, None),
+        }
+        self._by_rid: dict[str, _Binding] = {}
+        # By rank: this worker's sequences in the last decode step.
+        self._decoding: dict[int, list[_Binding]] = {}
         self._plans: WeakKeyDictionary[Request, _Plan] = WeakKeyDictionary()
         self._catch_up: Callable[[], None] = lambda: None
-        self._announce: Callable[[Binding], int | None] = lambda binding: None
+        self._count_all: Callable[[], int | None] | None = None
 
     def start(
-        self, catch_up: Callable[[], None], announce: Callable[[Binding], int | None]
+        self, catch_up: Callable[[], None], count_all: Callable[[], int | None] | None
     ) -> None:
-        """`catch_up` applies the scheduler's reports so far. `announce` is told of a request as
-        it is sent, and with several workers returns how many the engine has."""
-        self.working, self._catch_up, self._announce = True, catch_up, announce
+        """`catch_up` applies the schedulers' updates so far. `count_all` is for several workers,
+        and gives the number of requests that the engine has."""
+        self.working, self._catch_up, self._count_all = True, catch_up, count_all
         manager, wrap = self._manager, self._patcher.wrap
         wrap(manager, "_dispatch_to_scheduler", before=self._on_dispatch)
         wrap(manager, "_handle_batch_request", before=self._on_batch)
@@ -98,41 +92,34 @@ class SequenceTracker:
         """Bind no further request. Those that are bound are reported to their end."""
         self.working = False
 
-    def find(self, digest: bytes) -> Binding | None:
-        return self._by_digest.get(digest)
+    def _named(self, rank: int, key: int, digest: str) -> None:
+        if (binding := self.bindings.by_key.pop(digest, None)) is not None:
+            binding.key = key
+            self.bindings.add(binding)
+            self.bindings.name_in_steps(binding, key, binding.sent_at)
 
-    def scheduled(
-        self, binding: Binding, at: float, prompt: int, cached: int | None, external: int | None
-    ) -> None:
-        if prompt == 1 and (binding.prompt_tokens or 0) > 1:
-            binding.is_stub = True
-        elif not binding.started:
-            self._leave_queue(binding)
-            binding.request.prefill_started(
-                prompt,
-                cached,
-                external_tokens=external,
-                prompt_index=binding.prompt_index,
-                index=binding.index,
-                at=at,
-            )
+    def _one_token_each(self, rank: int) -> None:
+        decoding = self._decoding.get(rank, ())
+        self._add_tokens([(binding, binding.tokens + 1) for binding in decoding])
 
-    def add_tokens(self, lengths: list[tuple[Binding, int]]) -> None:
+    def _lengths(self, rank: int, keys: list[int], lengths: list[int], decodes: bool) -> None:
+        rows = zip(map(self.bindings.by_key.get, keys), lengths, strict=True)
+        own = [row for row in rows if row[0] is not None]
+        self._add_tokens(own)  # type: ignore[arg-type]
+        if decodes:
+            self._decoding[rank] = [binding for binding, _ in own]  # type: ignore[misc]
+
+    def _add_tokens(self, lengths: list[tuple[_Binding, int]]) -> None:
         """Each is a sequence's output so far. A length that is no news is ignored."""
         counts = []
         for binding, length in lengths:
-            is_real = not (binding.ended or binding.is_primer or binding.is_stub)
+            is_real = not (binding.is_released or binding.is_primer or binding.is_stub)
             if length > binding.tokens and is_real:
-                if not binding.started:  # another node has computed its prompt
-                    self._leave_queue(binding)
-                    binding.request.prompt_counted(
-                        binding.prompt_tokens,
-                        prompt_index=binding.prompt_index,
-                        index=binding.index,
-                    )
-                counts.append((binding.request, binding.index, length - binding.tokens))
+                if not binding.is_started:  # another node has computed its prompt
+                    self.bindings.start(binding, None, binding.prompt_tokens)
+                counts.append((binding.state, binding.index, length - binding.tokens))
                 binding.tokens = length
-        self._engine.tokens(counts)
+        self.bindings.add_tokens(counts)
 
     def _on_batch(self, obj: Any, *_: Any, **__: Any) -> None:
         handle, choices = current_request(), getattr(obj, "parallel_sample_num", 1)
@@ -143,10 +130,12 @@ class SequenceTracker:
     def _on_dispatch(self, obj: Any, *_: Any, **__: Any) -> None:
         for tokenized in getattr(obj, "batch", None) or [obj]:
             is_request = any(base.__name__ in _REQUEST_CLASSES for base in type(tokenized).__mro__)
-            if is_request and self.working and (handle := current_request()).id is not None:
-                self._bind(handle, tokenized)
+            if is_request and self.working:
+                self._bind(current_request(), tokenized)
 
     def _bind(self, handle: Request, tokenized: Any) -> None:
+        if (state := handle._state) is None:
+            return
         plan = self._plans.setdefault(handle, _Plan())
         index = prompt_index = plan.sent
         if is_primer := plan.primers_left > 0:
@@ -159,40 +148,29 @@ class SequenceTracker:
         if is_choice:
             prompt_index -= (index - plan.first_index) % plan.choices
         rid, token_ids = tokenized.rid, tokenized.input_ids
-        binding = Binding(
-            rid,
-            request_digest(self._manager.tokenizer_ipc_name, rid),
-            handle,
-            index,
-            prompt_index,
-            None if token_ids is None else len(token_ids),
+        digest = request_digest(self._manager.tokenizer_ipc_name, rid)
+        prompt_tokens = None if token_ids is None else len(token_ids)
+        binding = _Binding(digest, handle, state, index, prompt_index, prompt_tokens, rid=rid)
+        binding.stop_token_ids, binding.is_primer = (
             tokenized.sampling_params.stop_token_ids,
-            time.monotonic(),
             is_primer,
-            started=is_choice and index == prompt_index,
         )
+        binding.sent_at, binding.is_started = time.monotonic(), is_choice and index == prompt_index
         self._release(rid)
-        ahead = self._announce(binding)
-        if not binding.started:
-            handle.queued(self._count_ahead(binding, tokenized.priority, ahead), index=index)
-        self._by_rid[rid] = self._by_digest[binding.digest] = binding
+        if not binding.is_started:
+            self._queue(binding, tokenized.priority)
+        self._by_rid[rid] = binding
+        self.bindings.add(binding)
         if len(self._by_rid) > MAX_BINDINGS:
             self._release(next(iter(self._by_rid)))
 
-    def _count_ahead(self, binding: Binding, priority: int | None, known: int | None) -> int | None:
-        is_shared = self._manager.tokenizer_ipc_name is not None
-        if not self._priority_sign:
-            return known if is_shared else len(self._by_rid)
+    def _queue(self, binding: _Binding, priority: int | None) -> None:
+        ahead: int | None = len(self._by_rid)
+        if self._count_all is not None:  # other workers' priorities are not known here
+            ahead = None if self._priority_sign else self._count_all()
         # A request with no priority goes last.
         rank = 2**63 if priority is None else priority * self._priority_sign
-        passed = self._priorities.add(binding.rid, rank)
-        # Other workers' priorities are not known here.
-        return None if is_shared else len(self._by_rid) - passed
-
-    def _leave_queue(self, binding: Binding) -> None:
-        binding.started = True
-        if count := self._priorities.remove(binding.rid):
-            binding.request.overtaken(count, index=binding.index)
+        self.bindings.queued(binding, ahead, rank if self._priority_sign else None)
 
     def _on_outputs(self, recv_obj: Any, *_: Any, **__: Any) -> None:
         """Tokens come from the scheduler: of a request that does not stream, this process hears
@@ -205,7 +183,7 @@ class SequenceTracker:
         for row, rid in enumerate(recv_obj.rids):
             if (reasons[row] or not self.working) and (binding := self._by_rid.get(rid)):
                 if lengths:
-                    self.add_tokens([(binding, lengths[row])])
+                    self._add_tokens([(binding, lengths[row])])
                 if reasons[row]:
                     self._finish(binding, reasons[row])
 
@@ -218,7 +196,7 @@ class SequenceTracker:
         if (binding := self._by_rid.get(recv_obj.rid)) is not None:
             self._finish(binding, recv_obj.finished_reason or {"type": "abort"})
 
-    def _finish(self, binding: Binding, ending: dict[str, Any]) -> None:
+    def _finish(self, binding: _Binding, ending: dict[str, Any]) -> None:
         self._release(binding.rid)
         request, reason, matched = binding.request, ending.get("type"), ending.get("matched")
         if reason == "abort":
@@ -236,10 +214,8 @@ class SequenceTracker:
             reason = "stop_token" if matched in (binding.stop_token_ids or ()) else "eos"
         elif reason not in ("stop", "length"):
             self.unknown.add(f"finish_reason:{reason}")
-        request.finished(reason, index=binding.index)
+        self.bindings.report(binding, "finished", reason)
 
     def _release(self, rid: str) -> None:
         if (binding := self._by_rid.pop(rid, None)) is not None:
-            del self._by_digest[binding.digest]
-            binding.ended = True
-            self._leave_queue(binding)
+            self.bindings.release(binding)

@@ -5,11 +5,12 @@ after the next has been launched. So a step is noted at its launch, and reported
 when it begins, when it ends, and when its tokens are known.
 """
 
+import os
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferpulse.engines.sglang.channel import SchedulerReport
+from inferpulse.engines.updates import SchedulerEvent
 
 # A worker whose step log is lost starts again from the next snapshot.
 SNAPSHOT_EVERY_S = 10.0
@@ -23,8 +24,9 @@ Change = tuple[int, int, int, str]
 class _Sequence:
     key: int
     request: Any
-    # All of its `queued` report but the name.
-    arrival: SchedulerReport
+    # Its `queued` report, and the event that tells its worker of its key.
+    arrival: tuple[Any, ...]
+    naming: SchedulerEvent
     was_scheduled: bool = False
     is_running: bool = False
     # Its whole prompt has been launched.
@@ -48,14 +50,17 @@ class _Step:
 class StepRecorder:
     def __init__(self, *, caches_prefixes: bool, decode_tokens: int) -> None:
         """`decode_tokens` is what a step computes for a decoding sequence."""
-        self.reports: list[SchedulerReport] = []
+        # For the step log, and for the server.
+        self.reports: list[Any] = []
+        self.events: list[SchedulerEvent] = []
         self.durations: list[float] = []
         self.running = 0
         self.sequences: dict[Any, _Sequence] = {}
         self.released: list[Any] = []
         self._caches_prefixes = caches_prefixes
         self._decode_tokens = decode_tokens
-        self._arrivals = 0
+        # Keys differ between ranks too.
+        self._arrivals = os.getpid() << 40
         # Launched steps: those that have not ended, and those whose tokens have not been read.
         self._unended: deque[_Step] = deque()
         self._unread: deque[_Step] = deque()
@@ -75,13 +80,15 @@ class StepRecorder:
     def request_snapshot(self) -> None:
         self._snapshot_due = 0.0
 
-    def on_arrival(self, request: Any, digest: bytes, label: Any, now: float) -> None:
+    def on_arrival(self, request: Any, digest: str, now: float) -> None:
         self._arrivals += 1
         # How long it waited for its grammar is not a wait in the queue.
         is_late = request.grammar is not None
-        arrival = self._arrivals, digest, now, len(request.origin_input_ids), is_late, label
-        self.sequences[request] = _Sequence(self._arrivals, request, arrival)
-        self.reports.append(("queued", *arrival))
+        arrival = "queued", self._arrivals, now, len(request.origin_input_ids), is_late
+        naming = "named", None, now, self._arrivals, digest
+        self.sequences[request] = _Sequence(self._arrivals, request, arrival, naming)
+        self.reports.append(arrival)
+        self.events.append(naming)
 
     def on_retraction(self, request: Any, kv_usage: float, now: float) -> None:
         if (sequence := self.sequences.get(request)) is not None and sequence.is_running:
@@ -90,7 +97,7 @@ class StepRecorder:
             self._decoding.discard(sequence)
             self._retracted.append(sequence)
             self._decode_requests, self._needs_lengths = None, True
-            self.reports.append(("preempted", sequence.key, now, kv_usage))
+            self.events.append(("preempted", sequence.key, now, kv_usage))
 
     def on_launch(self, batch: Any, blocked: str | None, now: float) -> None:
         if self.released:
@@ -117,7 +124,7 @@ class StepRecorder:
         while self._unread and self._unread[0].number <= number:
             step = self._unread.popleft()
         if step is not None and step.is_plain and not (self._needs_lengths or self.released):
-            self.reports.append(("token",))
+            self.events.append(("token", None, now))
         elif batch.reqs:
             self._report_lengths(batch, step)
         if self.released:
@@ -191,19 +198,20 @@ class StepRecorder:
         self.running += 1
         request, key = sequence.request, sequence.key
         if sequence.was_scheduled:
-            self.reports.append(("resumed", key, now))
+            self.events.append(("resumed", key, now))
         elif cached is not None:
             external = request.cached_tokens_host + request.cached_tokens_storage
             counts = (cached, external) if self._caches_prefixes else (None, None)
-            self.reports.append(("scheduled", key, now, len(request.origin_input_ids), *counts))
+            self.events.append(("scheduled", key, now, len(request.origin_input_ids), *counts))
         sequence.is_running = sequence.was_scheduled = True
 
     def _begin(self, step: _Step, now: float) -> None:
         was_idle, self._since = not self._since, self._since or now
         if step.is_snapshot:
             sequences = self.sequences.values()
-            self.reports.append(("snapshot", [sequence.key for sequence in sequences]))
-            self.reports += [("still_queued", *sequence.arrival) for sequence in sequences]
+            self.reports.append(("restart", [sequence.key for sequence in sequences]))
+            self.reports += [sequence.arrival for sequence in sequences]
+            self.events += [sequence.naming for sequence in sequences]
         mode = step.blocked, step.prefill_only
         if step.changes or was_idle or mode != self._mode:
             self.reports.append(("began", self._since, step.changes, *mode))
@@ -217,9 +225,9 @@ class StepRecorder:
             if following and following.prefills and 0 < 2 * self._decode_s < at - self._since:
                 at = max(self._since + self._decode_s, following.launched_at)
             self._decode_s = at - self._since
-        self.reports.append(("ended", at))
-        self.reports += [
-            ("prefill", sequence.key, at, computed)
+        self.reports.append(at)
+        self.events += [
+            ("prefill_progress", sequence.key, at, computed)
             for sequence, computed in step.prefills
             if computed < len(sequence.request.origin_input_ids)
         ]
@@ -233,7 +241,7 @@ class StepRecorder:
         keys = [sequence.key for sequence in sequences]
         lengths = [_output_length(sequence.request) for sequence in sequences]
         decodes = step is not None and not step.prefills
-        self.reports.append(("lengths", keys, lengths, decodes))
+        self.events.append(("lengths", None, 0.0, keys, lengths, decodes))
         self._needs_lengths &= not decodes
 
     def _remove_released(self, now: float) -> None:

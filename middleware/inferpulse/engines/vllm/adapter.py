@@ -5,24 +5,26 @@ import sys
 import time
 from typing import Any
 
+import msgspec
+
 from inferpulse.common.clock import call_on
-from inferpulse.engines import Adapter, Engine, Server
+from inferpulse.engines import Adapter, Diagnosis, Engine, Server
 from inferpulse.engines.background import hook_background_responses
 from inferpulse.engines.changes import ChangeReporter
-from inferpulse.engines.loads import CoreLoad, LoadReporter
+from inferpulse.engines.loads import LoadReporter
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import show_warnings
+from inferpulse.engines.receiver import Handler, UpdateReceiver
 from inferpulse.engines.startup import report_startup
+from inferpulse.engines.updates import CoreLoad
 from inferpulse.engines.vllm import fields, transport
 from inferpulse.engines.vllm.advice import advice_for
-from inferpulse.engines.vllm.core_events import CoreEventHandler
 from inferpulse.engines.vllm.description import describe, describe_capacity
 from inferpulse.engines.vllm.fault_tolerance import FaultWatch
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scaling import ScalingWatch, is_retired
 from inferpulse.engines.vllm.sequences import SequenceTracker
 from inferpulse.engines.vllm.server import find_server, is_shared
-from inferpulse.engines.vllm.step_receiver import StepReceiver
 from inferpulse.engines.vllm.supervisor import refuse_if_supervised
 
 ATTACH_TIMEOUT_S = 30.0
@@ -38,9 +40,9 @@ class VllmAdapter(Adapter):
         self._version: str | None = None
         self._patcher = Patcher(self._on_hook_error)
         self._loads = LoadReporter(engine)
-        self._steps = StepReceiver(engine, 0)
         self._sequences: SequenceTracker | None = None
-        self._core: CoreEventHandler | None = None
+        self._receiver: UpdateReceiver | None = None
+        self._offsets = transport.ClockOffsets()
         self._watches: list[FaultWatch | ScalingWatch] = []
         self._server: Server | None = None
         self._stop_requested = False
@@ -97,8 +99,7 @@ class VllmAdapter(Adapter):
             self._watches.append(ScalingWatch(engine, llm, patcher, self._on_scaled))
         shared = is_shared(llm)
         count_ahead = self._loads.count_requests if shared else None
-        steps = self._steps = StepReceiver(engine, getattr(llm.engine_core, "client_index", 0))
-        sequences = self._sequences = SequenceTracker(engine, llm, patcher, steps, count_ahead)
+        sequences = self._sequences = SequenceTracker(engine, llm, patcher, count_ahead)
         if not sequences.working:
             self._fall_back_to_wire()
             return
@@ -111,7 +112,7 @@ class VllmAdapter(Adapter):
         )
         # With several API servers, each step's stats go to only one of them.
         self._stats_show_steps = reads_stats and bool(llm.log_stats) and not shared
-        failure_reason = await self._attach_scheduler(sequences, faults)
+        failure_reason = await self._attach_scheduler(faults)
         self._use_scheduler(failure_reason)
         if sequences.working and (failure_reason is None or self._stats_show_steps) and not shared:
             self._loads.report(CoreLoad(0, 0, 0.0), durations=())  # nothing has been sent yet
@@ -132,22 +133,24 @@ class VllmAdapter(Adapter):
         wrap(llm, "wake_up", after=self._on_wake)
         hook_background_responses(self._state, self._patcher)
 
-    async def _attach_scheduler(self, sequences: SequenceTracker, faults: FaultWatch) -> str | None:
+    async def _attach_scheduler(self, faults: FaultWatch) -> str | None:
         """Returns why it could not be done, if so."""
         client = self._llm.engine_core
         if not self.engine.hooks_enabled:
             return "INFERPULSE_ENGINE_HOOKS is not set"
         if not transport.is_installed(client):
             return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
-        self._core = CoreEventHandler(
-            self.engine,
-            sequences,
-            self._loads,
-            self._steps,
-            self._on_scheduler_broken,
-            faults.note_cause,
-        )
-        transport.receive_with(client, self._core.receive)
+        engine = self.engine
+        handlers: dict[str, Handler] = {
+            "paused": lambda rank, paused: engine.asleep() if paused else engine.awake(),
+            "broken": lambda rank, target: self._on_scheduler_broken(target),
+            "fault": lambda rank, found: faults.note_cause(msgspec.convert(found, Diagnosis)),
+            "out_of_memory": lambda rank, found: engine.ran_out_of_memory(
+                msgspec.convert(found, Diagnosis)
+            ),
+        }
+        self._receiver = UpdateReceiver(engine, self._loads, engine.died, handlers)
+        transport.receive_with(client, self._receive)
         return await self._attach_cores()
 
     async def _attach_cores(self) -> str | None:
@@ -177,7 +180,9 @@ class VllmAdapter(Adapter):
             self.engine.describe(block_size=reply["block_size"])
             report_startup(self.engine, reply["startup"])
         self._attached_cores = len(replies)
-        self._steps.open_logs([reply["rank"] for reply in replies if reply["logs_steps"]])
+        for reply in replies:
+            if reply["logs_steps"] and self._receiver is not None:
+                self._receiver.log_steps(reply["rank"])
         if any(reply["working"] and not reply["logs_steps"] for reply in replies):
             message = "delays in the engine are unexplained, and GPU time is unknown"
             self.engine.fall_back("step_log", f"{message}: {self._unsupported_message()} for that")
@@ -210,8 +215,10 @@ class VllmAdapter(Adapter):
             has_work=lambda: sequences.any_waiting_on_engine(self._loads.count_blocked()),
             is_busy=self._is_busy,
         )
-        if not live:
-            self._steps.stop()
+        if live and self._receiver is not None:
+            self._receiver.follow(sequences.bindings)
+        elif not live:
+            self._stop_following()
             message = (
                 f"queue, prefill and cache events arrive with the first token: {failure_reason}"
             )
@@ -220,7 +227,7 @@ class VllmAdapter(Adapter):
     def _fall_back_to_wire(self) -> None:
         if self._sequences is not None:
             self._sequences.stop()
-        self._steps.stop()
+        self._stop_following()
         self.engine.set_hooks(None, is_busy=self._is_busy)
         message = f"vLLM {self._version} cannot be hooked, so events come from the wire only"
         self.engine.fall_back("engine_hooks", message)
@@ -233,10 +240,31 @@ class VllmAdapter(Adapter):
         return busy and getattr(self._llm, "is_running", True)
 
     def _report_each_second(self) -> None:
-        unknown = self._sequences.unknown if self._sequences else ()
+        unknown = [
+            name
+            for part in (self._sequences, self._receiver)
+            if part
+            for name in part.unknown.copy()
+        ]
         self._changes.report(self._patcher.missing, unknown, self._version)
-        if self._core and (blocks := self._core.take_evicted_blocks()):
-            self.engine.report("cache_eviction", blocks=blocks)
+        if self._receiver is not None:
+            self._receiver.report_evictions()
+
+    def _stop_following(self) -> None:
+        if self._receiver is not None:
+            self._receiver.stop_following()
+
+    def _receive(self, message: Any) -> bool:
+        """Returns whether all of it was ours. Never raises: that would kill the engine."""
+        update = None
+        try:
+            if (update := transport.take_update(message)) is not None and self._receiver:
+                offset = self._offsets.measure(message.engine_index, message.timestamp)
+                self._receiver.receive(message.engine_index, update, offset)
+        except Exception as error:
+            self.engine.hook_failed(error)
+            self._on_scheduler_broken("EngineCoreOutputs")
+        return update is not None and not message.outputs
 
     def _on_hook_error(self, target: str, error: Exception) -> None:
         """A hook found other data than it expects. Half a timeline would mislead, so stop."""

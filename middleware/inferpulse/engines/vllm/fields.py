@@ -60,7 +60,7 @@ STEP_LOG: Fields = {
     "vllm.v1.core.sched.output:SchedulerOutput": (
         *("finished_req_ids", "preempted_req_ids", "scheduled_spec_decode_tokens"),
     ),
-    "vllm.v1.request:Request": ("num_tokens", "trace_headers"),
+    "vllm.v1.request:Request": ("num_tokens",),
 }
 KV_TRANSFERS: Fields = {
     "vllm.v1.outputs:ModelRunnerOutput": ("kv_connector_output",),

@@ -8,14 +8,15 @@ from collections import defaultdict
 from time import monotonic
 from typing import Any
 
+from inferpulse.common.channel import encode
 from inferpulse.common.internal_errors import InternalErrors
-from inferpulse.engines.loads import CoreLoad
 from inferpulse.engines.patching import Patcher
+from inferpulse.engines.updates import CoreLoad, SchedulerEvent, Update
 from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.failure_hooks import FailureHooks
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.step_recorder import StepRecorder
-from inferpulse.engines.vllm.transport import CoreEvent, Sender
+from inferpulse.engines.vllm.transport import Sender
 from inferpulse.engines.vllm.waiting import kv_usage
 
 SAMPLE_INTERVAL_S = 0.2
@@ -34,7 +35,7 @@ class SchedulerHooks:
         self._errors = errors
         self._scheduler = scheduler = core.scheduler
         self._send = Sender(core).send
-        self._pending: defaultdict[int, list[CoreEvent]] = defaultdict(list)
+        self._pending: defaultdict[int, list[SchedulerEvent]] = defaultdict(list)
         self._prefilling: dict[str, tuple[Any, int]] = {}
         self._preempted: dict[str, Any] = {}
         self._broken: set[str] = set()
@@ -43,7 +44,6 @@ class SchedulerHooks:
         # When the step in progress began; 0 while the engine is idle.
         self._step_began = 0.0
         self._sample_due = 0.0
-        self._sample_pending = False
         # As last sent.
         self._counts = (0, 0)
         self._load = CoreLoad(0, 0, 0.0)
@@ -105,7 +105,9 @@ class SchedulerHooks:
             self._note_changes(output)
         if steps is not None:
             steps.on_schedule(output, now)
-        if self._pending or self._sample_pending or (steps is not None and steps.is_urgent):
+        # A message of our own costs the API server more than all else, so news waits if it can.
+        is_urgent = self._pending or (steps is not None and steps.is_urgent)
+        if is_urgent and not (steps is not None and steps.is_behind_a_decode):
             self._flush(now)
 
     def _note_changes(self, output: Any) -> None:
@@ -142,12 +144,13 @@ class SchedulerHooks:
         # With no start, it only empties the pipeline. With no tokens, it computed nothing.
         if self._step_began and scheduler_output.total_num_scheduled_tokens:
             self._step_times.append(now - self._step_began)
-        if counts[0]:  # another step follows, so a sample can wait until this one's tokens are out
+        if counts[0]:  # another step follows
             self._step_began = now
-            self._sample_pending = counts != self._counts or (
-                now >= self._sample_due and bool(self._step_times)
+            news = (
+                counts != self._counts
+                or (now >= self._sample_due and self._step_times)
+                or (self._connectors and self._is_transferring(counts) != self._load.transferring)
             )
-            news = self._connectors and self._is_transferring(counts) != self._load.transferring
         else:  # it may be the last, or one of a thousand a second that change nothing
             self._step_began = 0.0
             news = bool(self._step_times) or self._read_load() != self._load
@@ -183,7 +186,7 @@ class SchedulerHooks:
             ):
                 del self._prefilling[request_id]
             elif computed > 0 and computed != reported and request_id not in self._preempted:
-                self._note(request, "prefill", computed)
+                self._note(request, "prefill_progress", computed)
                 self._prefilling[request_id] = request, computed
 
     def _on_transfers(self, scheduler_output: Any, model_runner_output: Any, *_: Any) -> None:
@@ -194,18 +197,21 @@ class SchedulerHooks:
             blocks_of = scheduler.kv_cache_manager.get_block_ids
             failed.update(r for r in scheduler.requests if not invalid.isdisjoint(blocks_of(r)[0]))
         for request_id in failed:
-            self._note_by_id(
-                request_id, "import_failed", bool(scheduler.recompute_kv_load_failures)
-            )
+            recomputed = bool(scheduler.recompute_kv_load_failures)
+            self._note_by_id(request_id, "runtime_state_import_failed", {})
+            self._note_by_id(request_id, "prompt_cache_restore_error", {"recomputed": recomputed})
+            if recomputed:
+                self._note_by_id(request_id, "recoverable_native_failure", {"cause": "unknown"})
         loaded = set(getattr(transfers, "finished_recving", None) or ())
         if getattr(scheduler_output, "has_sync_kv_loads", False):
             loaded.update(new.req_id for new in scheduler_output.scheduled_new_reqs)
         for request_id in loaded - failed:
             stats = getattr(scheduler.requests.get(request_id), "prefill_stats", None)
             if stats and stats.num_external_cached_tokens:
-                self._note_by_id(request_id, "imported", stats.num_external_cached_tokens)
+                imported = {"tokens": stats.num_external_cached_tokens}
+                self._note_by_id(request_id, "runtime_state_import_completed", imported)
         for request_id in getattr(transfers, "finished_sending", None) or ():
-            self._note_by_id(request_id, "exported")
+            self._note_by_id(request_id, "runtime_state_export_completed", {})
 
     def _on_preemption(self, request: Any, *_: Any, **__: Any) -> None:
         # Read now: once its blocks are freed, the cache no longer looks full.
@@ -229,7 +235,7 @@ class SchedulerHooks:
         self._send_to_all("paused", pause_state.name != "UNPAUSED")
 
     def _on_lookup_error(self, error: Exception, request: Any, *_: Any, **__: Any) -> None:
-        self._note(request, "lookup_error", type(error).__name__)
+        self._note(request, "cache_lookup_error", {"error_type": type(error).__name__})
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
@@ -239,7 +245,7 @@ class SchedulerHooks:
         if target not in self._broken:
             self._broken.add(target)
             for client in self._clients:
-                self._send(client, [("broken", None, monotonic(), target)])
+                self._send(client, Update([("broken", None, monotonic(), target)]))
 
     def _note(self, request: Any, name: str, *values: object) -> None:
         self._pending[request.client_index].append((name, request.request_id, monotonic(), *values))
@@ -251,26 +257,27 @@ class SchedulerHooks:
     def _send_to_all(self, name: str, *values: object) -> None:
         pending, self._pending = self._pending, defaultdict(list)
         for client in self._clients:
-            self._send(client, [*pending[client], (name, None, monotonic(), *values)])
+            self._send(client, Update([*pending[client], (name, None, monotonic(), *values)]))
 
     def _send_to_one(self, name: str, *values: object) -> None:
         """For what must be counted once. Safe on any thread."""
-        self._send(min(self._clients.copy(), default=0), [(name, None, monotonic(), *values)])
+        self._send(
+            min(self._clients.copy(), default=0), Update([(name, None, monotonic(), *values)])
+        )
 
     def _flush(self, now: float, step_messages: dict[int, Any] | None = None) -> None:
-        """Send the events, each batch with a sample of the load that also counts the steps."""
+        """Send the events, each update with a sample of the load that also counts the steps."""
         self._load = load = self._read_load()
         self._counts, times, self._step_times = (load.running, load.waiting), self._step_times, []
         if times:
             self._sample_due = now + SAMPLE_INTERVAL_S
             self._failures.note_working()
-        shared: list[CoreEvent] = [("sample", None, now, times, self._evicted, *load)]
-        if self.steps is not None:
-            shared.append(("steps", None, now, *self.steps.take(now)))
-        self._evicted, self._sample_pending = 0, False
+        steps_before, reports = (0, []) if self.steps is None else self.steps.take(now)
+        shared = load, times, self._evicted, encode(reports) if reports else None, steps_before
+        self._evicted = 0
         try:
             for client in self._clients:
-                events = [*shared, *self._pending.get(client, ())]
-                self._send(client, events, step_messages.get(client) if step_messages else None)
+                update = Update(self._pending.get(client, []), *shared)
+                self._send(client, update, step_messages.get(client) if step_messages else None)
         finally:
             self._pending.clear()

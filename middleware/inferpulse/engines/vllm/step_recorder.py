@@ -8,10 +8,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferpulse.engines.vllm.transport import take_label
 from inferpulse.engines.vllm.waiting import why_blocked
 
-# A tuple that begins with its name, or the time at which a step ended.
+# As the companion's `steps/receiver.py` describes them.
 StepReport = tuple[Any, ...] | float
 
 # A reader that has lost reports, or has just begun, starts from the next snapshot.
@@ -77,15 +76,22 @@ class StepRecorder:
             self.lose()
         return self._sent - len(reports), reports
 
+    @property
+    def is_behind_a_decode(self) -> bool:
+        """The newest step waits for one that only decodes, whose tokens will soon be sent."""
+        if len(self._in_flight) < 2:
+            return False
+        running = self._news.get(id(self._in_flight[0]))
+        return running is None or not running.has_prefill
+
     def request_snapshot(self) -> None:
         self._snapshot_due, self._plain_size = 0.0, -1
 
     def on_arrival(self, request: Any, now: float) -> None:
-        label, self._plain_size = take_label(request), -1
+        self._plain_size = -1
         if (key := request.request_id) not in self._arrivals:
-            arrival = key, now, request.client_index, request.num_prompt_tokens, label
-            self._arrivals[key] = arrival
-            self._reports.append(("queued", *arrival))
+            self._arrivals[key] = arrival = "queued", key, now, request.num_prompt_tokens, False
+            self._reports.append(arrival)
 
     def on_schedule(self, output: Any, now: float) -> None:
         if self._computes_in_call is not False and self._in_flight and self._is_computed():
@@ -152,9 +158,9 @@ class StepRecorder:
     def _begin(self, step: _Step, now: float) -> None:
         was_idle, self._since = not self._since, self._since or now
         if step.is_snapshot:
-            self._reports.append(("snapshot", list(self._arrivals.values())))
+            self._reports += ("restart", list(self._arrivals)), *self._arrivals.values()
         if step.changes is not None or was_idle:
-            self._reports.append(("began", self._since, step.changes or (), step.blocked))
+            self._reports.append(("began", self._since, step.changes or (), step.blocked, False))
             self.is_urgent |= step.has_prefill or was_idle
 
     def _note_removed(self, keys: set[str], now: float) -> None:

@@ -1,25 +1,27 @@
-"""How events travel from the engine core to the API server: on vLLM's own output queue.
+"""How updates travel from the engine core to the API server: on vLLM's own output queue.
 
 That keeps them in order with the tokens, takes them to the right API server, and crosses hosts.
-A batch is an output with a reserved request id, and is taken out before vLLM counts it. At a step's
-end it goes first in that step's own message, which saves the API server a message of ours.
+An update is an output with a reserved request id, and is taken out before vLLM counts it. At a
+step's end it goes first in that step's own message, which saves the API server a message of ours.
 """
 
 import asyncio
-import json
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
-# (name, vLLM's internal request id or None, the sender's monotonic time, *values)
-CoreEvent = tuple[Any, ...]
+from inferpulse.common.channel import encode
+from inferpulse.engines.updates import Update, decode_update
 
 EVENTS_REQUEST_ID = "__inferpulse__"
-PROTOCOL = 6
+PROTOCOL = 7
 ATTACH_METHOD = "inferpulse_attach"
-# Set on vLLM's client class once it takes our batches out, and on a client once they have a reader.
+# Set on vLLM's client class once it takes our updates out, and on a client once they have a reader.
 _INSTALLED = "_inferpulse_installed"
 _RECEIVER = "_inferpulse_receiver"
-_LABEL = "inferpulse"
+# The most that two machines' clocks are taken to drift apart, in seconds a second.
+_DRIFT = 1e-4
 
 
 class Sender:
@@ -29,9 +31,9 @@ class Sender:
         self._output, self._message = EngineCoreOutput, EngineCoreOutputs
         self._put = core.output_queue.put_nowait
 
-    def send(self, client_index: int, facts: list[CoreEvent], step_message: Any = None) -> None:
+    def send(self, client_index: int, update: Update, step_message: Any = None) -> None:
         """`step_message` is one that vLLM is about to send to that API server."""
-        output = self._output(EVENTS_REQUEST_ID, [], kv_transfer_params={"facts": facts})
+        output = self._output(EVENTS_REQUEST_ID, [], kv_transfer_params={"update": encode(update)})
         if step_message is not None and step_message.outputs:
             step_message.outputs.insert(0, output)
         else:
@@ -70,25 +72,24 @@ def receive_with(client: Any, receiver: Callable[[Any], bool]) -> None:
     setattr(client, _RECEIVER, receiver)
 
 
-def take_events(message: Any) -> list[CoreEvent] | None:
+def take_update(message: Any) -> Update | None:
     outputs = message.outputs
     if outputs and outputs[0].request_id == EVENTS_REQUEST_ID:
-        return list(outputs.pop(0).kv_transfer_params["facts"])
+        return decode_update(outputs.pop(0).kv_transfer_params["update"])
     return None
 
 
-def add_label(request: Any, request_id: str, tenant: str | None, sent_at: float) -> None:
-    """Lets the other API servers name this request. Trace headers are the one field that reaches
-    the scheduler and affects nothing there."""
-    label = json.dumps([request_id, tenant, sent_at])
-    request.trace_headers = {**(request.trace_headers or {}), _LABEL: label}
+class ClockOffsets:
+    """An engine core's clock may be another machine's. The fastest message gives the best measure,
+    and a late event loop then moves none of its times."""
 
+    def __init__(self) -> None:
+        # By rank: our clock less the engine core's, and when that was measured.
+        self._by_rank: dict[int, tuple[float, float]] = {}
 
-def take_label(request: Any) -> Any:
-    """In the engine core. It leaves the headers as the client sent them."""
-    if not request.trace_headers or _LABEL not in request.trace_headers:
-        return None
-    headers = dict(request.trace_headers)
-    label = json.loads(headers.pop(_LABEL))
-    request.trace_headers = headers or None
-    return label
+    def measure(self, rank: int, sent_at: float) -> float:
+        now = time.monotonic()
+        offset, measured_at = self._by_rank.get(rank, (math.inf, now))
+        offset = min(now - sent_at, offset + (now - measured_at) * _DRIFT)
+        self._by_rank[rank] = offset, now
+        return offset

@@ -117,7 +117,7 @@ class Exchange:
                 self._start_timer(services.config.request_timeout, "request_timeout")
                 self._start_timer(services.config.first_token_timeout, "first_token_timeout")
             if await self._wait_for_admission():
-                await app(self._scope, self._receiver.receive, self._sender.for_app())
+                await app(self._scope, self._receiver.receive, self._sender.send)
                 if state.answered_at is None:
                     started = self._sender.stage is not ResponseState.NOT_STARTED
                     self._end_as_failed("stream_incomplete" if started else "no_response")

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import sys
+from typing import Final, Literal
 
 from starlette.types import Message, Send
 
@@ -15,12 +16,16 @@ from inferpulse.server.http.response_state import ResponseState, advance
 from inferpulse.server.requests.state import RequestState, Verdict
 from inferpulse.server.requests.verdict import CLIENT_LEFT
 from inferpulse.server.wire.dialect import Dialect, Problem
-from inferpulse.server.wire.reader import ResponseReader
+from inferpulse.server.wire.reader import MAX_TEXT_BYTES, NO_TEMPLATE, ResponseReader
 from inferpulse.server.wire.response import open_reader
 
 REQUEST_ID_HEADER = b"x-pulse-request-id"
 NODE_HEADER = b"x-pulse-node"
 _BODY = "http.response.body"
+
+# The `send` to use, the message, and whether it ends the response: `None` if it is not notable.
+_Watched = tuple[Send, Message, bool | None]
+_HAS_BACKLOG: Final = "has_backlog"
 
 
 class SendWrapper:
@@ -37,6 +42,7 @@ class SendWrapper:
         "_services",
         "_state",
         "_stream_unknown",
+        "_template",
         "pending_sends",
         "reader",
         "stage",
@@ -55,6 +61,7 @@ class SendWrapper:
         self.reader: ResponseReader | None = None
         # Calls of the server's `send` that have not returned, as when the client does not read.
         self.pending_sends = 0
+        self._template = NO_TEMPLATE
         self._send = send
         self._send_chunk = send_chunk
         self._services = services
@@ -98,41 +105,38 @@ class SendWrapper:
                     reader.close(self._now())
         self._services.requests.close_exchange(state, None if is_whole else verdict)
 
-    def for_app(self) -> Send:
-        """The `send` that the app is given."""
-        return self.send
-
     async def send(self, message: Message) -> None:
-        ends = is_notable = False
+        """This runs for every token, so an ordinary chunk calls nothing else."""
         # Copied to locals, since Python is slow to call an attribute that is not a method.
-        reader, clock, send = self.reader, self._now, self._send_chunk
-        now = clock()
+        clock, send, response = self._now, self._send_chunk, self._response
+        now, (head, tail, surround), is_plain, ends = clock(), self._template, False, None
         try:
-            try:  # cheaper than `get`, and this runs for every token
-                body, more = message["body"], message["more_body"]
-            except KeyError:
-                body = message.get("body", b"") if message["type"] == _BODY else None
-                more = message.get("more_body")
-            if reader is None or body is None or self._state.answered_at is not None:
-                if self.stage is ResponseState.TAKEN_OVER:
+            body = message["body"]
+            # With no text, it is a keep-alive.
+            if 0 < (size := len(body) - surround) <= MAX_TEXT_BYTES and message["more_body"]:
+                text = body.removeprefix(head).removesuffix(tail)
+                # Text with no quotation mark, LF or CR cannot end the string or the line it is in.
+                is_plain = len(text) == size and not (34 in text or 10 in text or 13 in text)
+        except (KeyError, TypeError, AttributeError):  # another message, or a memoryview
+            pass
+        if is_plain and now < self._progress_due and self._state.answered_at is None:
+            if now - response.last_chunk_at > response.usual_gap_s:
+                response.note_gap(now)
+            response.last_chunk_at = now
+            response.chunks += 1
+        else:
+            try:
+                watched = self._watch(message, now)
+                if watched == _HAS_BACKLOG:
+                    watched, now = await self._read_backlog(message, now), clock()
+                if watched is None:
                     return
-                send = self._send
-                message, ends = self._watch_unparsed(message)
-            elif reader.feed(body, now) or now >= self._progress_due or not more:
-                send, is_notable = send if more else self._send, True
-                if reader.backlog is None:
-                    ends = self._watch_parsed(reader, now, last=not more)
-                elif await self._read_backlog(reader, now):
-                    ends, now = self._watch_parsed(reader, now, last=not more), clock()
-                elif self.stage is ResponseState.TAKEN_OVER:
-                    return
-                else:
-                    self._complete_if_last(message)
-        except Exception as error:
-            send = self._send
-            ends = self._stop_reading(message, error)
+                send, message, ends = watched
+            except Exception as error:
+                send, ends = self._send, self._stop_reading(message, error)
+            self._template = NO_TEMPLATE if self.reader is None else self.reader.template
         self.pending_sends += 1
-        self._response.sending_since, checks = now, self._loop_watch.checks
+        response.sending_since, checks = now, self._loop_watch.checks
         try:
             await send(message)
         except OSError:  # how a server that follows ASGI 2.4 says that the client has gone
@@ -143,11 +147,11 @@ class SendWrapper:
             # Only a send that let the loop run can have waited. That saves reading the clock.
             if self._loop_watch.checks != checks and self._state.answered_at is None:
                 self._note_wait(now)
-            self._response.sending_since = None
+            response.sending_since = None
         if ends:
             self._services.requests.close_exchange(self._state)
-        elif is_notable:
-            self._endings_sent = self._response.finish_reason, self._response.choices_ended
+        elif ends is not None:
+            self._endings_sent = response.finish_reason, response.choices_ended
 
     def take_over(self, problem: Problem) -> bytes | None:
         """Discard what the app sends from now on. Returns the frame that tells the client of
@@ -176,16 +180,36 @@ class SendWrapper:
         else:
             self._services.requests.close_exchange(self._state, CLIENT_LEFT)
 
-    async def _read_backlog(self, reader: ResponseReader, now: float) -> bool:
-        """Reads a large chunk, and lets the loop run between its slices. Returns whether the
-        exchange is still open."""
+    def _watch(self, message: Message, now: float) -> _Watched | Literal["has_backlog"] | None:
+        """`None` if it must not be sent."""
+        reader, more = self.reader, message.get("more_body")
+        body = message.get("body", b"") if message["type"] == _BODY else None
+        if reader is None or body is None or self._state.answered_at is not None:
+            if self.stage is ResponseState.TAKEN_OVER:
+                return None
+            message, ends = self._watch_unparsed(message)
+            return self._send, message, ends or None
+        if not (reader.feed(body, now) or now >= self._progress_due or not more):
+            return self._send_chunk, message, None
+        if reader.backlog is not None:
+            return _HAS_BACKLOG
+        ends = self._watch_parsed(reader, now, last=not more)
+        return self._send_chunk if more else self._send, message, ends
+
+    async def _read_backlog(self, message: Message, now: float) -> _Watched | None:
+        """Reads a large chunk, and lets the loop run between its slices."""
+        reader, more = self.reader, message.get("more_body")
+        send = self._send_chunk if more else self._send
+        assert reader is not None
+        self._template = NO_TEMPLATE
         while reader.backlog is not None:
             await asyncio.sleep(0)
             if self._state.answered_at is not None:
                 self.reader = None
-                return False
+                self._complete_if_last(message)
+                return None if self.stage is ResponseState.TAKEN_OVER else (send, message, False)
             reader.read_slice(now)
-        return True
+        return send, message, self._watch_parsed(reader, now, last=not more)
 
     def _watch_parsed(self, reader: ResponseReader, now: float, last: bool) -> bool:
         """Returns whether the message ends the answer."""

@@ -159,13 +159,11 @@ class Link:
             self._log = None
 
     def move_to_process(
-        self, folder: Path, node_id: str, config: bytes, on_fallback: Callable[[str], None] | None
+        self, folder: Path, hello: Hello, on_fallback: Callable[[str], None] | None
     ) -> None:
         """Blocks until the process answers, or is seen not to start. Only with `on_fallback` may
         a thread take its place."""
         with self._flushing:
-            self._hello = msgspec.structs.replace(self._hello, node_id=node_id)
-            hello = msgspec.structs.replace(self._hello, config=config)
             if self._companion is not None:
                 hello.published_facts, hello.seq = self._recorded, self._companion.hand_over()
             self._companion, self._folder, self._on_fallback = None, folder, on_fallback

@@ -7,8 +7,6 @@ import sys
 from inferpulse.common.cuda_errors import FATAL_CODES
 
 LIBRARY = "libcuda.so.1"
-# A process maps this once it has a context.
-CONTEXT_FILE = "/dev/nvidia-uvm"
 # They all work in each device's primary context, through one copy of the driver's library.
 _FRAMEWORKS = ("torch", "cupy", "jax", "triton")
 

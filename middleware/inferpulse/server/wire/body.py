@@ -16,7 +16,7 @@ from inferpulse.server.wire.dialects import DIALECTS
 from inferpulse.server.wire.framing import SseFramer
 from inferpulse.server.wire.keep_alive import is_keep_alive_message, is_keep_alive_text
 from inferpulse.server.wire.parsed import ParsedResponse
-from inferpulse.server.wire.reader import MAX_CHUNK_BYTES, ResponseReader
+from inferpulse.server.wire.reader import MAX_CHUNK_BYTES, NO_TEMPLATE, ResponseReader
 from inferpulse.server.wire.skimmer import Skimmer
 from inferpulse.server.wire.stream import StreamReader
 from inferpulse.server.wire.text import TextReader
@@ -88,6 +88,7 @@ class BodyReader(ResponseReader):
 
     def feed(self, chunk: bytes, now: float) -> bool:
         if len(chunk) > MAX_CHUNK_BYTES or self.backlog is not None:
+            self.template = NO_TEMPLATE
             return self._defer(chunk, now)
         if self._stream is not None:
             return self._feed_stream(self._stream, chunk, now)
@@ -198,7 +199,7 @@ class BodyReader(ResponseReader):
 
     def _feed_stream(self, stream: ResponseReader, chunk: bytes, now: float) -> bool:
         changed = stream.feed(chunk, now)
-        self.recognised = stream.recognised
+        self.recognised, self.template = stream.recognised, stream.template
         return changed
 
     def _start_skimming(self, rest: bytes) -> None:

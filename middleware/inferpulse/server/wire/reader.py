@@ -13,8 +13,11 @@ MAX_CHUNK_BYTES = 1024 * 1024
 SLICE_BYTES = 256 * 1024
 MAX_KEEP_ALIVE_BYTES = 4096
 
-# What stands before and after the text in an ordinary frame, and the most bytes of text.
+# What stands before and after the text in an ordinary frame, and their joint length.
 Template = tuple[bytes, bytes, int]
+# Every chunk is too short for it.
+NO_TEMPLATE: Template = b"", b"", 2**29
+MAX_TEXT_BYTES = 256
 
 
 class ResponseReader:
@@ -29,11 +32,14 @@ class ResponseReader:
         "dialect",
         "recognised",
         "response",
+        "template",
     )
 
     def __init__(self, dialect: Dialect, response: ParsedResponse, needs_answer: bool) -> None:
         self.dialect = dialect
         self.response = response
+        # While it is set, a chunk that fits it is ordinary, and need not be fed.
+        self.template = NO_TEMPLATE
         self.recognised = self._identified = False
         # Whether anything has come that may be an answer in a format that we cannot read.
         self._has_content = False
@@ -45,11 +51,6 @@ class ResponseReader:
     def streams(self) -> bool | None:
         """Whether the response is a stream of frames; `None` until its bytes show that."""
         return False
-
-    @property
-    def template(self) -> Template | None:
-        """If the next chunk can be known to be ordinary by a comparison."""
-        return None
 
     def has_whole_answer(self) -> bool:
         """Whether all that can still come is a formality, such as usage or `[DONE]`."""

@@ -10,19 +10,17 @@ from inferpulse.server.wire.decoding import decode_object, response_skimmer
 from inferpulse.server.wire.dialect import Dialect, Problem, read_error
 from inferpulse.server.wire.framing import MAX_FRAME_BYTES, Frame, SseFramer
 from inferpulse.server.wire.parsed import ParsedResponse
-from inferpulse.server.wire.reader import MAX_CHUNK_BYTES, ResponseReader, Template
+from inferpulse.server.wire.reader import MAX_CHUNK_BYTES, NO_TEMPLATE, ResponseReader
 from inferpulse.server.wire.whole import fail_unfinished, is_whole
 
 _MAX_TEMPLATE_BYTES = 1024
-_MAX_TEXT_BYTES = 256
-# As the length of a template, this makes every chunk too short for it.
-_NO_TEMPLATE = 2**29
 _find_indexes = re.compile(rb'"index"\s*:\s*(\d{1,4})').findall
 
 
 class StreamReader(ResponseReader):
     """After the first output, a frame is not parsed if its bytes show that it holds text and
-    nothing notable. The comparison in `feed` must never pass one that `_is_ordinary` would not."""
+    nothing notable. Whoever compares a chunk with `template` instead must never pass one that
+    `_is_ordinary` would not."""
 
     __slots__ = (
         "_expected",
@@ -30,8 +28,6 @@ class StreamReader(ResponseReader):
         "_head",
         "_key_at",
         "_mark_at",
-        "_surround",
-        "_tail",
     )
     _parse = staticmethod(decode_object)
 
@@ -41,21 +37,14 @@ class StreamReader(ResponseReader):
         ResponseReader.__init__(self, dialect, response, needs_answer)
         self._expected = dialect
         self._framer = framer
-        # What stands before and after the text in an ordinary frame, and their joint length.
-        self._head = self._tail = b""
-        self._surround = _NO_TEMPLATE
+        # What stands before the text in the last ordinary frame.
+        self._head = b""
         # Where its data has the text's key, and the dialect's mark.
         self._key_at = self._mark_at = 0
 
     @property
     def streams(self) -> bool:
         return True
-
-    @property
-    def template(self) -> Template | None:
-        if self._surround == _NO_TEMPLATE or self.backlog is not None:
-            return None
-        return self._head, self._tail, _MAX_TEXT_BYTES
 
     def has_whole_answer(self) -> bool:
         response = self.response
@@ -68,24 +57,6 @@ class StreamReader(ResponseReader):
         if self._framer.json_lines:
             return msgspec.json.encode(self.dialect.error_body(problem)) + b"\n"
         return self.dialect.error_event(problem)
-
-    def feed(self, chunk: bytes, now: float) -> bool:
-        size = len(chunk) - self._surround
-        if size > _MAX_TEXT_BYTES or size < 1:  # with no text, it is a keep-alive
-            return self._feed_unusual(chunk, now)
-        try:
-            text = chunk.removeprefix(self._head).removesuffix(self._tail)
-        except AttributeError:  # a memoryview
-            return self.feed(bytes(chunk), now)
-        # Text with no quotation mark, LF or CR cannot end the string or the line that it is in.
-        if len(text) != size or 34 in text or 10 in text or 13 in text:
-            return self._feed_unusual(chunk, now)
-        response = self.response  # `note_chunk`, written out: this runs for every token
-        if now - response.last_chunk_at > response.usual_gap_s:
-            response.note_gap(now)
-        response.last_chunk_at = now
-        response.chunks += 1
-        return False
 
     def close(self, now: float) -> None:
         self._read_backlog(now)
@@ -115,29 +86,29 @@ class StreamReader(ResponseReader):
         else:
             self.mark_unparsed("unknown_format")
 
-    def _feed_unusual(self, chunk: bytes, now: float) -> bool:
-        """Most of a stream's frames differ only in their text, so what surrounds that is kept,
-        and then a comparison is enough."""
+    def feed(self, chunk: bytes, now: float) -> bool:
+        """Most of a stream's frames differ only in their text, so what surrounds that is kept
+        as the `template`."""
         response, size = self.response, len(chunk)
         if size > MAX_CHUNK_BYTES or self.backlog is not None:
-            self._surround = _NO_TEMPLATE
+            self.template = NO_TEMPLATE
             return self._defer(chunk, now)
         if type(chunk) is not bytes:
             chunk = bytes(chunk)
         data = self._framer.only_frame(chunk) if size < MAX_FRAME_BYTES else None
         if data is None or response.ended or response.error is not None:
-            self._surround = _NO_TEMPLATE
+            self.template = NO_TEMPLATE
             self._feed_framer(chunk, now)
             return True
         if response.chunks and data[0] == 123:
             # Where frames differ after their text too, the head still need not be searched.
             start = self._key_at if chunk.startswith(self._head) else 0
             if self._is_ordinary(data, start):
-                if self._surround == _NO_TEMPLATE:
+                if self.template is NO_TEMPLATE:
                     self._keep_template(chunk, data)
                 response.note_chunk(now)
                 return False
-        self._surround = _NO_TEMPLATE
+        self.template = NO_TEMPLATE
         self._take_notable(data, now)
         return True
 
@@ -155,8 +126,8 @@ class StreamReader(ResponseReader):
         # After a backslash the text goes on, and its rest must not be kept.
         if data[end - 1] != 92 and not start - 1 <= mark_at <= end:
             offset = chunk.index(data)
-            self._head, self._tail = chunk[: offset + start], chunk[offset + end :]
-            self._surround = len(chunk) - (end - start)
+            self._head = chunk[: offset + start]
+            self.template = self._head, chunk[offset + end :], len(chunk) - (end - start)
             self._key_at, self._mark_at = text.start(), mark_at
 
     def _take_all(self, frames: Iterable[Frame], now: float) -> None:

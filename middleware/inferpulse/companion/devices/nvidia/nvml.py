@@ -22,10 +22,11 @@ from inferpulse.companion.devices.nvidia.sensors import Sensors
 from inferpulse.companion.devices.nvidia.xids import action_for
 from inferpulse.companion.devices.reading import Identity, Reading
 from inferpulse.schema.devices import DeviceSelection, FaultAction
-from inferpulse.server.node.cuda_context import CONTEXT_FILE
 
 MAX_CARDS = 64
 MAX_INSTANCES = 64
+# A process maps this once it has a context.
+_CONTEXT_FILE = "/dev/nvidia-uvm"
 _NO_DRIVER = (9, 12)
 _XID_EVENT = 0x8
 _WHOLE_CARD = 0xFFFFFFFF
@@ -43,7 +44,7 @@ class Nvml(Driver):
     def __init__(self, xid_actions: Mapping[int, FaultAction], top_pid: int | None = None) -> None:
         self._xid_actions = xid_actions
         self._calls = Calls()
-        self._holders = MemoryHolders(Processes(top=top_pid), CONTEXT_FILE)
+        self._holders = MemoryHolders(Processes(top=top_pid), _CONTEXT_FILE)
         self._handles: dict[str, _Handles] = {}
         self._sensors: dict[str, Sensors] = {}
         self._watched: list[Identity] = []

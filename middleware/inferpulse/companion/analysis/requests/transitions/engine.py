@@ -201,6 +201,10 @@ def finished(record: Record, at: float, index: int, reason: str | None) -> None:
     complete_sequence(record, at, sequence, finish_reason, "engine")
 
 
+def cache_recorded(record: Record, at: float, index: int, tokens: int) -> None:
+    emit(record, kv_cache.CacheRecordCompleted(index=index, tokens=tokens), "engine", at)
+
+
 def media_started(record: Record, at: float, index: int, items: int) -> None:
     if (sequence := record.engine.sequences.get(index)) and sequence.active:
         if not sequence.media_items:
