@@ -8,6 +8,8 @@ import sys
 BENCHMARKS = (
     "stream_cost",
     "vllm_load",
+    "sglang_load",
+    "loop_calls",
     "decode_step",
     "attribution",
     "real_model_steps",

@@ -33,12 +33,15 @@ DAY_S = 86_400
 MAX_BYTES = 2**29
 SAMPLED_S = 40
 STREAMS, CHUNK_S, ROUND_S, ROUNDS = 64, 0.02, 4, 3
+SETTINGS = {"strict": 0, "history_max_bytes": MAX_BYTES, "companion": "process"}
+SCRAPE, SCRAPE_EVERY_S = "/metrics", 0.05
 LOOPED = (
     "/pulse/requests?limit=1000",
     "/pulse/requests?limit=1000&sort=slowest&since=1d",
     "/pulse/summary?since=1d",
     "/pulse/trend?since=1d",
     "/pulse/trace",
+    SCRAPE,
 )
 
 Timeline = dict[str, Any]
@@ -63,7 +66,7 @@ def measure(folder: Path, samples: list[Timeline]) -> None:
     target("bytes for each request", size, 400)
     command = [BIN / "uvicorn", "--factory", "benchmarks.variants:wrapped_app"]
     command += ["--port", "{port}", "--no-access-log"]
-    with ProcessServer(command, folder, strict=0, history_max_bytes=MAX_BYTES) as server:
+    with ProcessServer(command, folder, **SETTINGS) as server:
         time_queries(server.wait_until_ready(), known)
         for _ in range(1000):  # so that memory is full too
             server.post(max_tokens=8, stream=True)
@@ -73,7 +76,7 @@ def measure(folder: Path, samples: list[Timeline]) -> None:
     alone = percentile(gaps.pop(None), 0.99)
     row("p99 gap between chunks, with no query", f"{alone * 1e3:.1f} ms")
     for looped, values in gaps.items():
-        target(f"  over that, {looped}", percentile(values, 0.99) / alone, 1.2)
+        target(f"  over that, {looped}", percentile(values, 0.99) / alone, 1.05)
 
 
 def real_timelines(folder: Path) -> list[list[Timeline]]:
@@ -156,6 +159,7 @@ async def gaps_between_chunks(server: ProcessServer, looped: str | None) -> list
             async with session.get(server.url + looped, raise_for_status=True) as response:
                 async for _ in response.content.iter_any():
                     pass
+            await asyncio.sleep(SCRAPE_EVERY_S if looped == SCRAPE else 0)
     await asyncio.sleep(began + ROUND_S - time.perf_counter())
     gaps = []
     for transport, stream in streams:

@@ -7,6 +7,8 @@ import tempfile
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from benchmarks.report import row, target
 from benchmarks.rounds import resident_bytes, serve_rounds, variant_processes
 from benchmarks.sink import sink
@@ -16,6 +18,12 @@ ROUNDS = 10
 REQUESTS = 100_000
 AT_ONCE = 20
 _START = {"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream")]}
+
+
+async def keep_pace(link: Any) -> None:
+    """With no sockets and no model, requests would come faster than any companion takes them."""
+    while link._log.unsent:  # noqa: ASYNC110 - nothing signals this
+        await asyncio.sleep(0.005)
 
 
 def run_variant(name: str, collector: str, folder: str) -> None:
@@ -46,6 +54,7 @@ def run_variant(name: str, collector: str, folder: str) -> None:
 
         export = inferpulse.ExportConfig(endpoint=collector, sample_ratio=0.1)
         settings: Any = {"journal_dir": folder, "state_dir": folder, "app_health_path": None}
+        settings["companion"] = "process"
         app = inferpulse.Middleware(bare, inferpulse.Config(export=export, **settings))
         current_request = inferpulse.current_request
     numbers = itertools.count()
@@ -64,10 +73,13 @@ def run_variant(name: str, collector: str, folder: str) -> None:
         with suppress(RuntimeError, asyncio.CancelledError):
             await app({**scope, "number": number}, receive, send)
 
-    async def serve(requests: int) -> int:
+    async def serve(requests: int) -> list[int]:
+        """Returns the memory of this process, and of its companion."""
         for _ in range(requests // AT_ONCE):
             await asyncio.gather(*map(call, itertools.islice(numbers, AT_ONCE)))
-        return resident_bytes()
+            if name == "inferpulse":
+                await keep_pace(app.pulse._get_runtime().link)
+        return [resident_bytes(), *(resident_bytes(one.pid) for one in psutil.Process().children())]
 
     with asyncio.Runner() as runner:
         serve_rounds(lambda requests: runner.run(serve(requests)))
@@ -79,13 +91,18 @@ def run() -> None:
         tempfile.TemporaryDirectory() as folder,
         variant_processes(__name__, ["bare", "inferpulse"], collector, folder) as rounds,
     ):
-        added = [
-            (rounds["inferpulse"](REQUESTS) - rounds["bare"](REQUESTS)) / 1e6 for _ in range(ROUNDS)
+        sizes = [
+            (*rounds["inferpulse"](REQUESTS), *rounds["bare"](REQUESTS)) for _ in range(ROUNDS)
         ]
-    row(f"added, after each {REQUESTS:,}", ", ".join(f"{size:.0f}" for size in added) + " MB")
-    target("the most added, imports included", max(added), 100, " MB")
+    show("added to the server", [(server - bare) / 1e6 for server, _, bare in sizes], 100)
+    show("the companion", [companion / 1e6 for _, companion, _ in sizes], 120)
+
+
+def show(label: str, sizes: list[float], limit: float) -> None:
+    row(f"{label}, after each {REQUESTS:,}", ", ".join(f"{size:.0f}" for size in sizes) + " MB")
+    target("  the most, imports included", max(sizes), limit, " MB")
     half = ROUNDS // 2
-    target("most in the second half / in the first", max(added[half:]) / max(added[:half]), 1.05)
+    target("  most in the second half / in the first", max(sizes[half:]) / max(sizes[:half]), 1.05)
 
 
 if __name__ == "__main__":

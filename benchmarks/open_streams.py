@@ -16,6 +16,8 @@ ROUNDS = 4
 # The same for both, since some of the work is by the second. 5,000 streams then fill half a core.
 STEPS, STEP_S = 30, 0.2
 WARM_UP_CHUNKS = 4
+# So that one process holds all that is added.
+OURS = "inferpulse, on a thread"
 
 
 class Pace:
@@ -65,7 +67,7 @@ def run_variant(name: str) -> None:
 
 def run() -> None:
     costs: dict[tuple[str, int], list[float]] = defaultdict(list)
-    with variant_processes(__name__, ["bare", "inferpulse"]) as rounds:
+    with variant_processes(__name__, ["bare", OURS]) as rounds:
         sizes = {}
         for name, run_round in rounds.items():
             run_round(10, 1)
@@ -79,9 +81,9 @@ def run() -> None:
     def median(name: str, streams: int) -> float:
         return statistics.median(costs[name, streams])
 
-    added = {n: median("inferpulse", n) - median("bare", n) for n in (FEW, MANY)}
+    added = {n: median(OURS, n) - median("bare", n) for n in (FEW, MANY)}
     row("the bare app, for each stream", f"{sizes['bare'] / 1e3:.1f} KB")
-    target("added to each stream", (sizes["inferpulse"] - sizes["bare"]) / 1e3, 12, " KB")
+    target("added to each stream", (sizes[OURS] - sizes["bare"]) / 1e3, 12, " KB")
     for streams in (FEW, MANY):
         bare = median("bare", streams) * 1e6
         row(

@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import psutil
 
 _MARK = "result "
 
@@ -41,6 +44,10 @@ def serve_rounds(run_round: Callable[..., Any]) -> None:
         print(_MARK + json.dumps(run_round(*json.loads(line))), flush=True)
 
 
-def resident_bytes() -> int:
-    with open("/proc/self/status") as status:
-        return 1024 * int(next(line for line in status if line.startswith("VmRSS")).split()[1])
+def resident_bytes(pid: int | None = None) -> int:
+    return int(psutil.Process(pid).memory_info().rss)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, in nanoseconds' resolution: this is Linux's `clock_getcpuclockid`."""
+    return time.clock_gettime(~pid << 3 | 2)

@@ -1,4 +1,4 @@
-"""CPU added to a 256-chunk stream, background threads included."""
+"""CPU that a 256-chunk stream adds to the serving process, background threads included."""
 
 import asyncio
 import operator
@@ -17,6 +17,7 @@ PROCESSES = 8
 ROUNDS = 6
 REQUESTS = 200
 CHUNKS, FEW_CHUNKS = 256, 2
+TARGETS = {"inferpulse": 0.3, "inferpulse, traced": 1.0, "inferpulse, on a thread": 0.75}
 
 # Each round's CPU for a request, by variant and number of chunks.
 Costs = dict[tuple[str, int], list[float]]
@@ -65,8 +66,8 @@ def run() -> None:
     for name in list(VARIANTS)[1:]:
         per_chunk = (added(name) - added(name, FEW_CHUNKS)) / (CHUNKS - FEW_CHUNKS)
         row(f"added by {name}", f"{added(name) * 1e3:.3f} ms  ({per_chunk * 1e6:.2f} µs a chunk)")
-    target("inferpulse / lean peer", added("inferpulse") / added("lean peer"), 0.4)
-    target("the same, every request traced", added("inferpulse, traced") / added("lean peer"), 1.25)
+    for name, limit in TARGETS.items():
+        target(f"{name} / lean peer", added(name) / added("lean peer"), limit)
 
 
 if __name__ == "__main__":

@@ -82,22 +82,22 @@ def add_otel_and_prometheus(app: FastAPI, collector: str, *, lean: bool) -> Flus
     return provider.force_flush
 
 
-def add_inferpulse(app: FastAPI, endpoint: str | None) -> Flush:
+def add_inferpulse(app: FastAPI, endpoint: str | None, companion: Any) -> Flush:
     import inferpulse
 
     export = inferpulse.ExportConfig(endpoint=endpoint)
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    config = inferpulse.Config(admin_token="benchmark", export=export, state_dir=folder.name)
+    app.state.folder = folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    config = inferpulse.Config(
+        admin_token="benchmark", export=export, state_dir=folder.name, companion=companion
+    )
     pulse = inferpulse.instrument(app, config)
-    app.state.folder = folder
 
     def flush() -> None:
-        runtime = pulse._get_runtime()
-        for exporter in runtime.exporters.running:
-            if exporter.tracing:
-                exporter._flush_synchronously()
-        assert runtime.history is not None
-        runtime.history.save_now().result()
+        link = pulse._get_runtime().link
+        assert (link.process is None) == (companion == "thread")
+        assert link.command("export", 60)
+        if (session := link.thread_companion()) is not None:
+            session.companion.history.save_now().result()
 
     return flush
 
@@ -127,8 +127,9 @@ def add_timestamps(app: FastAPI, collector: str) -> Flush:
 VARIANTS: dict[str, Callable[[FastAPI, str], Flush]] = {
     "bare": lambda app, collector: lambda: None,
     "timestamps alone": add_timestamps,
-    "inferpulse": lambda app, collector: add_inferpulse(app, None),
-    "inferpulse, traced": add_inferpulse,
+    "inferpulse": lambda app, collector: add_inferpulse(app, None, "process"),
+    "inferpulse, traced": lambda app, collector: add_inferpulse(app, collector, "process"),
+    "inferpulse, on a thread": lambda app, collector: add_inferpulse(app, None, "thread"),
     "lean peer": lambda app, collector: add_otel_and_prometheus(app, collector, lean=True),
     "default peer": lambda app, collector: add_otel_and_prometheus(app, collector, lean=False),
 }

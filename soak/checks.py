@@ -70,6 +70,8 @@ def totals(node: ProcessServer, sent: int, endings: dict[str, list[str]]) -> Ite
     for outcome, count in outcomes.items():
         if (scraped := node.metric("inferpulse_requests_total", outcome=outcome)) != count:
             yield f"{count} {outcome}, but /metrics has {scraped}"
+    if state["companion"]["lost_facts"]:
+        yield f"facts were lost: {state['companion']}"
     if errors := state["events"]["internal_errors"].keys() - {"subscriber"}:
         yield f"inferpulse had errors of its own in {errors}: {node.log[-2000:]}"
 

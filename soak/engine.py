@@ -1,9 +1,9 @@
-"""Real vLLM with a KV cache that is too small, and clients that leave."""
+"""Real vLLM with a KV cache that is too small, clients that leave, and a lost companion."""
 
 import json
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import psutil
 
 from soak import checks
 from soak.client import Client, Response
+from soak.faults import lose_companion
 from soak.load import Load, baseline, show
 from soak.mix import DisconnectPoint, RequestPlan
 from tests.support.engine_server import MODEL
@@ -83,7 +84,11 @@ def soak_vllm(requests: int, folder: Path) -> list[str]:
             return {"descriptors": server.num_fds(), "threads": server.num_threads()}
 
         before, memory = resources(), server.memory_info().rss
-        load.apply(lambda: load.sent >= requests)
+
+        def kill_companion(wait_for_requests: Callable[[int], None]) -> None:
+            lose_companion(node, wait_for_requests)
+
+        show("faults", load.apply_with_faults(requests, {"killed_companion": kill_companion}))
         problems += [*checks.nothing_is_held(node), *checks.leaks(resources, before)]
         print(f"the API server grew by {(server.memory_info().rss - memory) / 1e6:.0f} MB")
         node.admin.get("/pulse/usage?since=0").raise_for_status()  # which has history written

@@ -1,13 +1,16 @@
 """What goes wrong around the server. Each lasts until the node has been seen to notice it."""
 
+import os
 import resource
+import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tests.support.client import TOKEN
 from tests.support.collector import Collector
-from tests.support.fake_nvml import LOST
+from tests.support.fake_nvml import LOST, SharedCards
 from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 
@@ -18,25 +21,36 @@ DETECTION_TIMEOUT_S = 120
 class FaultContext:
     node: ProcessServer
     collector: Collector
+    cards: SharedCards
     # Blocks until that many more requests have been sent.
     wait_for_requests: Callable[[int], None]
 
-    def expect(self, kind: str) -> Callable[[], object]:
-        """Returns a function that waits for the next event of that kind."""
-
-        def count() -> int:
-            return int(self.node.http.get("/soak/kinds").json().get(kind, 0))
-
-        before = count()
-        return lambda: wait_until(lambda: count() > before, DETECTION_TIMEOUT_S, kind)
+    def exporter_works(self, name: str) -> bool | None:
+        works: bool | None = self.node.state().get("exporters", {}).get(name)
+        return works
 
     def wait_for_exporter(self, name: str, works: bool) -> None:
-        wait_until(
-            lambda: self.node.state()["exporters"].get(name) is works, DETECTION_TIMEOUT_S, name
-        )
+        wait_until(lambda: self.exporter_works(name) is works, DETECTION_TIMEOUT_S, name)
 
-    def set_driver_state(self, **values: int) -> None:
-        self.node.http.post("/soak/driver", json=values).raise_for_status()
+    def wait_for_condition(self, name: str, holds: bool) -> None:
+        wait_until(lambda: (name in self.node.health()[2]) is holds, DETECTION_TIMEOUT_S, name)
+
+
+def lose_companion(node: ProcessServer, wait_for_requests: Callable[[int], None]) -> None:
+    """It is killed twice: at work, and after it has been stopped while facts piled up."""
+    node.replace_companion()
+    wait_for_requests(300)
+    os.kill(pid := node.companion_pid(), signal.SIGSTOP)
+    wait_for_requests(100)
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: node.companion_pid() != pid, DETECTION_TIMEOUT_S, "another companion")
+
+
+def killed_companion(context: FaultContext) -> None:
+    context.wait_for_requests(300)
+    lose_companion(context.node, context.wait_for_requests)
+    context.wait_for_requests(1000)
 
 
 def flapping_collector(context: FaultContext) -> None:
@@ -55,29 +69,32 @@ def flapping_collector(context: FaultContext) -> None:
 
 
 def full_disk(context: FaultContext) -> None:
-    pid = context.node.process.pid
-    _, hard = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (1000, hard))
-    context.wait_for_exporter("journal", False)
-    context.wait_for_exporter("history", False)
+    _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def limit_files(size: int, *, works: bool) -> bool:
+        """Again and again, since the companion may be replaced meanwhile."""
+        with suppress(ProcessLookupError):
+            resource.prlimit(context.node.companion_pid(), resource.RLIMIT_FSIZE, (size, hard))
+        # History is listed only once it has failed.
+        history_works = context.exporter_works("history") is not False
+        return context.exporter_works("journal") is works and history_works is works
+
+    wait_until(lambda: limit_files(1000, works=False), DETECTION_TIMEOUT_S, "a full disk")
     context.wait_for_requests(1000)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (hard, hard))
-    context.wait_for_exporter("journal", True)
-    context.wait_for_exporter("history", True)
+    wait_until(lambda: limit_files(hard, works=True), DETECTION_TIMEOUT_S, "room on the disk")
 
 
 def faulty_driver(context: FaultContext) -> None:
-    for fault, kind, recovery in (
-        ({"error": LOST}, "device_lost", {"error": 0}),
-        ({"blocked": 1}, "device_degraded", {}),
-    ):
-        noticed, recovered = context.expect(kind), context.expect("device_recovered")
-        context.set_driver_state(**fault)
-        noticed()
+    cards, card = context.cards, context.cards.gpus[0]
+    for condition, error, blocked in (("device_lost", LOST, 0), ("device_degraded", 0, 1)):
+        card.error = error
+        cards.set(blocked=blocked)
+        context.wait_for_condition(condition, True)
         context.wait_for_requests(100)
-        context.set_driver_state(**recovery)
-        recovered()
-    context.set_driver_state(xid=13)
+        card.error = 0
+        cards.set(blocked=0)
+        context.wait_for_condition(condition, False)
+    card.xid = 13
 
 
 def drain(context: FaultContext) -> None:
@@ -88,13 +105,18 @@ def drain(context: FaultContext) -> None:
 
 
 def stuck_reader(context: FaultContext) -> None:
-    cut_off = context.expect("subscriber_disconnected")
+    """It is cut off when its queue is full, or when the companion is lost."""
+
+    def progress() -> tuple[int, int]:
+        return context.node.http.get("/soak/cut-off").json(), context.node.companion_pid()
+
+    before = progress()
     with socket.socket() as reader:
         reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         reader.connect(("127.0.0.1", context.node.port))
         request = f"GET /pulse/events HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n\r\n"
         reader.sendall(request.encode())
-        cut_off()
+        wait_until(lambda: progress() != before, DETECTION_TIMEOUT_S, "a cut-off")
 
 
 FAULTS = (flapping_collector, full_disk, faulty_driver, drain, stuck_reader)

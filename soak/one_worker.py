@@ -13,7 +13,7 @@ from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse.companion.store.journal_reader import JournalReader
 from soak import checks
 from soak.client import AnyClient, Client
-from soak.faults import FAULTS, FaultContext
+from soak.faults import FAULTS, FaultContext, killed_companion
 from soak.http2_client import Http2Clients
 from soak.load import Load, baseline, show
 from soak.mix import UNWRAPPED_APP, make_plans
@@ -28,10 +28,10 @@ SETTINGS = {
     "request_timeout": 2,
     "export_interval": 0.5,
     "export_timeout": 1,
+    "sample_ratio": 0.1,
     "gpu_interval": 0.05,
     "devices": 0,
     "journal_max_bytes": "16MiB",
-    "history_max_bytes": "4MiB",
     "strict": 0,
 }
 
@@ -47,11 +47,11 @@ def hypercorn(factory: str) -> list[object]:
 
 
 def soak_http1(requests: int, folder: Path) -> list[str]:
-    return _soak(requests, folder, uvicorn, lambda port: partial(Client, port))
+    return _soak(requests, folder, "process", uvicorn, lambda port: partial(Client, port))
 
 
 def soak_http2(requests: int, folder: Path) -> list[str]:
-    return _soak(requests, folder, hypercorn, lambda port: Http2Clients(port).new_client)
+    return _soak(requests, folder, "thread", hypercorn, lambda port: Http2Clients(port).new_client)
 
 
 def _has_clients(node: ProcessServer) -> bool:
@@ -62,15 +62,19 @@ def _has_clients(node: ProcessServer) -> bool:
 def _soak(
     requests: int,
     folder: Path,
+    companion: str,
     command: Callable[[str], list[object]],
     clients_of: Callable[[int], Callable[[], AnyClient]],
 ) -> list[str]:
     with ExitStack() as stack:
         collector = Collector("http").listen()
         stack.callback(collector.close)
-        env = {"FAKE_NVML": str(fake_nvml.build(folder))}
+        cards = fake_nvml.SharedCards(fake_nvml.build(folder), folder)
         settings = {**SETTINGS, "endpoint": collector.endpoint, "journal_dir": folder / "journal"}
-        node = ProcessServer(command("soak.server:create_soak_app"), folder, env=env, **settings)
+        # A replacement looks for the rows since the last snapshot, which a full disk puts off.
+        settings["history_max_bytes"] = "4MiB" if companion == "thread" else "32MiB"
+        app = command("soak.server:create_soak_app")
+        node = ProcessServer(app, folder, env=cards.env, companion=companion, **settings)
         stack.enter_context(node)
         for client in (node.http, node.admin):  # or the leak check would count our own connections
             client.headers["connection"] = "close"
@@ -89,9 +93,10 @@ def _soak(
         before = checks.resource_counts(node)
 
         def cause(fault: Callable[[FaultContext], None], wait: Callable[[int], None]) -> None:
-            fault(FaultContext(node, collector, wait))
+            fault(FaultContext(node, collector, cards, wait))
 
-        faults = {fault.__name__: partial(cause, fault) for fault in FAULTS}
+        chosen = (*FAULTS, killed_companion) if companion == "process" else FAULTS
+        faults = {fault.__name__: partial(cause, fault) for fault in chosen}
         rounds = load.apply_with_faults(requests, faults)
 
         problems = list(checks.leaks(lambda: checks.resource_counts(node), before))

@@ -4,51 +4,42 @@ import asyncio
 import gc
 import os
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
-import pynvml
-from fastapi import FastAPI, Request
+from fastapi import FastAPI
 
 import inferpulse
-from inferpulse.schema.catalogue import OUTCOME_KINDS
+from inferpulse.schema.facts import Ended, Fact, Received
 from inferpulse.server.http.exchange import Exchange
-from tests.support.fake_nvml import FakeDriver
 from tests.support.scripted_app import create_app
 
 
 def create_soak_app() -> FastAPI:
-    app, driver = create_app(), FakeDriver(os.environ["FAKE_NVML"])
-    pynvml.nvmlLib = driver.library
+    app = create_app()
     pulse = inferpulse.instrument(app)
     pulse.subscribe(lambda event: threading.Event().wait())
     pulse.subscribe(lambda event: 1 / 0, kinds=["request_failed"])
+    cut_off: list[inferpulse.Event] = []
+    pulse.subscribe(cut_off.append, kinds=["subscriber_disconnected"])
     runtime = pulse._get_runtime()
-    kinds: Counter[str] = Counter()
-    clients: dict[str | None, str] = {}
+    clients: dict[str, str] = {}
     endings: dict[str, list[str]] = defaultdict(list)
+    record = runtime.link.record
 
-    def note(event: inferpulse.Event) -> None:
-        kinds[event.kind] += 1
-        if event.kind == "request_received":
-            clients[event.request_id] = event.data["client_id"]
-        elif event.kind in OUTCOME_KINDS:
-            ending = f"{OUTCOME_KINDS[event.kind]} {event.data['reason']}"
-            endings[clients[event.request_id]].append(ending)
+    def note(fact: Fact) -> None:
+        if isinstance(fact, Received):
+            clients[fact.request] = fact.client_id or ""
+        elif isinstance(fact, Ended):
+            endings[clients[fact.request]].append(f"{fact.outcome} {fact.reason}")
+        record(fact)
 
-    # Not a subscriber, which may lose events: the checks use this as ground truth.
-    runtime.bus.consume_all(note)
+    # The checks hold both the clients and the companion to what the server has recorded.
+    runtime.link.record = note
 
-    @app.post("/soak/driver")
-    async def set_driver_state(request: Request) -> None:
-        values = await request.json()
-        driver.set(blocked=values.pop("blocked", 0))
-        for name, value in values.items():
-            setattr(driver.gpus[0], name, value)
-
-    @app.get("/soak/kinds")
-    async def count_kinds() -> dict[str, int]:
-        return dict(kinds)
+    @app.get("/soak/cut-off")
+    async def count_cut_off_readers() -> int:
+        return len(cut_off)
 
     @app.get("/soak/endings")
     async def list_endings() -> dict[str, list[str]]:
@@ -63,7 +54,7 @@ def create_soak_app() -> FastAPI:
             "threads": sum(not t.name.startswith("asyncio_") for t in threading.enumerate()),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "exchanges": sum(type(found) is Exchange for found in gc.get_objects()),
-            "slots": sum(runtime.node_parts.node.gate.demand()),
+            "slots": sum(runtime.node.gate.demand()),
         }
 
     return app

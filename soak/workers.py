@@ -17,6 +17,7 @@ import httpx
 from inferpulse.companion.store.history.offline import SavedHistory
 from soak import checks
 from soak.client import Client, Response
+from soak.faults import lose_companion
 from soak.load import Load, baseline, show
 from soak.mix import UNWRAPPED_APP, RequestPlan, make_plans
 from tests.support.servers import APP_FACTORY, BIN, ProcessServer
@@ -50,7 +51,7 @@ def gunicorn(factory: str, workers: int) -> list[object]:
 
 
 class Replacements:
-    """Kills one worker, and then has the server replace them all."""
+    """Kills the companion and then one worker, and then has the server replace them all."""
 
     def __init__(self, node: ProcessServer) -> None:
         self.kills: list[Period] = []
@@ -67,6 +68,7 @@ class Replacements:
         return set(wait_until(pids, 120, f"{WORKERS} workers"))
 
     def __call__(self, wait_for_requests: Callable[[int], None]) -> None:
+        lose_companion(self._node, wait_for_requests)
         wait_for_requests(500)
         victim, began = random.choice(list(self.wait_for_workers(set()))), time.time()
         os.kill(victim, signal.SIGKILL)
@@ -95,7 +97,7 @@ def soak_workers(requests: int, folder: Path) -> list[str]:
             client.headers["connection"] = "close"
         replacements = Replacements(node.wait_until_ready())
         load = Load(partial(Client, node.port), unwrapped, classify)
-        rounds = load.apply_with_faults(requests, {"a kill and a reload": replacements})
+        rounds = load.apply_with_faults(requests, {"kills and a reload": replacements})
         problems = list(checks.nothing_is_held(node))
         state = node.state()
         problems += checks.clean_exit(node)

@@ -23,16 +23,20 @@ def stop(node):
 
 
 @pytest.mark.parametrize(
-    "set_up",
+    ("set_up", "companion"),
     [
-        "inferpulse",
-        "inferpulse providers",
-        "providers otel inferpulse",
-        "providers inferpulse otel",
+        ("inferpulse", "thread"),
+        ("inferpulse", "process"),
+        ("inferpulse providers", "thread"),
+        ("inferpulse providers", "process"),
+        ("providers otel inferpulse", "process"),
+        ("providers inferpulse otel", "thread"),
     ],
 )
-def test_there_is_one_server_span_and_ours_and_the_apps_nest_under_it(collector, tmp_path, set_up):
-    with start(collector, tmp_path, set_up) as node:
+def test_there_is_one_server_span_and_ours_and_the_apps_nest_under_it(
+    collector, tmp_path, set_up, companion
+):
+    with start(collector, tmp_path, set_up, companion=companion) as node:
         response = node.wait_until_ready().post(OWN)
         assert node.state()["events"]["internal_errors"] == {}
         stop(node)

@@ -1,13 +1,19 @@
 """Each test starts a server, and ends it badly."""
 
+import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import openai
 import pytest
 
 from inferpulse.companion.analysis.requests.search import Search
+from inferpulse.companion.store.incident_files import read_incident
 from tests.support.client import captured, ending, kinds
 from tests.support.engine_server import MODEL, Controls
+from tests.support.waiting import wait_until
 
 
 def test_an_oom_in_mid_stream_fails_each_request_once_and_leaves_an_incident(engine, tmp_path):
@@ -62,6 +68,34 @@ def test_a_killed_api_server_leaves_no_process_to_hold_the_gpu(engine, tmp_path)
         server.process.kill()
         server.wait_until_gone(started)
         assert server.incident()["cause"] == "unclean_stop"
+
+
+def test_a_kill_among_60_streams_leaves_their_tokens_in_history(engine, tmp_path):
+    with engine.launch(tmp_path, kv_tokens=2**17, flags=[engine.slots_flag, 64]) as server:
+        server.wait_until_ready()
+        body = {"model": MODEL, "prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+        streams = [server.stream("/v1/completions", **body) for _ in range(60)]
+        with ThreadPoolExecutor(60) as pool:
+            counts = [pool.submit(count_words, stream) for stream in streams]
+            steps, started = server.worker.steps, server.processes()
+            wait_until(lambda: server.worker.steps > steps + 600, 120)
+            server.process.kill()
+            server.wait_until_gone(started)
+        received = sum(count.result() for count in counts)
+    (incident,) = map(read_incident, server.state_dir.glob("incidents/*.json"))
+    assert (incident["cause"], len(incident["requests"])) == ("unclean_stop", 60)
+    rows = server.history.requests(Search(limit=100))["requests"]
+    assert received > 60 * 100
+    assert sum(row["output_tokens"] for row in rows) >= 0.97 * received
+
+
+def count_words(stream):
+    """The scripted model writes one for each token."""
+    words = 0
+    with suppress(httpx.TransportError):
+        for line in stream.iter_lines():
+            words += json.loads(line[6:])["choices"][0]["text"].count(" ") if line else 0
+    return words
 
 
 def test_an_oom_at_start_up_leaves_an_incident(engine, tmp_path):

@@ -51,6 +51,7 @@ def test_start_up_is_on_record_and_nothing_else_has_happened(engine, server):
     described = {key: state["engine"][key] for key in ("name", "hooks", "batch_slots")}
     assert described == {"name": engine.name, "hooks": "scheduler", "batch_slots": SLOTS}
     assert state["engine"]["kv_capacity_tokens"] == pytest.approx(KV_TOKENS, abs=16)
+    assert state["companion"]["placement"] == "process"
     unwanted = {"event_schema_incompatibility", "node_unavailable", "request_received"}
     assert not unwanted & set(server.events.kinds())
     assert not state["node"]["fallbacks"].keys() & {"engine_hooks", "step_log", "signals"}

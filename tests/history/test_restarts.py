@@ -227,7 +227,7 @@ def test_workers_write_side_by_side_and_only_a_killed_one_is_an_incident(serve, 
         ]
     )
     node = serve(state_dir=server.state_dir)
-    assert len(wait_until(lambda: node.state()["incidents"])) == 2
+    wait_until(lambda: len(node.state()["incidents"]) == 2)
 
 
 def test_with_history_off_nothing_is_written_and_a_range_says_why(serve, tmp_path):

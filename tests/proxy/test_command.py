@@ -59,6 +59,7 @@ def test_sigterm_lets_a_stream_finish_refuses_new_work_and_exits_with_0(upstream
     with ProcessServer([*PROXY, upstream.url], tmp_path) as proxy:
         proxy.wait_until_ready()
         assert f"listening on {proxy.url}, in front of {upstream.url}." in proxy.log
+        assert proxy.state()["companion"]["placement"] == "process"
         _, response, call = open_stream(proxy, upstream)
         proxy.terminate()
         wait_until(lambda: proxy.health()[1] == "draining")

@@ -122,8 +122,7 @@ class Process:
             session.companion.bus.skip_to(connection.seq)
         session.receive(message)
         if session.published_facts > published_before and connection.published is not None:
-            with suppress(OSError):
-                connection.published.write(session.published_facts)
+            connection.published.write(session.published_facts)
         return None
 
     def _greet(self, connection: _Connection, hello: Hello) -> None:

@@ -288,8 +288,8 @@ class Companion(Restorable):
             self.start()
         if self._devices is not None:
             self.watch_devices(self._devices)
-        for record in unsaved if self.history is not None else ():
-            self.history.note_ended(record)  # type: ignore[union-attr]
+        if self.history is not None and unsaved is not None:
+            self.history.take_over(unsaved)
         return self.open_if_serving()
 
     def _context_for(self, worker: str) -> Context:
@@ -351,6 +351,7 @@ class Companion(Restorable):
             self._pid,
             collect,
             summarize,
+            lambda: self.facts.is_behind,
             serving=self._serving is not None,
         )
         self.exporters.open(sources)

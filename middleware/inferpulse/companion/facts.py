@@ -16,11 +16,14 @@ from inferpulse.schema.messages import Batch, Restate, StepsLost
 if TYPE_CHECKING:
     from inferpulse.companion.companion import Companion
 
+BEHIND_S = 1.0
+
 
 class FactReader:
     def __init__(self, companion: "Companion") -> None:
         # The worker whose facts are being applied.
         self.source: Worker | None = None
+        self.is_behind = False
         self._companion = companion
         self._requests = requests = companion.requests
         apply = requests.apply
@@ -72,6 +75,7 @@ class FactReader:
         companion, handlers, errors = self._companion, self._handlers, list[Exception]()
         if batch.first < worker.applied:
             return
+        self.is_behind = companion.bus.clock.monotonic() - batch.at > BEHIND_S
         with companion.bus.applying(is_replay=is_replay):
             self.source = worker
             if batch.first > worker.applied:

@@ -4,22 +4,22 @@ A snapshot is its state after some of each worker's facts. Workers keep the late
 them again, so each is counted once. Only this version, run by this user, reads it.
 """
 
+import copyreg
 import io
-import os
+import mmap
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.steps.history import StepHistory
 from inferpulse.companion.restorable import Restorable
+from inferpulse.companion.store.history.recorder import Unsaved
 
 if TYPE_CHECKING:
     from inferpulse.companion.companion import Companion
 
 _FILE = "snapshot"
-# It is large, and only `/pulse/trace` reads it.
-_STEP_HISTORY = "steps"
+_PROTOCOL = pickle.HIGHEST_PROTOCOL
 
 
 def claim_first(folder: Path) -> bool:
@@ -33,38 +33,48 @@ def claim_first(folder: Path) -> bool:
 
 def save(companion: "Companion", folder: Path) -> None:
     """Call it between batches of facts. Raises `OSError`."""
-    content, parts = io.BytesIO(), _parts(companion)
+    parts, pickler = _parts(companion), pickle.Pickler(content := io.BytesIO(), _PROTOCOL)
     places = {id(part): place for place, part in enumerate([*parts, companion.identity])}
 
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> object:
-            return _STEP_HISTORY if type(value) is StepHistory else places.get(id(value))
+    def refer_to(part: object) -> tuple[Any, ...]:
+        return _part_at, (places[id(part)],)
 
+    pickler.dispatch_table = {
+        **copyreg.dispatch_table,
+        **{type(part): refer_to for part in (*parts, companion.identity)},
+        # It is large, and only `/pulse/trace` reads it.
+        StepHistory: lambda _: (StepHistory, ()),
+    }
     with companion.attribution.mutex, companion.lock:
-        unsaved = [] if companion.history is None else companion.history.unsaved()
-        state = [part.save() for part in parts], unsaved, companion.errors.counts
-        Pickler(content, pickle.HIGHEST_PROTOCOL).dump(state)
+        unsaved = None if companion.history is None else companion.history.unsaved()
+        pickler.dump(([part.save() for part in parts], unsaved, companion.errors.counts))
     staged = folder / f"{_FILE}.new"
     staged.write_bytes(content.getbuffer())
     staged.replace(folder / _FILE)
 
 
-def restore(companion: "Companion", folder: Path) -> list[Record]:
-    """Returns the requests that had ended, and may not be in history."""
+def restore(companion: "Companion", folder: Path) -> Unsaved | None:
+    """Returns what had ended, and may not be in history."""
     if not (path := folder / _FILE).exists():
-        return []
+        return None
     parts = _parts(companion)
     by_place = [*parts, companion.identity]
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: Any) -> object:
-            return StepHistory() if place == _STEP_HISTORY else by_place[place]
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return by_place.__getitem__ if found is _part_at else found
 
     saved, unsaved, errors = Unpickler(io.BytesIO(path.read_bytes())).load()
     for part, values in zip(parts, saved, strict=True):
         part.restore(values)
     companion.errors.counts.update(errors)
-    return list(unsaved)
+    return cast("Unsaved | None", unsaved)
+
+
+def _part_at(place: int) -> NoReturn:
+    """A name in the snapshot, for which `restore` puts its own companion's parts."""
+    raise LookupError(place)
 
 
 class PublishedFacts:
@@ -73,16 +83,20 @@ class PublishedFacts:
 
     def __init__(self, folder: Path, worker: str) -> None:
         self._path = folder / f"published-{worker}"
-        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        # Mapped, since a system call for each batch would hand the interpreter to other threads.
+        with self._path.open("a+b") as file:
+            file.write(bytes(8 - file.tell()))
+            file.flush()
+            self._count = mmap.mmap(file.fileno(), 8)
 
     def read(self) -> int:
-        return int.from_bytes(os.pread(self._descriptor, 8, 0))
+        return int.from_bytes(self._count[:])
 
     def write(self, facts: int) -> None:
-        os.pwrite(self._descriptor, facts.to_bytes(8), 0)
+        self._count[:] = facts.to_bytes(8)
 
     def remove(self) -> None:
-        os.close(self._descriptor)
+        self._count.close()
         self._path.unlink(missing_ok=True)
 
 

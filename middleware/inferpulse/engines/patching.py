@@ -4,7 +4,6 @@ An exception in its output handler or its scheduler kills the engine. Every wrap
 passes its arguments on untouched and runs our code behind a guard.
 """
 
-import dis
 import functools
 import importlib
 import inspect
@@ -135,12 +134,12 @@ def _target_name(owner: object, name: str) -> str:
 
 
 def _attribute_names(cls: type) -> set[str]:
-    """With no instance to ask: what a class declares, and what its constructor assigns."""
+    """With no instance to ask: what a class declares, and the names that its constructor uses.
+    A hook that still finds one missing is turned off by its guard."""
     names = set(dir(cls))
     for base in cls.__mro__:
         names.update(getattr(base, "__annotations__", ()))
         for method in filter(inspect.isfunction, vars(base).values()):
             if method.__name__ in ("__init__", "__post_init__"):
-                operations = dis.get_instructions(inspect.unwrap(method))
-                names.update(op.argval for op in operations if op.opname == "STORE_ATTR")
+                names.update(inspect.unwrap(method).__code__.co_names)
     return names

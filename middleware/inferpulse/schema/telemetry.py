@@ -8,7 +8,7 @@ from inferpulse.schema.series import Labels, Metric
 
 Signal = Literal["traces", "metrics", "logs"]
 # A metric's values, or a histogram's single samples.
-Readings = list[tuple[Metric, list[tuple[Labels, float]]]]
+Readings = list[tuple[Metric, list[tuple[Labels, int | float]]]]
 
 
 class Destination(NamedTuple):

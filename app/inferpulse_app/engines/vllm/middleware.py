@@ -6,7 +6,6 @@ from typing import Any
 
 from inferpulse import Middleware
 from inferpulse.common.streams import write_or_drop
-from inferpulse.engines.vllm.server import find_uvicorn
 from inferpulse.schema.conditions import Health
 from inferpulse.server.http.middleware import Ready
 from inferpulse_app.engines.banner import Served, banner
@@ -23,7 +22,7 @@ class ServedMiddleware(Middleware):
         state = ready.scope["app"].state
         if getattr(state.engine_client.engine_core, "client_index", 0) == 0:
             text = banner(_served(state.args), self.pulse.config.pulse_path, ready.token_file)
-            self._banner = asyncio.create_task(_print_banner(find_uvicorn(), text))
+            self._banner = asyncio.create_task(_print_banner(getattr(state, "server", None), text))
 
 
 def _note_engine_death(health: Health) -> None:

@@ -38,19 +38,21 @@ class Routes:
         self._companion = companion
         self._recent = RecentRequests(companion)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._stopped = asyncio.Event()
 
     def call(self, callback: Callable[[], object]) -> None:
         """On the loop, which starts with the first query."""
         with self._companion.lock:
             if self._loop is None:
                 self._loop = loop = asyncio.SelectorEventLoop()
-                threading.Thread(None, _run, "inferpulse-queries", [loop], daemon=True).start()
-                weakref.finalize(self, call_on, loop, loop.stop).atexit = False
+                arguments = loop, self._stopped
+                threading.Thread(None, _run, "inferpulse-queries", arguments, daemon=True).start()
+                weakref.finalize(self, call_on, loop, self._stopped.set).atexit = False
         call_on(self._loop, callback)
 
     def stop(self) -> None:
         if self._loop is not None:
-            call_on(self._loop, self._loop.stop)
+            call_on(self._loop, self._stopped.set)
 
     async def answer(self, query: messages.Query, asker: "Session", silent_workers: int) -> ASGIApp:
         try:
@@ -107,9 +109,9 @@ class Routes:
         return json_response(msgspec.Raw(content.rstrip()))
 
 
-def _run(loop: asyncio.AbstractEventLoop) -> None:
+def _run(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()
+        runner.run(stopped.wait())
 
 
 def _render_metrics(series: list[Series], flags: QueryParams, app_metrics: bytes) -> Response:

@@ -33,7 +33,8 @@ class Faults(Restorable):
     ) -> None:
         # By device, as the workers were last told.
         self.conditions: dict[str, Condition | None] = {}
-        # Since the last snapshot. A driver tells of some faults only once.
+        # Since the last snapshot. A driver tells of some faults only once, and one that has hung
+        # does not even tell a replacement which devices there are.
         self.have_changed = False
         self._bus = bus
         self._lock = lock
@@ -43,6 +44,7 @@ class Faults(Restorable):
         self._driver_faults: dict[str, Condition] = {}
         self._dead_engines: set[str] = set()
         bus.consume(DEVICE_CONDITIONS, self._on_device)
+        bus.consume(["device_ready"], self._note_change)
 
     def save(self) -> list[Any]:
         self.have_changed = False
@@ -87,6 +89,9 @@ class Faults(Restorable):
             requests=self._in_flight()[:MAX_NAMED_REQUESTS],
         )
         self._bus.publish(condition, source, at=at)
+
+    def _note_change(self, _: object) -> None:
+        self.have_changed = True
 
     def _on_device(self, event: Event) -> None:
         device, fault = event.data["device"] or "", DEVICE_CONDITIONS[event.kind]

@@ -43,6 +43,8 @@ class ExportSources(NamedTuple):
     pid: int
     collect: Callable[[], list[Series]]
     summarize: Callable[[], Summary]
+    # Facts come faster than the companion applies them.
+    is_behind: Callable[[], bool]
     # False in a training job.
     serving: bool
 

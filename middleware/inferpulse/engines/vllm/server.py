@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ ENGINE_EXIT_S = 1
 ANSWER_TIMEOUT_S = 2.0
 # Set by `inferpulse serve` when `--shutdown-timeout` is its own value, and not the user's.
 OWN_TIMEOUT_VARIABLE = "_INFERPULSE_OWN_SHUTDOWN_TIMEOUT"
+# It runs a plain uvicorn, where later releases have a subclass.
+_OLDER_LAUNCHER = "vllm.entrypoints.launcher"
 
 
 def is_shared(llm: Any) -> bool:
@@ -26,25 +29,12 @@ def is_shared(llm: Any) -> bool:
     return bool(getattr(getattr(llm, "engine_core", None), "client_count", 1) > 1)
 
 
-def find_uvicorn() -> Any:
-    """The one that vLLM's launcher runs. `None` if an app embeds the engine under its own server.
-
-    Only some versions put it in the app's state, but in all it is a local of `serve_http`."""
-    for task in asyncio.all_tasks():
-        coroutine: Any = task.get_coro()
-        while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-            in_vllm = frame.f_globals.get("__name__", "").startswith("vllm.")
-            if in_vllm and frame.f_code.co_name == "serve_http":
-                return frame.f_locals.get("server")
-            coroutine = getattr(coroutine, "cr_await", None)
-    return None
-
-
 def find_server(app_state: Any, llm: Any) -> Server | None:
+    """`None` if an app embeds the engine under its own server."""
     uvicorn = getattr(app_state, "server", None)
-    if not type(uvicorn).__module__.startswith("vllm."):
-        uvicorn = find_uvicorn()
-    if uvicorn is None or threading.current_thread() is not threading.main_thread():
+    package = type(uvicorn).__module__.partition(".")[0]
+    is_vllms = package == "vllm" or (package == "uvicorn" and _OLDER_LAUNCHER in sys.modules)
+    if not is_vllms or threading.current_thread() is not threading.main_thread():
         return None
     stopper = _Stopper(llm)
     supervisor_pid = os.getppid() if is_shared(llm) else None

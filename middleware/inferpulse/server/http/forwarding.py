@@ -20,7 +20,7 @@ _Parts = asyncio.Queue[Answer | None]
 
 
 class CompanionAway(Exception):
-    """It hangs, or cannot be started."""
+    """It hangs, is far behind, or cannot be started."""
 
 
 class Forwarder:

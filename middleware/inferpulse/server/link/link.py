@@ -286,7 +286,7 @@ class Link:
 
     def _read(self, process: CompanionProcess) -> None:
         pid, failed_starts = process.pid, process.failed_starts
-        messages = process.read(is_in_a_hurry=self._is_in_a_hurry)
+        messages = process.read(is_behind=self._has_unsent(), is_in_a_hurry=self._is_in_a_hurry)
         self._inbox += messages or ()
         if messages is not None and (pid, failed_starts) == (process.pid, process.failed_starts):
             return

@@ -19,7 +19,8 @@ import msgspec
 from inferpulse.common.channel import Channel, listen
 from inferpulse.schema.messages import Alive, Hello, ToServer
 
-# It says that it is alive four times a second. After this long, queries do not wait for it.
+# It says that it is alive four times a second. After this long, queries do not wait for it. Nor
+# do they if it has been behind with its facts for as long.
 SILENT_S = 3.0
 HUNG_S = 10.0
 # The same two limits, while it starts.
@@ -54,20 +55,23 @@ class CompanionProcess:
         self._folder = folder
         self._hello = hello
         self._child: subprocess.Popen[bytes] | None = None
-        self._silent_s = self._away_s = self._retry_at = 0.0
+        self._silent_s = self._behind_s = self._away_s = self._retry_at = 0.0
         self._turned_at = self._connected_at = time.monotonic()
         self._short_lives = 0
 
     @property
     def is_answering(self) -> bool:
         """Or it is likely to, soon. Any thread may ask."""
-        return self._away_s < SLOW_START_S if self.pid is None else self._silent_s < SILENT_S
+        if self.pid is None:
+            return self._away_s < SLOW_START_S
+        return max(self._silent_s, self._behind_s) < SILENT_S
 
-    def read(self, *, is_in_a_hurry: bool) -> list[ToServer] | None:
+    def read(self, *, is_behind: bool, is_in_a_hurry: bool) -> list[ToServer] | None:
         """Call it several times a second. `None` says that the connection has just been lost."""
         now = time.monotonic()
         passed, self._turned_at = min(now - self._turned_at, _LONGEST_TURN_S), now
         self._away_s = self._away_s + passed if self.pid is None else 0.0
+        self._behind_s = self._behind_s + passed if self.pid and is_behind else 0.0
         if (channel := self.channel) is None:
             if now >= self._retry_at:
                 self._connect(now)

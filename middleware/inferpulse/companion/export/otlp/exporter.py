@@ -107,6 +107,9 @@ class OtlpExporter(Exporter):
                 self._forced_at = time.monotonic()
             elif not self._interval_is_over():
                 continue
+            # Spans are the costliest work, and the CPU must go to usage and history first.
+            while self._sources.is_behind() and not self._closing.wait(FORCED_FLUSH_GAP_S):
+                pass
             self._flush_requested.clear()
             if not self._closing.is_set():
                 self._build()

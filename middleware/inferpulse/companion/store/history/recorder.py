@@ -4,10 +4,10 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.store import RequestStore
@@ -16,6 +16,7 @@ from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.identity import NodeIdentity
 from inferpulse.companion.store.history.backlog import MAX_EVENTS, Backlog
 from inferpulse.companion.store.history.output import NAME, Output
+from inferpulse.companion.store.history.rows import Row
 from inferpulse.companion.store.incident_summary import CAUSES
 from inferpulse.schema.catalogue import KINDS
 from inferpulse.schema.event import Event
@@ -37,6 +38,15 @@ _SAVED_KINDS = {
 } - {*_TOO_FREQUENT}
 
 
+class Unsaved(NamedTuple):
+    """What a replacement must write, unless it turns out to have been written."""
+
+    records: list[Record]
+    # These wait for a disk that has failed.
+    rows: list[Row]
+    totals: list[Sequence[Any]]
+
+
 class Recorder:
     def __init__(
         self,
@@ -56,6 +66,7 @@ class Recorder:
         # By id, until an attempt has been made to write their rows.
         self._unsaved: dict[str, Record] = {}
         self._taken: set[str] = set()
+        self._inherited = Unsaved([], [], [])
         self._backlog = Backlog(node, store, attribution)
         self._ended: deque[Record] = deque()
         # Those beyond `MAX_WAITING` get no row. `tick` adds up their usage.
@@ -91,8 +102,15 @@ class Recorder:
             self._wake.set()
         return done
 
-    def unsaved(self) -> list[Record]:
-        return list(self._unsaved.copy().values())
+    def unsaved(self) -> Unsaved:
+        records, backlog, inherited = self._unsaved.copy(), self._backlog, self._inherited
+        rows = {row.id: row for row in (*inherited.rows, *backlog.ended) if row.id not in records}
+        return Unsaved([*records.values()], [*rows.values()], [*inherited.totals, *backlog.totals])
+
+    def take_over(self, unsaved: Unsaved) -> None:
+        self._inherited = unsaved._replace(records=[])
+        for record in unsaved.records:
+            self.note_ended(record)
 
     def tick(self, now: float) -> None:
         """From another thread, since the recorder's may be stuck on the disk."""
@@ -157,6 +175,11 @@ class Recorder:
             self._attribution.catch_up()
         elif 0 < count < _WAKE_AT:
             self._wake.wait(LATE_STEP_S)  # for their last steps to be reported
+        if any(inherited := self._inherited):
+            saved = self.output.find_saved([row.id for row in inherited.rows])
+            self._inherited = Unsaved([], [], [])
+            backlog.ended += [row for row in inherited.rows if row.id not in saved]
+            backlog.totals += inherited.totals
         in_flight = self._store.in_flight()
         taken = self._add_ended(len(self._ended) if closing else count)
         # Read in this order, a request that ends meanwhile is in one of the two.
