@@ -26,6 +26,7 @@ def test_every_code_block_is_covered():
     for path in Path(__file__).parent.glob("test_*.py"):
         importlib.import_module(f"tests.docs.{path.stem}")
     covered = {pages.find(*claim) for claim in pages.CLAIMS}
+    covered.add(pages.find("docs/architecture.md", "COMPANION"))  # a diagram
     # test_commands.py takes every shell block, and fails on a program that it does not know.
     left = [b.place for b in pages.blocks() if b not in covered and b.language not in LANGUAGES]
     assert not left, "give each a test in tests/docs, with @covers"

@@ -15,6 +15,8 @@ MODULES = (
     "inferpulse.training.huggingface",
     "inferpulse.transformers",
 )
+# The docs say where to get one of these, and never to make one.
+HANDED_OUT = ("StepLog",)
 
 
 def python_facts():
@@ -38,7 +40,7 @@ def python_facts():
 def _facts(subject, value, names, skip=0):
     yield f"{subject} exists", *names
     if inspect.isclass(value):
-        if inspect.isfunction(value.__init__):
+        if inspect.isfunction(value.__init__) and value.__name__ not in HANDED_OUT:
             yield from function_facts(subject, value.__init__, names, skip=1)
         # The docs show a handle as `request`, and a `Pulse` as `pulse`.
         owner = [value.__name__.lower()] if value.__name__ in ("Request", "Pulse") else names
