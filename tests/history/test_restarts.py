@@ -219,13 +219,10 @@ def test_workers_write_side_by_side_and_only_a_killed_one_is_an_incident(serve, 
         assert callers(answer(two, f"incidents/{entry['id']}")) == ["struck"]
         multi_worker.wait_for_workers(server, without=(one.pid,))
         assert two.usage()[None]["requests"] == 5
-    wait_until(
-        lambda: [
-            s
-            for s in SavedHistory(server.state_dir).unclean_stops()
-            if s["pid"] == server.process.pid
-        ]
-    )
+    wait_until(SavedHistory(server.state_dir).unclean_stops)
+    # An incident's id has its time, and the whole server may die in the same second as a worker.
+    (run_file,) = server.state_dir.glob("history/run-*.json")
+    os.utime(run_file, (entry["time"], entry["time"]))
     node = serve(state_dir=server.state_dir)
     wait_until(lambda: len(node.state()["incidents"]) == 2)
 

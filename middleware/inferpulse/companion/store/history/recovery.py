@@ -83,7 +83,8 @@ def _incident_of(
     for _, earlier in incidents.read_all():
         if earlier.get("node_id") == run.node_id and is_fatal(earlier.get("triggers"), since=since):
             return None
-        if earlier.get("cause") != UNCLEAN_STOP:  # else it is this one, from an earlier try
+        # With the same cause and process it is this one, from an earlier try.
+        if (earlier.get("cause"), earlier.get("pid")) != (UNCLEAN_STOP, run.pid):
             taken.append(earlier.get("id"))
     in_flight = len(requests) if is_whole else None
     return {
