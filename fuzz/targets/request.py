@@ -75,6 +75,7 @@ def _read(body: bytes, cuts: list[int], peek: bool = False) -> Reading:
     for start, end in itertools.pairwise([0, *cuts]):
         reader.feed(body[start:end], last=False)
         if peek:
+            reader.catch_up()
             assert reader.model == clean_text(reader.model)
     reader.feed(body[cuts[-1] if cuts else 0 :], last=True)
     assert reader.done

@@ -167,8 +167,10 @@ def test_a_requests_fields_are_read_wherever_they_stand(size, fields_first):
 def test_a_requests_fields_can_be_read_while_it_arrives():
     reader = RequestBodyReader()
     reader.feed(b'{"stream": true, "model": "hal', last=False)
+    reader.catch_up()
     assert (reader.stream, reader.model, reader.done) == (True, None, False)
     reader.feed(b'f", "image": "AAAA', last=False)
+    reader.catch_up()
     assert (reader.is_json_object, reader.model, reader.done) == (True, "half", False)
 
 

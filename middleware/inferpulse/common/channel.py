@@ -14,7 +14,8 @@ import msgspec
 from inferpulse.schema.catalogue import plain_number
 
 _LENGTH = struct.Struct(">I")
-_READ_BYTES = 256 * 1024
+# Python allocates this much for each read. From 128 KiB on, malloc would map new pages for it.
+_READ_BYTES = 64 * 1024
 _POLL_MS = 500
 
 _open: "weakref.WeakSet[Channel]" = weakref.WeakSet()

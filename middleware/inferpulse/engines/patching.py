@@ -77,50 +77,43 @@ class Patcher:
         original, target = getattr(owner, name), _target_name(owner, name)
         on_error = self._on_error
 
-        def run(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            try:
-                hook(*args, **kwargs)
-            except Exception as error:
-                on_error(target, error)
-
+        # The guards are written out, since one more call at each step costs measurable time.
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if before is not None:
-                run(before, args, kwargs)
+                try:
+                    before(*args, **kwargs)
+                except Exception as error:
+                    on_error(target, error)
             try:
                 result = original(*args, **kwargs)
             except Exception as error:
-                if failed is not None:
-                    run(failed, (error, *args), kwargs)
+                run(failed, error, *args, **kwargs)
                 raise
             if after is not None:
-                run(after, (result, *args), kwargs)
+                try:
+                    after(result, *args, **kwargs)
+                except Exception as error:
+                    on_error(target, error)
             return result
 
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            if before is not None:
-                run(before, args, kwargs)
+            run(before, *args, **kwargs)
             try:
                 result = await original(*args, **kwargs)
             except Exception as error:
-                if failed is not None:
-                    run(failed, (error, *args), kwargs)
+                run(failed, error, *args, **kwargs)
                 raise
-            if after is not None:
-                run(after, (result, *args), kwargs)
+            run(after, result, *args, **kwargs)
             return result
 
-        def after_only(*args: Any, **kwargs: Any) -> Any:
-            """For the hooks that run at every step, where an extra call costs measurable time."""
-            result = original(*args, **kwargs)
+        def run(hook: Hook | None, /, *args: Any, **kwargs: Any) -> None:
             try:
-                after(result, *args, **kwargs)  # type: ignore[misc]
+                if hook is not None:
+                    hook(*args, **kwargs)
             except Exception as error:
                 on_error(target, error)
-            return result
 
-        chosen = after_only if after and not (before or failed) else wrapper
-        if inspect.iscoroutinefunction(original):
-            chosen = async_wrapper
+        chosen = async_wrapper if inspect.iscoroutinefunction(original) else wrapper
         try:
             setattr(owner, name, functools.wraps(original)(chosen))
         except (AttributeError, TypeError):

@@ -29,6 +29,7 @@ from inferpulse.engines.vllm.supervisor import refuse_if_supervised
 
 ATTACH_TIMEOUT_S = 30.0
 REPORT_INTERVAL_S = 1.0
+_STATS = "update_scheduler_stats", ["scheduler_stats"]
 
 
 class VllmAdapter(Adapter):
@@ -47,7 +48,7 @@ class VllmAdapter(Adapter):
         self._server: Server | None = None
         self._stop_requested = False
         self._attached_cores = 0
-        self._stats_show_steps = False
+        self._stats_show_steps = self._can_hook_stats = False
         self._changes = ChangeReporter(engine)
         self._reported_at = 0.0
 
@@ -104,12 +105,10 @@ class VllmAdapter(Adapter):
             self._fall_back_to_wire()
             return
         hook_prompts(engine, llm, patcher, lambda: sequences.working)
-        reads_stats = patcher.has_fields(fields.STATS) and patcher.wrap(
-            llm.output_processor,
-            "update_scheduler_stats",
-            ["scheduler_stats"],
-            before=self._on_stats,
+        reads_stats = patcher.has_fields(fields.STATS) and patcher.has(
+            llm.output_processor, *_STATS
         )
+        self._can_hook_stats = reads_stats
         # With several API servers, each step's stats go to only one of them.
         self._stats_show_steps = reads_stats and bool(llm.log_stats) and not shared
         failure_reason = await self._attach_scheduler(faults)
@@ -219,6 +218,9 @@ class VllmAdapter(Adapter):
             self._receiver.follow(sequences.bindings)
         elif not live:
             self._stop_following()
+            if self._can_hook_stats:  # only now, since the hook costs each step
+                self._can_hook_stats = False
+                self._patcher.wrap(self._llm.output_processor, *_STATS, before=self._on_stats)
             message = (
                 f"queue, prefill and cache events arrive with the first token: {failure_reason}"
             )

@@ -33,12 +33,14 @@ def hook_prompts(engine: Engine, llm: Any, patcher: Patcher, enabled: Callable[[
 
 
 def _report_rendered(prompts: list[Any], context_tokens: int) -> None:
-    token_lists = [prompt.get("prompt_token_ids") for prompt in prompts]
-    lengths = [] if None in token_lists else [len(tokens) for tokens in token_lists]
-    current_request().tokenization_completed(sum(lengths) if lengths else None)
+    request, total, longest = current_request(), 0, 0
+    for prompt in prompts:
+        if (tokens := prompt.get("prompt_token_ids")) is None:
+            return request.tokenization_completed(None)
+        total, longest = total + len(tokens), max(longest, len(tokens))
+    request.tokenization_completed(total if prompts else None)
     # No room for one token of output, or too long once media is expanded: refused further on.
-    if max(lengths, default=0) >= context_tokens:
-        current_request().prompt_too_long(max(lengths))
+    return request.prompt_too_long(longest) if longest >= context_tokens else None
 
 
 def _report_render_error(engine: Engine, error: Exception) -> None:

@@ -90,17 +90,25 @@ class Gate:
             return not can_refuse_early
         return self.has_limit
 
+    def enter_freely(self, request: RequestDescription) -> Ticket | None:
+        """As `enter`, if there is nothing to decide: no limit is set, and the node takes work."""
+        with self._lock:
+            if self.has_limit or policy.refusal_for(request.received_at, self._status()):
+                return None
+            self._active += 1
+            if self._peers.exist:
+                self._publish()
+            return Ticket(request, _do_nothing, "admitted", self._now())
+
     def enter(self, request: RequestDescription, wake: Callable[[], object]) -> Ticket:
         """Every ticket must be handed to `leave`, whatever became of it."""
         with self._lock:
+            if (ticket := self.enter_freely(request)) is not None:
+                return ticket
             now = self._now()
             if (refusal := policy.refusal_for(request.received_at, self._status())) is not None:
                 return Ticket(request, wake, refusal, now)
-            if self.has_limit:
-                ticket = self._decide(request, wake, now)
-            else:
-                ticket = Ticket(request, wake, "admitted", now)
-                self._active += 1
+            ticket = self._decide(request, wake, now)
             self._publish()
             return ticket
 
@@ -117,7 +125,8 @@ class Gate:
             ticket.state = "left"
             if self._queue:
                 self._admit_waiting(now)
-            self._publish()
+            if self._peers.exist:
+                self._publish()
 
     def admit_waiting(self) -> None:
         """Call when room may have come free with no request leaving here."""

@@ -52,6 +52,7 @@ class Caller:
         self, state: RequestState, body: RequestBodyReader, read: int
     ) -> RequestDescription:
         """For the gate. `read` is the bytes of the body so far."""
+        body.catch_up()
         self.read_body(state, body)
         # Of a repeated header, the first is the one that the engine reads.
         headers, engine = (

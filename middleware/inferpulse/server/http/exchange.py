@@ -116,7 +116,15 @@ class Exchange:
             if services.config.request_timeout or services.config.first_token_timeout:
                 self._start_timer(services.config.request_timeout, "request_timeout")
                 self._start_timer(services.config.first_token_timeout, "first_token_timeout")
-            if await self._wait_for_admission():
+            self._ticket = services.node.gate.enter_freely(
+                RequestDescription(state.received_at, state.operation)
+            )
+            if self._ticket is not None:
+                self._read_body = None
+                if b"expect" not in self._headers:
+                    self._receiver.watch()
+                self._note_admitted()
+            if self._ticket is not None or await self._wait_for_admission():
                 await app(self._scope, self._receiver.receive, self._sender.send)
                 if state.answered_at is None:
                     started = self._sender.stage is not ResponseState.NOT_STARTED
@@ -182,21 +190,16 @@ class Exchange:
             return
         if body.done:
             self._body = None
-            if body.is_json_object:
-                services, state, streams = (
-                    self._services,
-                    self._state,
-                    self._route.streams(body.stream),
-                )
-                state.response.choices_requested = body.choices or 1
-                state.response.prompts_requested = body.prompts
-                if state.status_code is None:
-                    state.stream = streams
-                services.link.record(
-                    BodyRead(services.clock.monotonic(), state.id, body.model, streams)
-                )
-                if self._caller is not None:
-                    self._caller.read_body(self._state, body)
+        if body.done and body.is_json_object:
+            services, state, streams = self._services, self._state, self._route.streams(body.stream)
+            state.response.choices_requested = body.choices or 1
+            state.response.prompts_requested = body.prompts
+            if state.status_code is None:
+                state.stream = streams
+            now = services.clock.monotonic()
+            services.link.record(BodyRead(now, state.id, body.model, streams))
+            if self._caller is not None:
+                self._caller.read_body(state, body)
 
     def upload_evicted(self) -> None:
         if self._ticket is None or self._ticket.state != "admitted":
@@ -204,7 +207,7 @@ class Exchange:
 
     def client_left(self) -> None:
         self._client_left = self._client_left or self._state.answered_at is None
-        if not self._sender.is_sending_last_message:
+        if self._state.outcome is None and not self._sender.is_sending_last_message:
             self._sender.close_early(CLIENT_LEFT)
 
     def server_gave_up(self) -> None:
@@ -238,13 +241,16 @@ class Exchange:
         if ticket.state == "admitted":
             receiver.stop_reading_ahead()
             if state.outcome is None:
-                state.admitted_at = at = now()
-                note(Admitted(at, state.id))
+                self._note_admitted()
         elif ticket.state == "waiting":
             self.upload_evicted()
         elif ticket.state != "left":
             self._send_own_response("rejected", ticket.state)
         return state.answered_at is None
+
+    def _note_admitted(self) -> None:
+        self._state.admitted_at = at = self._services.clock.monotonic()
+        self._services.link.record(Admitted(at, self._state.id))
 
     def _describe(self) -> RequestDescription:
         services, state = self._services, self._state

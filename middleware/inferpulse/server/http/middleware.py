@@ -70,7 +70,8 @@ class Middleware:
             serving.bind_to_loop(node)
             path, method = self._route_path(scope), scope.get("method", "")
             # An outer inferpulse may already track it, when a wrapped app is mounted in another.
-            tracks = _TRACKED not in scope and not _is_warm_up(serving, scope)
+            is_warm_up = serving.runtime.engine.is_warming_up() and _is_from_this_host(scope)
+            tracks = _TRACKED not in scope and not is_warm_up
             route = self._routes.match(path, method) if tracks else None
             node.tokens.withhold(scope, is_inference=route is not None)
             if route is not None:
@@ -162,9 +163,7 @@ class Middleware:
         """Overridden by `serve` and `proxy`, to print their start-up banner."""
 
 
-def _is_warm_up(serving: Lifecycle, scope: Scope) -> bool:
+def _is_from_this_host(scope: Scope) -> bool:
     """An engine sends its warm-up requests from this host, so another host's are real."""
-    if not serving.runtime.engine.is_warming_up():
-        return False
     client, server = scope.get("client"), scope.get("server")
     return not (client and server) or client[0] in (server[0], "127.0.0.1", "::1")

@@ -29,8 +29,9 @@ _ENTERED_FROM: dict[ResponseState, tuple[ResponseState, ...]] = {
     _S.COMPLETE: (_S.NOT_STARTED, _S.OPEN, _S.OPEN_FIXED_LENGTH, _S.ENDING),
     _S.TAKEN_OVER: (_S.NOT_STARTED, _S.OPEN, _S.OPEN_FIXED_LENGTH, _S.ENDING, _S.COMPLETE),
 }
-
-
-def advance(state: ResponseState, to: ResponseState) -> ResponseState:
-    """The state that follows: `to`, or the same one if the table does not allow that."""
-    return to if state in _ENTERED_FROM[to] else state
+# By the present state and the wanted one: the wanted one, or the present if that is not allowed.
+NEXT = {
+    (state, to): to if state in allowed else state
+    for to, allowed in _ENTERED_FROM.items()
+    for state in _S
+}

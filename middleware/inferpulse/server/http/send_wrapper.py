@@ -9,10 +9,10 @@ from starlette.types import Message, Send
 
 from inferpulse.schema.engine import MAX_SEQUENCES
 from inferpulse.schema.facts import ResponseStarted
-from inferpulse.schema.intervals import SLOW_SEND_S
+from inferpulse.schema.intervals import LONG_GAP_S, SLOW_SEND_S
 from inferpulse.server.http.refusals import Headers
 from inferpulse.server.http.request_services import RequestServices
-from inferpulse.server.http.response_state import ResponseState, advance
+from inferpulse.server.http.response_state import NEXT, ResponseState
 from inferpulse.server.requests.state import RequestState, Verdict
 from inferpulse.server.requests.verdict import CLIENT_LEFT
 from inferpulse.server.wire.dialect import Dialect, Problem
@@ -119,9 +119,10 @@ class SendWrapper:
                 is_plain = len(text) == size and not (34 in text or 10 in text or 13 in text)
         except (KeyError, TypeError, AttributeError):  # another message, or a memoryview
             pass
-        if is_plain and now < self._progress_due and self._state.answered_at is None:
-            if now - response.last_chunk_at > response.usual_gap_s:
-                response.note_gap(now)
+        gap, is_due = now - response.last_chunk_at, now >= self._progress_due
+        if is_plain and gap < LONG_GAP_S and not is_due and self._state.answered_at is None:
+            if gap > response.longest_gap_s:
+                response.longest_gap_s = gap
             response.last_chunk_at = now
             response.chunks += 1
         else:
@@ -148,7 +149,7 @@ class SendWrapper:
             if self._loop_watch.checks != checks and self._state.answered_at is None:
                 self._note_wait(now)
             response.sending_since = None
-        if ends:
+        if ends and self._state.outcome is None:
             self._services.requests.close_exchange(self._state)
         elif ends is not None:
             self._endings_sent = response.finish_reason, response.choices_ended
@@ -156,7 +157,7 @@ class SendWrapper:
     def take_over(self, problem: Problem) -> bytes | None:
         """Discard what the app sends from now on. Returns the frame that tells the client of
         the problem, if one can be added to what has been sent."""
-        before, self.stage = self.stage, advance(self.stage, ResponseState.TAKEN_OVER)
+        before, self.stage = self.stage, NEXT[self.stage, ResponseState.TAKEN_OVER]
         # A send that has not returned may or may not reach the client, so no frame can follow it.
         if before is not ResponseState.OPEN or self.pending_sends or self.reader is None:
             return None
@@ -215,7 +216,7 @@ class SendWrapper:
         """Returns whether the message ends the answer."""
         state, response = self._state, self._state.response
         if last:
-            self.stage = advance(self.stage, ResponseState.COMPLETE)
+            self.stage = NEXT[self.stage, ResponseState.COMPLETE]
             reader.close(now)
         if self._stream_unknown and (streams := reader.streams) is not None:
             self._stream_unknown = False
@@ -224,7 +225,7 @@ class SendWrapper:
         if response.chunks and now >= self._progress_due:
             self._note_output(now)
         if response.ended or response.error is not None:
-            self.stage = advance(self.stage, ResponseState.ENDING)
+            self.stage = NEXT[self.stage, ResponseState.ENDING]
             return True
         return last
 
@@ -249,9 +250,9 @@ class SendWrapper:
             for name, value in headers:
                 found[bytes(name).lower()] = value
             if b"content-length" in found:
-                self.stage = advance(self.stage, ResponseState.OPEN_FIXED_LENGTH)
+                self.stage = NEXT[self.stage, ResponseState.OPEN_FIXED_LENGTH]
         finally:
-            self.stage = advance(self.stage, ResponseState.OPEN)
+            self.stage = NEXT[self.stage, ResponseState.OPEN]
         if state.answered_at is None:
             status, content_type = int(message["status"]), bytes(found.get(b"content-type", b""))
             # Starlette sends its 500 from inside its `except`, and raises only afterwards.
@@ -283,6 +284,7 @@ class SendWrapper:
     def _note_start(self, status: int, streams: bool) -> None:
         state = self._state
         state.status_code, state.stream = status, streams if status < 300 else state.stream
+        self._response.is_receipt |= status == 202
         self._services.link.record(ResponseStarted(self._now(), state.id, status, streams))
 
     def _note_output(self, now: float) -> None:
@@ -316,5 +318,5 @@ class SendWrapper:
 
     def _complete_if_last(self, message: Message) -> bool:
         if last := not message.get("more_body"):
-            self.stage = advance(self.stage, ResponseState.COMPLETE)
+            self.stage = NEXT[self.stage, ResponseState.COMPLETE]
         return last

@@ -64,8 +64,10 @@ class Tokens:
 
     def withhold(self, scope: Scope, *, is_inference: bool) -> None:
         """Takes each header that holds one of the tokens out of the scope."""
-        headers = scope.get("headers", ())
-        ours = [h for h in headers if h[0] in _CREDENTIAL_HEADERS and self._holds_token(h[1])]
+        headers, ours = scope.get("headers", ()), []
+        for header in headers:
+            if header[0] in _CREDENTIAL_HEADERS and self._holds_token(header[1]):
+                ours.append(header)
         if not ours:
             return
         scope[_WITHHELD] = _Withheld(_authorization(scope))

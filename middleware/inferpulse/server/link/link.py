@@ -1,6 +1,6 @@
 """Carries a worker's facts to its companion, and the companion's messages back.
 
-Recording a fact appends it to a buffer. A thread of ours sends the buffer every 20 ms, so nothing
+Recording a fact appends it to a buffer. A thread of ours sends the buffer every 30 ms, so nothing
 on a request's path waits for the companion.
 
 Until the app has started it is not known where the companion belongs, so it is a thread. If it
@@ -29,7 +29,8 @@ from inferpulse.server.link.process import CompanionProcess
 
 M = TypeVar("M", bound=ToServer)
 
-FLUSH_S = 0.02
+# Each wake of the thread costs the server far more than the facts that it sends.
+FLUSH_S = 0.03
 IDLE_S = 0.25
 # Only a companion thread that is stuck, or far too slow, lets this many wait.
 MAX_BUFFERED_FACTS = 500_000
@@ -247,12 +248,12 @@ class Link:
                 thread.start()
                 self._thread = thread
 
-    def _turn(self) -> float:
+    def _turn(self, has_mail: bool) -> float:
         """Returns how long to wait for the next."""
         process, had_facts = self.process, False
         try:
             if process is not None:
-                self._read(process)
+                self._read(process, has_mail)
             while self._inbox:
                 message = self._inbox.popleft()
                 if (handler := self._handlers.get(type(message))) is not None:
@@ -284,9 +285,11 @@ class Link:
         elif not process.is_answering:
             self._outbox.clear()
 
-    def _read(self, process: CompanionProcess) -> None:
+    def _read(self, process: CompanionProcess, has_mail: bool) -> None:
         pid, failed_starts = process.pid, process.failed_starts
-        messages = process.read(is_behind=self._has_unsent(), is_in_a_hurry=self._is_in_a_hurry)
+        messages = process.read(
+            has_mail=has_mail, is_behind=self._has_unsent(), is_in_a_hurry=self._is_in_a_hurry
+        )
         self._inbox += messages or ()
         if messages is not None and (pid, failed_starts) == (process.pid, process.failed_starts):
             return
@@ -322,15 +325,18 @@ class Link:
 
 
 def _run(reference: weakref.ref[Link], woken: socket.socket) -> None:
+    has_mail = False
     with woken:
         while (link := reference()) is not None and not link._is_closed:
-            wait_s, poller = link._turn(), select.poll()
+            wait_s, poller = link._turn(has_mail), select.poll()
             poller.register(woken, select.POLLIN)
             if link.process is not None and link.process.channel is not None:
                 poller.register(link.process.channel, select.POLLIN)
             del link
-            if any(ready == woken.fileno() for ready, _ in poller.poll(wait_s * 1000)):
+            ready = dict(poller.poll(wait_s * 1000))
+            if ready.pop(woken.fileno(), None):
                 woken.recv(4096)
+            has_mail = bool(ready)
     if link is not None and link.process is not None:
         link.process.close(EXIT_WAIT_S)
 

@@ -66,8 +66,11 @@ class CompanionProcess:
             return self._away_s < SLOW_START_S
         return max(self._silent_s, self._behind_s) < SILENT_S
 
-    def read(self, *, is_behind: bool, is_in_a_hurry: bool) -> list[ToServer] | None:
-        """Call it several times a second. `None` says that the connection has just been lost."""
+    def read(
+        self, *, has_mail: bool, is_behind: bool, is_in_a_hurry: bool
+    ) -> list[ToServer] | None:
+        """Call it several times a second, with whether `channel` can be read. `None` says that the
+        connection has just been lost."""
         now = time.monotonic()
         passed, self._turned_at = min(now - self._turned_at, _LONGEST_TURN_S), now
         self._away_s = self._away_s + passed if self.pid is None else 0.0
@@ -77,7 +80,7 @@ class CompanionProcess:
                 self._connect(now)
             return []
         read_before = channel.bytes_read
-        messages: list[ToServer] = list(map(_decode, channel.read()))
+        messages: list[ToServer] = list(map(_decode, channel.read())) if has_mail else []
         self._silent_s = 0.0 if channel.bytes_read > read_before else self._silent_s + passed
         for message in messages:
             if isinstance(message, Alive):

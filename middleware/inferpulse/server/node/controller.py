@@ -108,7 +108,8 @@ class Node:
         """From now until `remove_request`, a drain waits for it."""
         with self._lock:
             self._work.tracked.add(request)
-            self.peers.publish_busy(True, draining=False)
+            if self.peers.exist:
+                self.peers.publish_busy(True, draining=False)
 
     def remove_request(self, request: OpenRequest) -> None:
         with self._lock:

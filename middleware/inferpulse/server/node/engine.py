@@ -25,6 +25,7 @@ from inferpulse.server.requests.open_requests import OpenRequests
 KV_HIGH_MARK = 0.9
 KV_LOW_MARK = 0.75
 MAX_NAMES = 256
+_UNKNOWN = Load()
 _INACTIVE: tuple[Condition, ...] = ("engine_asleep", "engine_faulted", "engine_dead")
 
 
@@ -178,7 +179,7 @@ class EngineState:
 
     def step(self, load: Load, rank: int, durations: Sequence[float] | None) -> None:
         """`None` is one step, of a length that is not given."""
-        before, self._loads[rank] = self._loads.get(rank, Load()), load
+        before, self._loads[rank] = self._loads.get(rank, _UNKNOWN), load
         self.load_reports += 1
         if durations is not None:
             steps = len(durations)
@@ -187,7 +188,7 @@ class EngineState:
         if self._times_steps and steps:
             self._record_times(load, durations)
         self._steps += steps
-        if steps and self._availability.holds("engine_stalled"):
+        if steps:
             self._availability.set("engine_stalled", False)
         if not self.under_pressure and (load.kv_usage or 0) >= KV_HIGH_MARK:
             self._cross(CachePressureCrossed(load.kv_usage, "usage"))

@@ -18,7 +18,7 @@ from inferpulse.server.requests.verdict import (
     CLIENT_LEFT,
     SERVER_CANCELLED,
     verdict_for_background,
-    verdict_for_exchange,
+    verdict_for_cut,
     verdict_for_response,
 )
 
@@ -43,11 +43,13 @@ def close_exchange(state: RequestState, at: float, verdict: Verdict | None) -> N
         state.awaits_reports = catch_up is not None and catch_up()
     elif not (stops_work and _runs_in_background(state)):
         return
-    state.verdict = verdict = verdict_for_exchange(state, verdict)
+    verdict = verdict_for_response(state) if verdict is None else verdict_for_cut(state, verdict)
+    state.verdict = verdict
     goes_on = verdict.outcome == "completed" or (verdict in _DISCONNECTS and state.in_background)
     state.abandoned = not goes_on
-    # Last: a report from another thread takes no lock, and goes by this.
-    state.answered_at = at if state.answered_at is None else state.answered_at
+    if state.answered_at is None:
+        state.heard_at = max(state.heard_at, at)
+        state.answered_at = at  # last: a report from another thread takes no lock, and goes by this
     for task in state.tasks if verdict.outcome == "timed_out" else ():
         call_on(task.get_loop(), task.cancel)
 
@@ -55,7 +57,7 @@ def close_exchange(state: RequestState, at: float, verdict: Verdict | None) -> N
 def note_report(state: RequestState, at: float) -> None:
     """For a request whose exchange has been closed. An engine that goes on with it then works in
     the background."""
-    state.reported_at = at
+    state.heard_at = max(at, state.answered_at or at)
     if not (state.abandoned or state.awaits_reports):
         state.in_background = True
 
@@ -66,15 +68,6 @@ def note_task(state: RequestState) -> None:
     state.abandoned &= state.verdict not in _DISCONNECTS
 
 
-def is_over(state: RequestState, now: float) -> bool:
-    """For a request whose exchange has been closed."""
-    return now - last_heard_at(state) >= _allowed_silence_s(state)
-
-
-def last_heard_at(state: RequestState) -> float:
-    return max(state.answered_at or 0.0, state.reported_at)
-
-
 def final_verdict(state: RequestState) -> Verdict:
     if state.abandoned and state.verdict is not None:
         return state.verdict
@@ -83,7 +76,8 @@ def final_verdict(state: RequestState) -> Verdict:
     return verdict_for_response(state)
 
 
-def _allowed_silence_s(state: RequestState) -> float:
+def allowed_silence_s(state: RequestState) -> float:
+    """For a request whose exchange has been closed. It is over this long after `heard_at`."""
     if state.tasks:
         return math.inf
     if state.awaits_reports:
@@ -117,14 +111,10 @@ def _silence_before_work_s(state: RequestState) -> float:
         return 0.0
     if any(stage != QUEUED for stage in list(state.sequences.values())):
         return 0.0
-    if not state.app_returned and (state.expects_reports or _is_receipt(state)):
+    if not state.app_returned and (state.expects_reports or response.is_receipt):
         return math.inf
-    return UNSURE_SILENCE_S if state.expects_reports and _is_receipt(state) else 0.0
+    return UNSURE_SILENCE_S if state.expects_reports and response.is_receipt else 0.0
 
 
 def _runs_in_background(state: RequestState) -> bool:
-    return state.in_background or (_is_receipt(state) and state.open_sequences > 0)
-
-
-def _is_receipt(state: RequestState) -> bool:
-    return state.status_code == 202 or state.response.is_receipt
+    return state.in_background or (state.response.is_receipt and state.open_sequences > 0)

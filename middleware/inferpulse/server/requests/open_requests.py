@@ -132,7 +132,7 @@ class OpenRequests:
                     lifetime.close_exchange(state, now := self._now(), verdict)
                     for notify in self.on_abandoned if state.abandoned else ():
                         notify(state)
-                    if lifetime.is_over(state, now):
+                    if now - state.heard_at >= lifetime.allowed_silence_s(state):
                         self._end(state)
                     else:
                         self.tell_response(state)
@@ -153,14 +153,14 @@ class OpenRequests:
         with self._lock:
             state.tasks = tuple(other for other in state.tasks if other is not task)
             state.task_cancelled |= task.cancelled()
-            state.task_ended, state.reported_at = True, self._now()
+            state.task_ended, state.heard_at = True, self._now()
             self.end_if_over(state)
 
     def end_if_over(self, state: RequestState) -> None:
         """Call it after a change to the state of a request's work."""
         with self._lock:
             is_answered = state.answered_at is not None and state.outcome is None
-            if is_answered and lifetime.is_over(state, self._now()):
+            if is_answered and self._now() - state.heard_at >= lifetime.allowed_silence_s(state):
                 self._end(state)
 
     def end_now(self, state: RequestState) -> None:
@@ -208,7 +208,7 @@ class OpenRequests:
     def _end(self, state: RequestState) -> None:
         verdict = outcome, reason, source, own_status = lifetime.final_verdict(state)
         del self.by_id[state.id]
-        response, at = state.response, lifetime.last_heard_at(state)
+        response, at = state.response, state.heard_at
         if response.sending_since is not None:
             response.note_send(response.sending_since, at)
         state.outcome, state.abandoned = outcome, outcome != "completed"

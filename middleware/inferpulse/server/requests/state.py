@@ -82,8 +82,8 @@ class RequestState(Struct, eq=False, gc=False):
     # whether that process still holds others.
     catch_up: Callable[[], bool] | None = None
     awaits_reports: bool = False
-    # The time of the latest report that came after the exchange had ended.
-    reported_at: float = -math.inf
+    # When the exchange ended, or the latest report after that.
+    heard_at: float = -math.inf
     # The request's own background tasks that still run. Then whether any has ended, and how.
     tasks: tuple[asyncio.Future[Any], ...] = ()
     task_ended: bool = False

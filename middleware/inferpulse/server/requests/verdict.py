@@ -51,11 +51,9 @@ def verdict_for_background(state: RequestState) -> Verdict:
     return verdict
 
 
-def verdict_for_exchange(state: RequestState, verdict: Verdict | None) -> Verdict:
-    """With none given, the response has ended. A failure that the app has reported is also why a
-    client gives up waiting."""
-    if verdict is None:
-        return verdict_for_response(state)
+def verdict_for_cut(state: RequestState, verdict: Verdict) -> Verdict:
+    """For an exchange that ended before its response did. A failure that the app has reported is
+    also why a client gives up waiting."""
     gave_up = verdict.outcome in ("cancelled", "timed_out")
     if gave_up and state.raised:
         return verdict_for_failure(state, "exception")._replace(status_code=verdict.status_code)

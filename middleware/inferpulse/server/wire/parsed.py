@@ -55,8 +55,6 @@ class ParsedResponse(Usage):
     last_chunk_at: float = 0.0
     longest_gap_s: float = 0.0
     long_gaps: Intervals = ()
-    # A gap up to this length changes neither of those two.
-    usual_gap_s: float = 0.0
     # When the send in progress began, and the earlier ones that waited for the client to read.
     sending_since: float | None = None
     slow_sends: Intervals = ()
@@ -66,7 +64,7 @@ class ParsedResponse(Usage):
     ended: bool = False
     # Its format has no sign of one, as with embeddings and scores.
     has_no_ending: bool = False
-    # It says that the work was accepted, and is still to be done.
+    # Its status or its body says that the work was accepted, and is still to be done.
     is_receipt: bool = False
     error: FailReason | None = None
     error_code: int | None = None
@@ -86,15 +84,15 @@ class ParsedResponse(Usage):
         """A frame or a chunk that holds output."""
         if self.first_chunk_at is None:
             self.first_chunk_at = now
-        elif now - self.last_chunk_at > self.usual_gap_s:
-            self.note_gap(now)
+        elif (gap := now - self.last_chunk_at) >= LONG_GAP_S:
+            self._note_long_gap(now)
+        elif gap > self.longest_gap_s:
+            self.longest_gap_s = gap
         self.last_chunk_at = now
         self.chunks += 1
 
-    def note_gap(self, now: float) -> None:
-        """A chunk came more than `usual_gap_s` after the last."""
+    def _note_long_gap(self, now: float) -> None:
         self.longest_gap_s = max(self.longest_gap_s, now - self.last_chunk_at)
-        self.usual_gap_s = min(self.longest_gap_s, LONG_GAP_S)
         start = max(self.last_chunk_at, self.slow_sends[-1][1] if self.slow_sends else 0)
         if now - start >= LONG_GAP_S:
             self.long_gaps = keeping_longest(self.long_gaps, start, now)

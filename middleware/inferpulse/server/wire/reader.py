@@ -127,8 +127,10 @@ class ResponseReader:
         """A keep-alive may bear a made-up id and model. So both can change until the answer
         itself begins, and the model, which becomes a label, is held back until then."""
         response, named = self.response, self.dialect.identity(message)
-        response.response_id = clean_text(named.get("id")) or response.response_id
-        self._model = clean_text(named.get("model")) or self._model
+        if (response_id := named.get("id")) != response.response_id:
+            response.response_id = clean_text(response_id) or response.response_id
+        if (model := named.get("model")) != self._model:
+            self._model = clean_text(model) or self._model
         self._identified = has_output or response.ended or response.finish_reason is not None
         if self._identified or named is not message:
             response.model = self._model

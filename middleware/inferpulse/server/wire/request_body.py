@@ -61,7 +61,7 @@ _DEFAULT_FIELDS = BodyFields()
 
 
 class RequestBodyReader:
-    """Takes a body of any size, part by part. What it reports is what has arrived so far.
+    """Takes a body of any size, part by part. Until it is `done`, ask it to `catch_up` first.
 
     A call takes time in proportion to its part, so a part of many MiB should be fed in slices.
     """
@@ -70,7 +70,10 @@ class RequestBodyReader:
     done = False
     # The number of prompts in a batch. It is not known for a body over `MAX_REQUEST_BYTES`.
     prompts = 1
-    _is_object = False
+    is_json_object = False
+    model: str | None = None
+    stream: bool | None = None
+    choices: int | None = None
     # The parts themselves, so that a body which waits for a slot is in memory only once.
     _held: list[bytes] | None = None
     _size = 0
@@ -82,43 +85,11 @@ class RequestBodyReader:
         self._wanted: Any = fields.none
 
     @property
-    def is_json_object(self) -> bool:
-        if not self.done:
-            self._catch_up()
-        return self._is_object
-
-    @property
-    def model(self) -> str | None:
-        if not self.done:
-            self._catch_up()
-        return clean_text(self._wanted.model)
-
-    @property
-    def stream(self) -> bool | None:
-        if not self.done:
-            self._catch_up()
-        stream = self._wanted.stream
-        return stream if type(stream) is bool else None
-
-    @property
-    def choices(self) -> int | None:
-        if not self.done:
-            self._catch_up()
-        count, sampling = self._wanted.n, self._wanted.sampling_params
-        if count is None and isinstance(sampling, dict):
-            count = sampling.get("n")
-        return count if type(count) is int and count > 0 else None
-
-    @property
     def priority(self) -> object:
-        if not self.done:
-            self._catch_up()
         return getattr(self._wanted, "priority", None)
 
     @property
     def max_tokens(self) -> int | None:
-        if not self.done:
-            self._catch_up()
         limits = [getattr(self._wanted, name, None) for name in _OUTPUT_LIMITS]
         if isinstance(sampling := self._wanted.sampling_params, dict):
             limits += sampling.get("max_new_tokens"), sampling.get("max_tokens")
@@ -126,8 +97,6 @@ class RequestBodyReader:
 
     @property
     def tenant(self) -> object:
-        if not self.done:
-            self._catch_up()
         value = getattr(self._wanted, self._fields.tenant_attribute, None)
         for key in self._fields.tenant_path[1:]:
             value = value.get(key) if isinstance(value, dict) else None
@@ -145,21 +114,27 @@ class RequestBodyReader:
             if self._held is not None:
                 body, self._held = b"".join([*self._held, part]), None
             try:
-                self._wanted = self._fields.decode(body)
+                wanted = self._fields.decode(body)
             except (ValueError, RecursionError):
                 pass  # the outline is read more leniently, as Python's servers read
             else:
-                self.done = self._is_object = True
-                self._count_prompts()
+                self.done = self.is_json_object = True
+                self._take(wanted)
                 return
         self._skim(body)
         if last and not self.done:
             self._finish()
 
-    def _count_prompts(self) -> None:
+    def _take(self, wanted: Any) -> None:
+        self._wanted, self.model = wanted, clean_text(wanted.model)
+        self.stream = wanted.stream if type(wanted.stream) is bool else None
+        count, sampling = wanted.n, wanted.sampling_params
+        if count is None and isinstance(sampling, dict):
+            count = sampling.get("n")
+        self.choices = count if type(count) is int and count > 0 else None
         for name in self._fields.prompt_fields:
-            if (value := getattr(self._wanted, name)) is not None:
-                setattr(self._wanted, name, None)  # it would keep the whole body in memory
+            if (value := getattr(wanted, name)) is not None:
+                setattr(wanted, name, None)  # it would keep the whole body in memory
                 if _starts_list_of_prompts(value):
                     self.prompts = len(_decode_items(value))
 
@@ -176,13 +151,13 @@ class RequestBodyReader:
                 self.done = bool(part)
                 return
             depth = len(self._fields.tenant_path) or 1
-            self._skimmer, self._is_object = Skimmer(MAX_FIELDS_BYTES, depth), True
+            self._skimmer, self.is_json_object = Skimmer(MAX_FIELDS_BYTES, depth), True
         self._skimmer.feed(part)
         if self._skimmer.too_large:
-            self._catch_up()
+            self.catch_up()
             self.done, self._skimmer = True, None
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Read the fields that have arrived whole."""
         if self._held:
             self._skim(b"")
@@ -193,9 +168,9 @@ class RequestBodyReader:
 
     def _finish(self) -> None:
         skimmer, self._skimmer, self.done = self._skimmer, None, True
-        self._is_object = skimmer is not None and self._read_fields(skimmer.outline)
+        self.is_json_object = skimmer is not None and self._read_fields(skimmer.outline)
 
     def _read_fields(self, outline: bytes | bytearray) -> bool:
         fields = decode_object(outline)
-        self._wanted = self._fields.struct(*map((fields or {}).get, self._fields.keys))
+        self._take(self._fields.struct(*map((fields or {}).get, self._fields.keys)))
         return fields is not None
