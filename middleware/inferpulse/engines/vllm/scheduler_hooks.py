@@ -107,7 +107,7 @@ class SchedulerHooks:
             steps.on_schedule(output, now)
         # A message of our own costs the API server more than all else, so news waits if it can.
         is_urgent = self._pending or (steps is not None and steps.is_urgent)
-        if is_urgent and not (steps is not None and steps.is_behind_a_decode):
+        if is_urgent and not (steps is not None and steps.is_behind_a_short_step):
             self._flush(now)
 
     def _note_changes(self, output: Any) -> None:

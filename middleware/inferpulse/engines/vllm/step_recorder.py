@@ -18,6 +18,8 @@ SNAPSHOT_EVERY_S = 10.0
 # A step can accept several draft tokens, so the contexts are sent again after this many steps.
 _SPECULATIVE_STEPS = 64
 _MAX_STEPS_IN_FLIGHT = 64
+# On a GPU, a step of this size takes little longer than one that only decodes.
+_SHORT_STEP_TOKENS = 256
 
 
 @dataclass(slots=True)
@@ -77,12 +79,13 @@ class StepRecorder:
         return self._sent - len(reports), reports
 
     @property
-    def is_behind_a_decode(self) -> bool:
-        """The newest step waits for one that only decodes, whose tokens will soon be sent."""
+    def is_behind_a_short_step(self) -> bool:
+        """The newest step waits for one whose tokens will soon be sent."""
         if len(self._in_flight) < 2:
             return False
-        running = self._news.get(id(self._in_flight[0]))
-        return running is None or not running.has_prefill
+        running = self._news.get(id(output := self._in_flight[0]))
+        has_prefill = running is not None and running.has_prefill
+        return not has_prefill or output.total_num_scheduled_tokens <= _SHORT_STEP_TOKENS
 
     def request_snapshot(self) -> None:
         self._snapshot_due, self._plain_size = 0.0, -1

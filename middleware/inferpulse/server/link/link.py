@@ -1,16 +1,19 @@
 """Carries a worker's facts to its companion, and the companion's messages back.
 
-Recording a fact appends it to a buffer. A thread of ours sends the buffer every 30 ms, so nothing
-on a request's path waits for the companion.
+Recording a fact appends it to a buffer, so nothing on a request's path waits for the companion.
+A thread of ours sends the buffer every 30 ms. Waking a thread costs far more than sending, so while
+the event loop has requests, its own timer sends the buffer to a companion process.
 
 Until the app has started it is not known where the companion belongs, so it is a thread. If it
 then becomes a process, that gets all the facts so far.
 """
 
 import itertools
+import math
 import select
 import socket
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -29,7 +32,6 @@ from inferpulse.server.link.process import CompanionProcess
 
 M = TypeVar("M", bound=ToServer)
 
-# Each wake of the thread costs the server far more than the facts that it sends.
 FLUSH_S = 0.03
 IDLE_S = 0.25
 # Only a companion thread that is stuck, or far too slow, lets this many wait.
@@ -70,6 +72,7 @@ class Link:
         self._log: FactLog | None = FactLog(errors.note)
         self._recorded = self._dropped = self._inline_users = 0
         self._flushing = threading.RLock()
+        self._loop_sent_at = -math.inf
         self._inbox: deque[ToServer] = deque()
         self._outbox: deque[ToCompanion] = deque()
         self._handlers: dict[type, Callable[[Any], object]] = {
@@ -201,9 +204,32 @@ class Link:
             if self._log is not None:
                 batch = self._log.add(batch)
             self._recorded += len(batch.facts)
-            if (companion := self.thread_companion()) is not None:
+            if self.process is None and (companion := self.thread_companion()) is not None:
                 companion.receive(batch)
             return True
+
+    def send_from_loop(self, now: float) -> None:
+        """For a timer that fires every `FLUSH_S` or sooner, until `stop_sending_from_loop`.
+        Whatever could make the loop wait is left to the link's thread."""
+        is_due = self.process is not None and now - self._loop_sent_at > 0.8 * FLUSH_S
+        if not (is_due and self._flushing.acquire(blocking=False)):
+            return
+        try:
+            process, log = self.process, self._log
+            channel = process.channel if process and process.pid else None
+            if channel and log and not (channel.backlog or log.unsent):
+                self._loop_sent_at = now
+                if self.flush():
+                    channel.send_frame(log.take())
+        except Exception as error:
+            self._errors.note("link", error)
+        finally:
+            self._flushing.release()
+
+    def stop_sending_from_loop(self) -> None:
+        if self._loop_sent_at != -math.inf:
+            self._loop_sent_at = -math.inf
+            self.wake()
 
     def tick(self, now: float) -> None:
         """From another thread than the link's, which may be stuck in the companion."""
@@ -267,7 +293,8 @@ class Link:
         is_pending = self._buffer or self._inbox or self._outbox or self._is_busy()
         if had_facts or is_pending or (process and (not process.pid or self._has_unsent())):
             self.is_asleep = False
-        return IDLE_S if self.is_asleep else FLUSH_S
+        loop_sends = time.monotonic() - self._loop_sent_at < 2 * FLUSH_S
+        return IDLE_S if self.is_asleep or loop_sends else FLUSH_S
 
     def _has_unsent(self) -> bool:
         return bool(self._log and self._log.unsent)
@@ -278,8 +305,9 @@ class Link:
                 if (companion := self.thread_companion()) is not None:
                     companion.receive(self._outbox.popleft())
         elif (channel := process.channel) is not None and (log := self._log) is not None:
-            while log.unsent and not channel.backlog:
-                channel.send_frame(log.take())
+            with self._flushing:
+                while log.unsent and not channel.backlog:
+                    channel.send_frame(log.take())
             for _ in range(0 if log.unsent else asked):
                 channel.send(self._outbox.popleft())
         elif not process.is_answering:
@@ -296,8 +324,9 @@ class Link:
         if process.pid is None:
             self._outbox.clear()
             self._outbox += (command for command, _ in list(self._commands.values()))
-            if self._log is not None:
-                self._log.rewind()
+            with self._flushing:
+                if self._log is not None:
+                    self._log.rewind()
             most = MAX_FAILED_STARTS if self._is_placed.is_set() else 1
             if self._on_fallback is not None and process.failed_starts >= most:
                 self._fall_back(process, self._on_fallback)

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from inferpulse.schema.facts import LoopWasLate
 from inferpulse.schema.intervals import Interval
-from inferpulse.server.link.link import Link
+from inferpulse.server.link.link import FLUSH_S, Link
 
-CHECK_S = 0.025
+CHECK_S = FLUSH_S
 LATE_S = 0.05
 # A delay is seen only from the timer's due time on, so a busy loop is checked more often.
 _BUSY_CHECK_S = 0.005
@@ -22,7 +22,7 @@ _MAX_COLLECTIONS = 64
 
 
 class LoopWatch:
-    """A timer on the loop, which runs only while there are requests."""
+    """A timer on the loop, which runs only while there are requests. It also sends the facts."""
 
     def __init__(
         self, link: Link, has_requests: Callable[[], object], *, in_real_time: bool
@@ -87,8 +87,10 @@ class LoopWatch:
             self._link.record(LoopWasLate(now, due, collecting_s / (now - due)))
         if not self._stopped and self._has_requests():
             self._set_timer(loop, now)
+            self._link.send_from_loop(now)
         else:
             self._loop = None
+            self._link.stop_sending_from_loop()
 
     def _on_collection(self, phase: str) -> None:
         now = time.monotonic()
