@@ -189,6 +189,7 @@ class Link:
         if self._thread is None:
             self._start_thread()
         if self._thread is not None:
+            self.is_asleep = False  # a busy loop can serve many requests before the thread runs
             with suppress(OSError):  # it has been woken already, or has ended
                 self._waker.send(b".")
 
