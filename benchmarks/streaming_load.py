@@ -37,7 +37,9 @@ class LoadStats:
 
 async def send_request(connection: Connection, stats: LoadStats, max_tokens: int) -> None:
     reader, writer = connection
-    body = json.dumps({"model": MODEL, "messages": HELLO, "max_tokens": max_tokens, "stream": True})
+    # On the CPU, sampling at a temperature would take SGLang several times as long as a step.
+    options = {"max_tokens": max_tokens, "stream": True, "temperature": 0}
+    body = json.dumps({"model": MODEL, "messages": HELLO, **options})
     head = f"POST {PATH} HTTP/1.1\r\nHost: x\r\nX-Request-Id: r{next(_numbers)}\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     began: float | None = time.perf_counter()
