@@ -27,7 +27,7 @@ def replay(steps, *, at_once):
     for gap, counts, news in steps:
         node.clock.advance(gap)
         if at_once:
-            store.add_tokens([(served[number], index, n) for number, index, n in counts])
+            store.reports.add_tokens([(served[number], index, n) for number, index, n in counts])
         else:
             for number, index, n in counts:
                 requests[number].tokens(n, index=index)

@@ -14,7 +14,7 @@ def send_through(reader, pieces):
         loop_watch=SimpleNamespace(checks=0),
         requests=SimpleNamespace(close_exchange=lambda state: None),
     )
-    state = SimpleNamespace(response=reader.response, answered_at=None)
+    state = SimpleNamespace(response=reader.response, answered_at=None, outcome=None)
     sender = SendWrapper(_discard, _discard, services, state, reader.dialect, None)
     sender.reader, sender.stage, sender._progress_due = reader, ResponseState.OPEN, math.inf
     for piece in pieces:

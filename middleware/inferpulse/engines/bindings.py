@@ -45,8 +45,8 @@ class Bindings:
         self.by_key: dict[Key, Any] = {}
         runtime = engine._runtime()
         # It takes (state, index, tokens) for a whole step.
-        self.add_tokens = runtime.requests.add_tokens
-        self._report = runtime.requests.report
+        self.add_tokens = runtime.requests.reports.add_tokens
+        self._report = runtime.requests.reports.apply
         self._link = runtime.link
         self._keeps_finished = keeps_finished
         self._finished: OrderedDict[Key, Binding] = OrderedDict()

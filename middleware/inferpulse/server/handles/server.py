@@ -170,7 +170,7 @@ class HandleServer:
         sender.channel.close()
         self._senders.discard(sender)
         for state in list(sender.requests) if sender.bytes_held > 0 else ():
-            self._requests.report(state, "reports_lost", ())
+            self._requests.reports.apply(state, "reports_lost", ())
         self._stop_awaiting(sender, sender.channel.bytes_read + sender.bytes_held)
 
     def _stop_awaiting(self, sender: _Sender, up_to: int) -> None:
@@ -192,7 +192,7 @@ class HandleServer:
             case Failed():
                 self.failures.request_failed(state, message.failure)
             case Reported(at, _, name, values) if state is not None:
-                self._requests.report(state, name, values, at)
+                self._requests.reports.apply(state, name, values, at)
             case Marked() if state is not None:
                 reports.mark(state, message.mark)
             case Emitted(at, kind, data, source, request_id) if state is not None:

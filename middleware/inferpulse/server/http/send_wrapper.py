@@ -3,7 +3,6 @@
 import asyncio
 import math
 import sys
-from typing import Final, Literal
 
 from starlette.types import Message, Send
 
@@ -22,10 +21,6 @@ from inferpulse.server.wire.response import open_reader
 REQUEST_ID_HEADER = b"x-pulse-request-id"
 NODE_HEADER = b"x-pulse-node"
 _BODY = "http.response.body"
-
-# The `send` to use, the message, and whether it ends the response: `None` if it is not notable.
-_Watched = tuple[Send, Message, bool | None]
-_HAS_BACKLOG: Final = "has_backlog"
 
 
 class SendWrapper:
@@ -109,7 +104,9 @@ class SendWrapper:
         """This runs for every token, so an ordinary chunk calls nothing else."""
         # Copied to locals, since Python is slow to call an attribute that is not a method.
         clock, send, response = self._now, self._send_chunk, self._response
-        now, (head, tail, surround), is_plain, ends = clock(), self._template, False, None
+        now, (head, tail, surround), is_plain = clock(), self._template, False
+        # Whether the message ends the answer; `None` if it holds nothing notable.
+        ends: bool | None = None
         try:
             body = message["body"]
             # With no text, it is a keep-alive.
@@ -119,22 +116,28 @@ class SendWrapper:
                 is_plain = len(text) == size and not (34 in text or 10 in text or 13 in text)
         except (KeyError, TypeError, AttributeError):  # another message, or a memoryview
             pass
-        gap, is_due = now - response.last_chunk_at, now >= self._progress_due
-        if is_plain and gap < LONG_GAP_S and not is_due and self._state.answered_at is None:
+        is_open, is_due = self._state.answered_at is None, now >= self._progress_due
+        gap = now - response.last_chunk_at
+        if is_plain and is_open and gap < LONG_GAP_S and not is_due:
             if gap > response.longest_gap_s:
                 response.longest_gap_s = gap
             response.last_chunk_at = now
             response.chunks += 1
         else:
+            reader, more = self.reader, message.get("more_body")
             try:
-                watched = self._watch(message, now)
-                if watched == _HAS_BACKLOG:
-                    watched, now = await self._read_backlog(message, now), clock()
-                if watched is None:
-                    return
-                send, message, ends = watched
+                if reader is None or message["type"] != _BODY or not is_open:
+                    send, (message, ends) = self._send, self._watch_unparsed(message)
+                elif reader.feed(message.get("body", b""), now) or is_due or not more:
+                    send = send if more else self._send
+                    if reader.backlog is None:
+                        ends = self._watch_parsed(reader, now, last=not more)
+                    else:
+                        ends, now = await self._read_backlog(reader, now, last=not more), clock()
             except Exception as error:
                 send, ends = self._send, self._stop_reading(message, error)
+            if self.stage is ResponseState.TAKEN_OVER:
+                return
             self._template = NO_TEMPLATE if self.reader is None else self.reader.template
         self.pending_sends += 1
         response.sending_since, checks = now, self._loop_watch.checks
@@ -181,36 +184,18 @@ class SendWrapper:
         else:
             self._services.requests.close_exchange(self._state, CLIENT_LEFT)
 
-    def _watch(self, message: Message, now: float) -> _Watched | Literal["has_backlog"] | None:
-        """`None` if it must not be sent."""
-        reader, more = self.reader, message.get("more_body")
-        body = message.get("body", b"") if message["type"] == _BODY else None
-        if reader is None or body is None or self._state.answered_at is not None:
-            if self.stage is ResponseState.TAKEN_OVER:
-                return None
-            message, ends = self._watch_unparsed(message)
-            return self._send, message, ends or None
-        if not (reader.feed(body, now) or now >= self._progress_due or not more):
-            return self._send_chunk, message, None
-        if reader.backlog is not None:
-            return _HAS_BACKLOG
-        ends = self._watch_parsed(reader, now, last=not more)
-        return self._send_chunk if more else self._send, message, ends
-
-    async def _read_backlog(self, message: Message, now: float) -> _Watched | None:
+    async def _read_backlog(self, reader: ResponseReader, now: float, *, last: bool) -> bool:
         """Reads a large chunk, and lets the loop run between its slices."""
-        reader, more = self.reader, message.get("more_body")
-        send = self._send_chunk if more else self._send
-        assert reader is not None
         self._template = NO_TEMPLATE
         while reader.backlog is not None:
             await asyncio.sleep(0)
             if self._state.answered_at is not None:
                 self.reader = None
-                self._complete_if_last(message)
-                return None if self.stage is ResponseState.TAKEN_OVER else (send, message, False)
+                if last:
+                    self.stage = NEXT[self.stage, ResponseState.COMPLETE]
+                return False
             reader.read_slice(now)
-        return send, message, self._watch_parsed(reader, now, last=not more)
+        return self._watch_parsed(reader, now, last=last)
 
     def _watch_parsed(self, reader: ResponseReader, now: float, last: bool) -> bool:
         """Returns whether the message ends the answer."""
@@ -229,17 +214,20 @@ class SendWrapper:
             return True
         return last
 
-    def _watch_unparsed(self, message: Message) -> tuple[Message, bool]:
-        """A message that no reader takes, and whether it ends the response."""
+    def _watch_unparsed(self, message: Message) -> tuple[Message, bool | None]:
+        """For a message that no reader takes. Returns the one to send, and whether it ends."""
         kind = message["type"]
         if kind == "http.response.start" and self.stage is ResponseState.NOT_STARTED:
-            return self._start(message), False
+            return self._start(message), None
         if kind in ("http.response.pathsend", "http.response.zerocopysend"):
             if self.reader is not None and self._state.answered_at is None:
                 self.reader.mark_unparsed("unknown_format")
         elif kind != _BODY:
-            return message, False
-        return message, self._complete_if_last(message)
+            return message, None
+        if message.get("more_body"):
+            return message, None
+        self.stage = NEXT[self.stage, ResponseState.COMPLETE]
+        return message, True
 
     def _start(self, message: Message) -> Message:
         state, services = self._state, self._services
@@ -299,7 +287,7 @@ class SendWrapper:
         is_first, state.reporter = state.reporter is None, "wire"
         state.first_output_at = self._response.first_chunk_at
         self._services.requests.tell_response(state)
-        for notify in self._services.requests.on_first_token if is_first else ():
+        for notify in self._services.requests.reports.on_first_token if is_first else ():
             notify()
 
     def _note_wait(self, since: float) -> None:
@@ -314,9 +302,4 @@ class SendWrapper:
         self.reader = None
         self._response.unparsed = "internal_error"
         self._services.errors.record("wire_reader", error)
-        return message.get("type") == _BODY and self._complete_if_last(message)
-
-    def _complete_if_last(self, message: Message) -> bool:
-        if last := not message.get("more_body"):
-            self.stage = NEXT[self.stage, ResponseState.COMPLETE]
-        return last
+        return message.get("type") == _BODY and bool(self._watch_unparsed(message)[1])

@@ -52,4 +52,4 @@ def wake_on_engine_news(gate: Gate, engine: EngineState, requests: OpenRequests)
     """The fixed limits can wait for the next tick."""
     if gate.adaptive is not None:
         engine.on_step(gate.admit_waiting)
-        requests.on_first_token.append(gate.admit_waiting)
+        requests.reports.on_first_token.append(gate.admit_waiting)

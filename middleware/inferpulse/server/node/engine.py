@@ -91,7 +91,7 @@ class EngineState:
         self._steps = self._wakes = 0
         self._busy_since: float | None = None
         self._on_step: list[Callable[[], None]] = []
-        requests.on_preempted.append(self._on_preemption)
+        requests.reports.on_preempted.append(self._on_preemption)
         events.consume(["cache_trim"], lambda _, data: self._on_preemption(data["kv_usage_ratio"]))
         link.handle(StepModels, self._take_models)
 
@@ -122,7 +122,7 @@ class EngineState:
     @property
     def progress_count(self) -> int:
         """Rises whenever the engine shows that it is not hung."""
-        return self._steps + self._wakes + self._requests.finished_sequences
+        return self._steps + self._wakes + self._requests.reports.finished_sequences
 
     @property
     def last_reported_work(self) -> bool:

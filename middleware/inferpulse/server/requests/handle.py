@@ -191,7 +191,7 @@ class Request:
 
     def _report(self, name: ReportName, *values: Any, at: float | None = None) -> None:
         if self._state is not None and self._requests is not None:
-            self._requests.report(self._state, name, values, at)
+            self._requests.reports.apply(self._state, name, values, at)
 
     def _report_counts(
         self, name: ReportName, at: float | None, *counts: Any, extra: tuple[object, ...] = ()
@@ -218,7 +218,7 @@ def report_tokens(requests: OpenRequests, counts: Iterable[tuple[Request, int, i
             plain.append((state, index, n))
         else:
             request.tokens(n, index=index)
-    requests.add_tokens(plain)
+    requests.reports.add_tokens(plain)
 
 
 def as_time(at: float | None) -> float | None:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
@@ -16,8 +16,9 @@ from inferpulse.schema.intervals import SLOW_SEND_S
 from inferpulse.schema.status import RequestTotals
 from inferpulse.schema.telemetry import SpanId
 from inferpulse.server.link.link import Link
-from inferpulse.server.requests import lifetime, reports
-from inferpulse.server.requests.state import DECODING, RequestState, Verdict
+from inferpulse.server.requests import lifetime
+from inferpulse.server.requests.reports import Reports
+from inferpulse.server.requests.state import RequestState, Verdict
 from inferpulse.server.wire.parsed import ParsedResponse
 
 
@@ -30,11 +31,8 @@ class OpenRequests:
     ) -> None:
         # Oldest first.
         self.by_id: dict[str, RequestState] = {}
-        self.finished_sequences = 0
+        self.reports = Reports(link, clock, errors, self.end_if_over)
         self.on_received: list[Callable[[], None]] = []
-        self.on_first_token: list[Callable[[], None]] = []
-        # It takes the KV cache's usage.
-        self.on_preempted: list[Callable[[float | None], None]] = []
         # Nobody waits for a request's output. That can be before its outcome.
         self.on_abandoned: list[Callable[[RequestState], None]] = []
         self.on_ended: list[Callable[[RequestState, Verdict], None]] = []
@@ -68,46 +66,6 @@ class OpenRequests:
         if link.is_asleep:
             link.wake()
         return state
-
-    def report(
-        self, state: RequestState, name: Any, values: tuple[Any, ...], at: float | None = None
-    ) -> None:
-        """`name` is a `ReportName`, and `at` dates it back."""
-        if state.outcome is not None:
-            return
-        try:
-            now = self._now()
-            at = now if at is None else min(now, max(at, state.received_at))
-            self._link.record(facts.Reported(at, state.id, name, values))
-            had_output, were_open = state.first_output_at is not None, state.open_sequences
-            reports.note(state, at, name, values)
-            if name == "tokens" and not had_output:
-                for notify in self.on_first_token:
-                    notify()
-            elif name == "finished" and values[1] not in ("abort", "error"):
-                self.finished_sequences += 1
-            elif name == "preempted" and were_open:
-                for tell in self.on_preempted:
-                    tell(values[1])
-            if state.answered_at is not None:
-                self.end_if_over(state)
-        except Exception as error:
-            self._errors.record("tracker", error)
-
-    def add_tokens(self, counts: Iterable[tuple[RequestState, int, int]]) -> None:
-        """(request, sequence, tokens) for a whole step, as one fact."""
-        plain: list[tuple[str, int, int]] = []
-        for state, index, count in counts:
-            if state.sequences.get(index) == DECODING and state.answered_at is None:
-                state.tokens += count
-                plain.append((state.id, index, count))
-            else:
-                if plain and len(state.sequences) > 1:  # a request's own reports stay in order
-                    self._link.record(facts.Tokens(self._now(), plain))
-                    plain = []
-                self.report(state, "tokens", (index, count))
-        if plain:
-            self._link.record(facts.Tokens(self._now(), plain))
 
     def tell_response(self, state: RequestState) -> None:
         """Brings the companion's copy of the response up to date."""
@@ -171,7 +129,7 @@ class OpenRequests:
 
     def note_reports_lost(self) -> None:
         for state in self.in_flight():
-            self.report(state, "reports_lost", ())
+            self.reports.apply(state, "reports_lost", ())
 
     def note_engine_death(self, reason: FailReason, error_type: str | None) -> None:
         """That fails each request whose sequences had not all ended."""
