@@ -8,6 +8,7 @@ import pytest
 
 import inferpulse
 from tests.support.client import TOKEN, in_order
+from tests.support.inside import server_of
 from tests.support.scripted_app import create_app
 from tests.support.servers import ThreadServer
 from tests.support.waiting import wait_until
@@ -78,3 +79,22 @@ def test_a_query_knows_of_every_request_that_was_answered_before_it(start, compa
     for sent in range(1, 21):
         assert node.timeline(node.post())["output_tokens"] == 3
         assert node.metric("inferpulse_requests_total") == sent
+
+
+def test_facts_reach_the_process_while_the_loop_that_was_sending_them_is_blocked(start):
+    pulses, arrived = [], threading.Event()
+
+    def prepare(pulse):
+        pulses.append(pulse)
+        pulse.subscribe(lambda event: arrived.set(), kinds="custom.late")
+
+    def block():
+        pulses[0].emit("custom.late")
+        results.append(arrived.wait(20))
+
+    node, results = start("process", prepare), []
+    node.send_raw("open", script=[{"gate": "never"}])
+    runtime = server_of(pulses[0])
+    wait_until(lambda: runtime.link._loop_sent_at > 0)
+    runtime.loop.call_soon_threadsafe(block)
+    assert wait_until(lambda: results, 30) == [True]

@@ -74,7 +74,7 @@ def test_a_kill_among_60_streams_leaves_their_tokens_in_history(engine, tmp_path
     with engine.launch(tmp_path, kv_tokens=2**17, flags=[engine.slots_flag, 64]) as server:
         server.wait_until_ready()
         body = {"model": MODEL, "prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
-        streams = [server.stream("/v1/completions", **body) for _ in range(60)]
+        streams = [server.stream("/v1/completions", temperature=0, **body) for _ in range(60)]
         with ThreadPoolExecutor(60) as pool:
             counts = [pool.submit(count_words, stream) for stream in streams]
             steps, started = server.worker.steps, server.processes()

@@ -25,7 +25,7 @@ class Base:
 class Plain(Base):
     def __init__(self):
         super().__init__()
-        self.assigned, self.unpacked = 1, self.inherited.only_read
+        self.assigned, self.unpacked = 1, 2
 
     @property
     def computed(self):
@@ -47,6 +47,6 @@ def test_fields_are_found_however_a_class_gets_them(patcher):
 
 
 def test_each_missing_field_and_class_is_named(patcher):
-    fields = {"engine:Data": ["declared", "gone"], "engine:Plain": ["only_read"], "engine:Old": []}
+    fields = {"engine:Data": ["declared", "gone"], "engine:Plain": ["absent"], "engine:Old": []}
     assert not patcher.has_fields(fields)
-    assert patcher.missing == ["Data.gone", "Plain.only_read", "Old"]
+    assert patcher.missing == ["Data.gone", "Plain.absent", "Old"]

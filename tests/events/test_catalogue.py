@@ -65,6 +65,7 @@ def test_an_emitted_kind_gets_every_field_and_a_copy_of_its_data():
         ("cache_eviction", {"blocks": "many"}, "Expected `int | null`"),
         ("custom.x", {"value": object()}, "not JSON"),
         ("custom.x", {"value": "x" * 20000}, "the limit is 16384"),
+        ("custom.x", {"value": json.loads("[" * 64 + "]" * 64)}, "more than 64 levels"),
     ],
 )
 def test_a_bad_emit_names_the_cause(kind, data, message):

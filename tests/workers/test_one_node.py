@@ -79,8 +79,9 @@ def test_a_fault_in_one_worker_is_the_nodes_and_so_are_its_engines(tmp_path):
         assert other.state()["node"]["failed_checks"] == ["weights"]
         (tmp_path / f"broken-{one.pid}").unlink()
         wait_until(lambda: other.health()[0] == 200)
+        seen = read_until(frames, "node_accepting_requests")
         one.admin.post("/pulse/drain")
-        kinds = [event["kind"] for _, event in read_until(frames, "node_draining")]
+        kinds = [event["kind"] for _, event in seen + read_until(frames, "node_draining")]
         assert [kind for kind in kinds if kind.startswith("node_")] == [
             "node_unavailable",
             "node_accepting_requests",

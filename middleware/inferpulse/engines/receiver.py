@@ -1,7 +1,7 @@
 """Applies the updates of an engine's schedulers, in the server."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -21,6 +21,9 @@ _REPORTS = frozenset(
     ("prefill_progress", "preempted", "resumed", "media_started", "media_completed")
 )
 _EXPORTED = "runtime_state_export_completed"
+_Count = Annotated[int, msgspec.Meta(ge=0)] | None
+# A prompt's tokens, those that were cached, and of those the ones from another tier.
+_PromptCounts = tuple[_Count, _Count, _Count]
 
 
 class UpdateReceiver:
@@ -98,9 +101,9 @@ class UpdateReceiver:
         if name == "scheduled":
             binding.is_stub = values[0] == 1 and (binding.prompt_tokens or 0) > 1
             if not binding.is_stub:
-                bindings.start(binding, at, *values)
+                bindings.start(binding, at, *msgspec.convert(values, _PromptCounts))
         elif name in _REPORTS:
-            bindings.report(binding, name, *values, at=at)
+            getattr(binding.request, name)(*values, index=binding.index, at=at)
         elif name in KINDS:
             data: dict[str, Any] = (
                 {"index": binding.index} if name != "recoverable_native_failure" else {}

@@ -43,6 +43,8 @@ OUTCOME_KINDS = {f"request_{outcome}": outcome for outcome in OUTCOMES}
 
 CUSTOM_NAME = re.compile(r"custom\.[A-Za-z0-9_.-]{1,64}")
 MAX_EMITTED_BYTES = 16 * 1024
+# Every reader of the event must be able to decode it, however deep its own stack is.
+MAX_EMITTED_DEPTH = 64
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -77,12 +79,21 @@ def check_emitted(name: str, data: Mapping[str, Any]) -> tuple[Kind, dict[str, A
             f"The data of {name} is {len(encoded)} bytes; the limit is {MAX_EMITTED_BYTES}."
         )
     if kind.payload is None:
-        return kind, msgspec.json.decode(encoded)
+        return kind, _check_depth(name, msgspec.json.decode(encoded))
     try:
         return kind, msgspec.structs.asdict(msgspec.json.decode(encoded, type=kind.payload))
     except msgspec.ValidationError as error:
         fields = ", ".join(kind.payload.__struct_fields__) or "none"
         raise ValueError(f"Bad data for {name}: {error}. Its fields: {fields}.") from None
+
+
+def _check_depth(name: str, data: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [data]
+    for _ in range(MAX_EMITTED_DEPTH):
+        groups = (one.values() if isinstance(one, dict) else one for one in level)
+        if not (level := [one for group in groups for one in group if type(one) in (dict, list)]):
+            return data
+    raise ValueError(f"The data of {name} is nested more than {MAX_EMITTED_DEPTH} levels deep.")
 
 
 def plain_number(value: Any) -> Any:

@@ -335,6 +335,7 @@ class Runtime:
         conditions = self.availability.own_conditions()
         self.link.record(facts.ConditionsChanged(self.clock.monotonic(), conditions))
         self.record_status()
+        self.link.wake()  # the companion takes several workers' changes in the order that they come
 
     def _warn_of_lost_signal(self) -> None:
         if (adaptive := self.node.gate.adaptive) is not None and adaptive.signal.source == "lost":

@@ -99,8 +99,9 @@ def choose(
         if at in times and _matches(record, search) and record.duration(now) >= search.min_duration:
             matched[record.id] = at
             slowness = record.duration(now) if search.slowest_first else 0
-            ranked.append((slowness, record.events.kept[0].seq, record))
-    return [record for _, _, record in heapq.nlargest(search.limit, ranked)], matched
+            # Not by `seq` alone: one worker's facts can overtake another's.
+            ranked.append((slowness, record.received_at, record.events.kept[0].seq, record))
+    return [record for *_, record in heapq.nlargest(search.limit, ranked)], matched
 
 
 def _matches(record: Record, search: Search) -> bool:
