@@ -75,6 +75,8 @@ class Process:
             if (now := time.monotonic()) - self._alive_at >= ALIVE_EVERY_S:
                 self._alive_at = now
                 self._tick(now)
+            if self._companion is not None and self._companion.faults.have_changed:
+                self._save(self._companion)
         self._listener.close()
         if (companion := self._companion) is None:
             return
@@ -157,7 +159,7 @@ class Process:
         for worker in companion.workers.all():
             if worker.instance not in companion.sessions and not is_running(worker.pid):
                 companion.disconnect(worker)
-        is_due = now - self._saved_at >= SNAPSHOT_EVERY_S or companion.faults.have_changed
+        is_due = now - self._saved_at >= SNAPSHOT_EVERY_S
         if is_due or self._unsaved_bytes >= SNAPSHOT_EVERY_BYTES:
             self._save(companion)
 
