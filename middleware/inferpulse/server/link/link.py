@@ -1,7 +1,7 @@
 """Carries a worker's facts to its companion, and the companion's messages back.
 
 Recording a fact appends it to a buffer, so nothing on a request's path waits for the companion.
-A thread of ours sends the buffer every 30 ms. Waking a thread costs far more than sending, so while
+A thread of ours sends the buffer every 25 ms. Waking a thread costs far more than sending, so while
 the event loop has requests, its own timer sends the buffer to a companion process.
 
 Until the app has started it is not known where the companion belongs, so it is a thread. If it
@@ -32,7 +32,7 @@ from inferpulse.server.link.process import CompanionProcess
 
 M = TypeVar("M", bound=ToServer)
 
-FLUSH_S = 0.03
+FLUSH_S = 0.025
 IDLE_S = 0.25
 # Only a companion thread that is stuck, or far too slow, lets this many wait.
 MAX_BUFFERED_FACTS = 500_000
