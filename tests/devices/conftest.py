@@ -12,6 +12,14 @@ def gpu_node(fake_driver, serve, clock, monkeypatch):
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         node = serve(**{"clock": clock, "gpu_interval": "5ms", **settings})
         assert companion_of(node.pulse).hardware.gpus.first_round.wait(20)
+        ask_health = node.health
+
+        def health(*path):
+            """A device's fault reaches the server just after its event, and before any answer."""
+            node.state()
+            return ask_health(*path)
+
+        node.health = health
         return node
 
     return start

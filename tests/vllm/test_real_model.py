@@ -157,8 +157,9 @@ def test_a_request_is_traced_and_journalled_without_its_content(server):
     steps = events["engine_steps"]
     assert steps["steps"] >= 10
     assert 0 < steps["min_step_time_s"] <= steps["avg_step_time_s"] <= steps["max_step_time_s"]
-    (journal,) = (server.folder / "journal").iterdir()
-    wait_until(
-        lambda: f'"timeline":{{"id":"{server.ended(stream.response)["id"]}"' in journal.read_text()
-    )
-    assert not re.search("xyzzy|plugh", journal.read_text() + repr(server.collector.received))
+
+    def journal():
+        return "".join(path.read_text() for path in (server.folder / "journal").iterdir())
+
+    wait_until(lambda: f'"timeline":{{"id":"{server.ended(stream.response)["id"]}"' in journal())
+    assert not re.search("xyzzy|plugh", journal() + repr(server.collector.received))

@@ -133,10 +133,11 @@ def test_the_devices_are_read_once_and_their_faults_outlast_workers_and_the_comp
         wait_until(lambda: "worker_died" in other.state()["node"]["warnings"])
         other.replace_companion()
         assert other.health() == (503, "unavailable", ["device_lost"])
-        assert other.state()["devices"][0]["status"] == "lost"
+        (card,) = other.state()["devices"]
+        assert (card["status"], card["id"][:4]) == ("lost", "GPU-")
         cards.gpus[0].error, cards.gpus[0].temperature = 0, 70
         wait_until(lambda: other.metric("hw_temperature_celsius") == 70)
-        wait_until(lambda: other.health()[0] == 200)
+        wait_until(lambda: other.health() == (200, "accepting", []))
         assert other.metric("inferpulse_gpu_xids_total") == 1
 
 

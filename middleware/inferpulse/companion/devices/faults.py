@@ -51,9 +51,15 @@ class Faults(Restorable):
         return super().save()
 
     def tick(self, now: float) -> None:
+        gpus = self._hardware.gpus
         with self._lock:
-            for device in list(self._driver_faults):  # which devices are ours can be learnt late
-                self._judge(device)
+            watched = {device.identity.id for device in gpus.devices}
+            for device in list(self._driver_faults):
+                if device in watched:
+                    self._judge(device)  # which devices are ours can be learnt late
+                elif gpus.first_round.is_set():  # it is now watched under another name
+                    del self._driver_faults[device]
+                    self._tell(device, None)
 
     def process_killed(self) -> None:
         self.ran_out_of_memory(KILLED, "host")

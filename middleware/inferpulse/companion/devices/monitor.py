@@ -24,7 +24,7 @@ _LONGEST_RETRY_S = 60.0
 
 
 class GpuMonitor(Restorable):
-    SAVED = ("devices",)
+    SAVED = ("devices", "certain")
 
     def __init__(
         self,
@@ -100,9 +100,12 @@ class GpuMonitor(Restorable):
                 self._publish(device.health.on_silence(self._bus.clock.monotonic()))
 
     def _set_devices(self, identities: list[Identity]) -> None:
-        """A device that is known already keeps its history and its count of Xids."""
-        known = {device.identity: device for device in self.devices}
-        self.devices = [known.get(one) or Device(one) for one in identities]
+        """A device that is known already keeps its history and its count of Xids. A card that has
+        been lost since then gives no UUID, so it is recognised by its index."""
+        known = {device.identity.id: device for device in self.devices}
+        cards = (device for device in self.devices if device.identity.parent is None)
+        known |= {f"index:{card.identity.index}": card for card in cards}
+        self.devices = [known.get(one.id) or Device(one) for one in identities]
 
     def _run(self, selection: DeviceSelection) -> None:
         pause = min(self._interval, _RECHECK_S)
@@ -166,7 +169,8 @@ class GpuMonitor(Restorable):
             self._notices.warn("device_choice", message, "nvml")
         with self._lock:
             self._set_devices(chosen.devices)
-            self._publish([DeviceSelected(one.id, one.name) for one in chosen.devices])
+            identities = [device.identity for device in self.devices]
+            self._publish([DeviceSelected(one.id, one.name) for one in identities])
 
     def _take_reading(self, device: Device, reading: Reading) -> None:
         with self._lock:
