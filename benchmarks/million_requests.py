@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from typing import Any
 
+import httpx
 import psutil
 
 from benchmarks.report import row, target
@@ -14,16 +15,19 @@ from benchmarks.rounds import resident_bytes, serve_rounds, variant_processes
 from benchmarks.sink import sink
 from benchmarks.variants import CLOSING, OPENING, PATH, TOKENS, frame
 
+TOKEN = "benchmark"
 ROUNDS = 10
 REQUESTS = 100_000
-AT_ONCE = 20
+AT_ONCE, BETWEEN_WAITS = 20, 500
 _START = {"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream")]}
 
 
-async def keep_pace(link: Any) -> None:
-    """With no sockets and no model, requests would come faster than any companion takes them."""
-    while link._log.unsent:  # noqa: ASYNC110 - nothing signals this
-        await asyncio.sleep(0.005)
+async def keep_pace(app: Any) -> None:
+    """With no sockets and no model, requests would come faster than any companion takes them.
+    A query for a range is answered once history has all that has ended."""
+    headers = {"authorization": f"Bearer {TOKEN}"}
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), headers=headers) as client:
+        await client.get("http://node/pulse/usage?since=1s")
 
 
 def run_variant(name: str, collector: str, folder: str) -> None:
@@ -54,7 +58,7 @@ def run_variant(name: str, collector: str, folder: str) -> None:
 
         export = inferpulse.ExportConfig(endpoint=collector, sample_ratio=0.1)
         settings: Any = {"journal_dir": folder, "state_dir": folder, "app_health_path": None}
-        settings["companion"] = "process"
+        settings |= {"companion": "process", "admin_token": TOKEN}
         app = inferpulse.Middleware(bare, inferpulse.Config(export=export, **settings))
         current_request = inferpulse.current_request
     numbers = itertools.count()
@@ -75,10 +79,10 @@ def run_variant(name: str, collector: str, folder: str) -> None:
 
     async def serve(requests: int) -> list[int]:
         """Returns the memory of this process, and of its companion."""
-        for _ in range(requests // AT_ONCE):
+        for sent in range(0, requests, AT_ONCE):
             await asyncio.gather(*map(call, itertools.islice(numbers, AT_ONCE)))
-            if name == "inferpulse":
-                await keep_pace(app.pulse._get_runtime().link)
+            if name == "inferpulse" and sent % BETWEEN_WAITS == 0:
+                await keep_pace(app)
         return [resident_bytes(), *(resident_bytes(one.pid) for one in psutil.Process().children())]
 
     with asyncio.Runner() as runner:
