@@ -21,7 +21,8 @@ def create_soak_app() -> FastAPI:
     pulse.subscribe(lambda event: threading.Event().wait())
     pulse.subscribe(lambda event: 1 / 0, kinds=["request_failed"])
     cut_off: list[inferpulse.Event] = []
-    pulse.subscribe(cut_off.append, kinds=["subscriber_disconnected"])
+    # A subscriber's thread starts with its first event, and a late one would look like a leak.
+    pulse.subscribe(cut_off.append, kinds=["node_starting", "subscriber_disconnected"])
     runtime = pulse._get_runtime()
     clients: dict[str, str] = {}
     endings: dict[str, list[str]] = defaultdict(list)
