@@ -86,13 +86,22 @@ def full_disk(context: FaultContext) -> None:
 
 def faulty_driver(context: FaultContext) -> None:
     cards, card = context.cards, context.cards.gpus[0]
-    for condition, error, blocked in (("device_lost", LOST, 0), ("device_degraded", 0, 1)):
-        card.error = error
-        cards.set(blocked=blocked)
-        context.wait_for_condition(condition, True)
-        context.wait_for_requests(100)
-        card.error = 0
-        cards.set(blocked=0)
+    card.error = LOST
+    context.wait_for_condition("device_lost", True)
+    context.wait_for_requests(100)
+    card.error = 0
+    context.wait_for_condition("device_lost", False)
+
+    def is_silent() -> bool:
+        """Not by its condition: a replacement whose snapshot a full disk has put off may know of no
+        card, or take it to be still lost, until the driver answers."""
+        return "driver_silent" in context.node.state()["node"]["warnings"]
+
+    cards.set(blocked=1)
+    wait_until(is_silent, DETECTION_TIMEOUT_S, "a silent driver")
+    context.wait_for_requests(100)
+    cards.set(blocked=0)
+    for condition in ("device_degraded", "device_lost"):
         context.wait_for_condition(condition, False)
     card.xid = 13
 
