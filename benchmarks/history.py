@@ -1,13 +1,11 @@
-"""A million requests in history: their size, the time of each query, and what streams feel."""
+"""Millions of requests in history: their size, the time of each query, and what streams feel."""
 
 import asyncio
 import itertools
 import json
-import random
 import statistics
 import tempfile
 import time
-import uuid
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -16,24 +14,19 @@ import aiohttp
 
 from benchmarks import traces
 from benchmarks.attribution import load
+from benchmarks.queries import Filled, fill, time_queries
 from benchmarks.report import percentile, row, target
 from benchmarks.variants import PATH
-from inferpulse.companion.events.identity import NodeIdentity
-from inferpulse.companion.store.history.folder import FOLDER, HistoryFolder
-from inferpulse.companion.store.history.rows import row_from
-from inferpulse.companion.store.history.runs import RunFile
-from inferpulse.companion.store.history.writer import Writer
 from tests.support.client import TOKEN
 from tests.support.engine_server import MODEL
 from tests.support.servers import BIN, ProcessServer
 from tests.support.vllm_server import LONG_CONTEXT, LONG_CONTEXT_ENV, VllmServer
 
 REQUESTS = 1_000_000
-DAY_S = 86_400
-MAX_BYTES = 2**29
+MAX_BYTES = 2**30
 SAMPLED_S = 40
 STREAMS, CHUNK_S, ROUND_S, ROUNDS = 64, 0.02, 4, 3
-SETTINGS = {"strict": 0, "history_max_bytes": MAX_BYTES, "companion": "process"}
+SETTINGS = {"strict": 0, "companion": "process"}
 SCRAPE, SCRAPE_EVERY_S = "/metrics", 0.05
 LOOPED = (
     "/pulse/requests?limit=1000",
@@ -55,19 +48,29 @@ def run() -> None:
         delays = statistics.mean(len(one["delays"]) for one in samples)
         row(f"{name}: real requests, and the delays of each", f"{len(samples)}, {delays:.1f}")
     with tempfile.TemporaryDirectory() as folder:
-        size, _ = fill(Path(folder), overloaded, REQUESTS // 10)
+        size = fill(Path(folder), overloaded, MAX_BYTES, last_day=REQUESTS // 10).bytes_each
         row("bytes for each request in overload", f"{size:.0f}")
-    with tempfile.TemporaryDirectory() as folder:
-        measure(Path(folder), usual)
+    for title, last_day, month_before in (
+        ("a million in a day", REQUESTS, 0),
+        ("a million in a month", REQUESTS // 32, REQUESTS * 31 // 32),
+        ("ten million in a month, of which one in its last day", REQUESTS, 9 * REQUESTS),
+    ):
+        row(title, "")
+        max_bytes = MAX_BYTES * (last_day + month_before) // REQUESTS
+        with tempfile.TemporaryDirectory() as folder:
+            state_dir = Path(folder, "state")
+            filled = fill(state_dir, usual, max_bytes, last_day=last_day, month_before=month_before)
+            measure(Path(folder), filled, max_bytes, with_streams=not month_before)
 
 
-def measure(folder: Path, samples: list[Timeline]) -> None:
-    size, known = fill(folder / "state", samples, REQUESTS)
-    target("bytes for each request", size, 400)
+def measure(folder: Path, filled: Filled, max_bytes: int, *, with_streams: bool) -> None:
+    target("bytes for each request", filled.bytes_each, 600)
     command = [BIN / "uvicorn", "--factory", "benchmarks.variants:wrapped_app"]
     command += ["--port", "{port}", "--no-access-log"]
-    with ProcessServer(command, folder, **SETTINGS) as server:
-        time_queries(server.wait_until_ready(), known)
+    with ProcessServer(command, folder, history_max_bytes=max_bytes, **SETTINGS) as server:
+        time_queries(server.wait_until_ready(), filled)
+        if not with_streams:
+            return
         for _ in range(1000):  # so that memory is full too
             server.post(max_tokens=8, stream=True)
         gaps: dict[str | None, list[float]] = defaultdict(list)
@@ -93,48 +96,6 @@ def real_timelines(folder: Path) -> list[list[Timeline]]:
             listed = server.admin.get(f"/pulse/requests?limit=1000&since={since}")
             found.append(listed.json()["requests"])
     return found
-
-
-def fill(state_dir: Path, samples: list[Timeline], count: int) -> tuple[float, list[Timeline]]:
-    """A day of them, each with ids of its own. Returns the bytes for each, and some of them."""
-    node, folder = NodeIdentity("earlier", samples[0]["node_id"]), HistoryFolder(state_dir / FOLDER)
-    run_file, rng, known = RunFile(node, node.id, 1), random.Random(1), []
-    writer, began, rows = Writer(folder, run_file, MAX_BYTES), time.time() - DAY_S, []
-    for number, sample in zip(range(count), itertools.cycle(samples)):
-        timeline = sample | {
-            "id": rng.randbytes(6).hex() + node.id,
-            "client_id": str(uuid.UUID(bytes=rng.randbytes(16))),
-            "response_id": f"chatcmpl-{rng.randbytes(16).hex()}",
-            "received_at": began + number * DAY_S / count,
-            "duration_s": sample["duration_s"] * rng.uniform(0.5, 2),
-            "tenant": f"team-{rng.randrange(20)}",
-        }
-        rows.append(row_from(timeline, timeline["tenant"], 12))
-        if number % 10_000 == 9_999:
-            known.append(timeline)
-        if len(rows) == 1000:
-            writer.write(rows, {}, [], [])
-    run_file.remove()
-    return sum(path.stat().st_size for path in folder.path.iterdir()) / count, known
-
-
-def time_queries(server: ProcessServer, known: list[Timeline]) -> None:
-    def timed(path: str) -> tuple[float, Any]:
-        began = time.perf_counter()
-        answer = server.admin.get(path).raise_for_status().json()
-        return time.perf_counter() - began, answer
-
-    for name in ("id", "client_id", "response_id"):
-        results = [timed(f"/pulse/requests/{one[name]}") for one in known]
-        assert [answer["id"] for _, answer in results] == [one["id"] for one in known]
-        target(f"lookup by {name}, p95", percentile([s for s, _ in results], 0.95) * 1e3, 20, " ms")
-    seconds, answer = timed("/pulse/requests?sort=slowest&since=13h&until=12h")
-    target(f"the slowest of an hour's {answer['matched']:,}", seconds, 1, " s")
-    seconds, answer = timed("/pulse/usage?since=25h")
-    assert sum(one["requests"] for one in answer["tenants"]) == REQUESTS
-    target("a day's usage", seconds, 1, " s")
-    for path in ("requests?sort=slowest&since=25h", "trend?since=1d", "summary?since=1d"):
-        row(path, f"{timed(f'/pulse/{path}')[0]:.2f} s")
 
 
 class Gaps(asyncio.Protocol):

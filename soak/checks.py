@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from inferpulse.companion.analysis.requests.search import Search, Selection
-from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse.companion.store.journal_reader import JournalReader
+from inferpulse.companion.store.query.selection import Search, Selection
 from soak.client import Response
 from soak.mix import RequestPlan
+from tests.history.saved import SavedHistory
 from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse.companion.store.journal_reader import JournalReader
 from soak import checks
 from soak.client import AnyClient, Client
@@ -17,6 +16,7 @@ from soak.faults import FAULTS, FaultContext, killed_companion
 from soak.http2_client import Http2Clients
 from soak.load import Load, baseline, show
 from soak.mix import UNWRAPPED_APP, make_plans
+from tests.history.saved import SavedHistory
 from tests.support import fake_nvml
 from tests.support.collector import Collector
 from tests.support.servers import BIN, ProcessServer

@@ -14,12 +14,12 @@ from typing import Any
 
 import httpx
 
-from inferpulse.companion.store.history.offline import SavedHistory
 from soak import checks
 from soak.client import Client, Response
 from soak.faults import lose_companion
 from soak.load import Load, baseline, show
 from soak.mix import UNWRAPPED_APP, RequestPlan, make_plans
+from tests.history.saved import SavedHistory
 from tests.support.servers import APP_FACTORY, BIN, ProcessServer
 from tests.support.waiting import wait_until
 

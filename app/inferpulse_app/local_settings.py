@@ -1,27 +1,32 @@
 """What the commands take from this machine's settings and state folder. Nothing is created."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from inferpulse import Config
 from inferpulse.common.state_dir import is_open_to_others, state_dir_candidates
-from inferpulse.config.base import PREFIX, read_environment
+from inferpulse.parsing import values
+from inferpulse.parsing.environment import PREFIX, read_environment
 from inferpulse_app.exits import CommandError, Exit
+
+# Each one's parser and default, as in `Config`, which is slow to load.
+SETTINGS: dict[str, tuple[Callable[[object], object], object]] = {
+    "state_dir": (values.parse_folder, None),
+    "admin_token": (values.parse_token, None),
+    "pulse_path": (values.parse_route, "/pulse"),
+}
 
 
 def setting(name: str) -> Any:
     """One setting alone, so that a bad value for another cannot stop a command."""
-    field = Config.model_fields[name]
-    if (text := read_environment().get(name)) is None:
-        return field.default
+    (parse, default), text = SETTINGS[name], read_environment().get(name)
+    if text is None or (default is None and values.is_none(text)):
+        return default
     try:
-        return TypeAdapter(field.rebuild_annotation()).validate_python(text)
-    except ValidationError as error:
-        expected = error.errors()[0]["msg"].removeprefix("Value error, ")
-        message = f"Bad value for {PREFIX}{name.upper()}: expected {expected}."
+        return parse(text)
+    except ValueError as error:
+        message = f"Bad value for {PREFIX}{name.upper()}: expected {error}."
         raise CommandError(Exit.USAGE, message) from None
 
 

@@ -98,7 +98,7 @@ def _timeline(calls: list[Call], *, is_pickled: bool) -> object:
     parts.requests.close_exchange(record)
     parts.requests.end_now(record)
     assert not (errors := parts.errors.counts + companion.errors.counts), errors
-    timeline = companion.requests.timeline(companion.requests.get(record.id))
+    timeline = msgspec.to_builtins(companion.requests.timeline(companion.requests.get(record.id)))
     timeline["events"] = [_without_own_fields(event) for event in timeline["events"]]
     return msgspec.json.encode(_without_own_fields(timeline))
 

@@ -1,25 +1,20 @@
 """A history file with some bytes changed: every query answers, and a server can write again."""
 
+import functools
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from fuzz.targets import take_header, with_header
-from inferpulse.companion.analysis.requests.search import Search, Selection
-from inferpulse.companion.events.identity import NodeIdentity
 from inferpulse.companion.store.history.folder import HistoryFolder
-from inferpulse.companion.store.history.offline import SavedHistory
-from inferpulse.companion.store.history.reader import Reader
+from inferpulse.companion.store.history.migration import migrate
 from inferpulse.companion.store.history.recovery import record_unclean_stops
-from inferpulse.companion.store.history.rows import row_from
-from inferpulse.companion.store.history.runs import RunFile
-from inferpulse.companion.store.history.trend import read_trend
-from inferpulse.companion.store.history.writer import Writer
 from inferpulse.companion.store.incident_files import IncidentFolder
-from tests.history.saved import NOON, timeline
+from inferpulse.companion.store.query.selection import Search, Selection
+from inferpulse.companion.store.query.summary import trend
+from tests.history.saved import NOON, SavedHistory, save, timeline
 
 # Three bytes are one change: where, and to what.
 MAX_INPUT_BYTES = 4 + 3 * 12
@@ -30,16 +25,27 @@ _FILES = sorted(path.name for path in _FIXTURE.glob("*.sqlite"))
 
 
 def seeds() -> Iterator[bytes]:
-    return (with_header(bytes(range(40, 58)), number) for number in range(len(_FILES)))
+    for number in range(2 * len(_FILES)):
+        yield with_header(bytes(range(40, 58)), number // 2, number % 2)
 
 
 def check(data: bytes) -> None:
     header, changes = take_header(data)
     with tempfile.TemporaryDirectory() as state:
-        folder = HistoryFolder(shutil.copytree(_FIXTURE, Path(state, "history")))
+        original = Path(_migrated().name, "history") if header[1] % 2 else _FIXTURE
+        folder = HistoryFolder(shutil.copytree(original, Path(state, "history")))
         _change(folder.path / _FILES[header[0] % len(_FILES)], changes)
-        msgspec.json.encode(list(_answers(folder)))
+        list(_answers(SavedHistory(Path(state))))
         _write_on(folder)
+
+
+@functools.cache
+def _migrated() -> tempfile.TemporaryDirectory[str]:
+    state = tempfile.TemporaryDirectory()
+    folder = HistoryFolder(shutil.copytree(_FIXTURE, Path(state.name, "history")))
+    record_unclean_stops(folder, IncidentFolder(Path(state.name)))
+    migrate(folder, threading.Event(), print)
+    return state
 
 
 def _change(path: Path, changes: bytes) -> None:
@@ -50,20 +56,17 @@ def _change(path: Path, changes: bytes) -> None:
     path.write_bytes(content)
 
 
-def _answers(folder: HistoryFolder) -> Iterator[object]:
-    saved, recent = SavedHistory(folder.path), Selection(since=NOON + 70, until=NOON * 2)
+def _answers(saved: SavedHistory) -> Iterator[object]:
+    recent = Selection(since=NOON + 70, until=NOON * 2)
     yield saved.find("chat-1"), saved.find("caller-300"), saved.unclean_stops()
     yield saved.requests(Search(limit=200)), saved.requests(Search(limit=5, slowest_first=True))
-    yield saved.usage(Selection()), saved.usage(recent), saved.summary(Selection())
-    yield read_trend(Reader(folder), recent)
+    yield saved.usage(Selection()), saved.usage(recent, "day", "model"), saved.summary(Selection())
+    yield saved.ask(trend, recent)
 
 
 def _write_on(folder: HistoryFolder) -> None:
     """With so little room that every file is deleted or set aside."""
-    record_unclean_stops(folder, IncidentFolder(folder.path.parent))
-    run_file, last = RunFile(NodeIdentity("next", "0000beef"), "0000beef", 1), timeline()
-    writer = Writer(folder, run_file, 2**16)
-    for timelines in ([timeline() for _ in range(100)], [last]):
-        writer.write([row_from(one, "", 0) for one in timelines], {}, [], [])
-    run_file.remove()
-    assert SavedHistory(folder.path).find(last["id"]) is not None
+    state, rows = folder.path.parent, [timeline() for _ in range(101)]
+    record_unclean_stops(folder, IncidentFolder(state))
+    save(state, rows, name="next", max_bytes=2**16, batch=100)
+    assert SavedHistory(state).find(rows[-1]["id"]) is not None

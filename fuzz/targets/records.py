@@ -9,7 +9,6 @@ from click.testing import CliRunner
 
 import inferpulse_app.commands.explaining
 import inferpulse_app.commands.reporting
-import inferpulse_app.records.queries
 import inferpulse_app.views.reports  # noqa: F401  (the commands import these too late for coverage)
 from fuzz import seed_files
 from fuzz.targets import take_header, with_header

@@ -149,7 +149,7 @@ async def _serve(ours: Channel, theirs: Channel, content: bytes, ticks: bool) ->
     server.requests.tick(clock.monotonic())
     clock.advance(5)
     timelines = companion.attribution.timelines(records, with_events=True, wait=False)
-    assert all(timeline["outcome"] for timeline in timelines)
+    assert all(timeline.outcome for timeline in timelines)
     if is_well_formed:
         problems = [*server.errors.counts, *companion.errors.counts, *broken]
         assert not problems, problems
@@ -214,7 +214,7 @@ def _or_raw(prepared: list[Any], given: list[Any]) -> list[Any]:
     return [raw if new is None else new for new, raw in zip(prepared, given, strict=True)]
 
 
-def _check_totals(timelines: list[dict[str, Any]], busy_s: float) -> None:
+def _check_totals(timelines: Any, busy_s: float) -> None:
     timelines = msgspec.to_builtins(timelines)
     said = json.dumps(timelines, allow_nan=False)
     for timeline in timelines:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fuzz.targets import take_header, with_header
-from inferpulse.companion.analysis.requests.search import NO_LIMIT, Selection
-from inferpulse.config.times import parse_time
+from inferpulse.companion.store.query.selection import NO_LIMIT, Selection
+from inferpulse.parsing.times import parse_time
 from inferpulse_app.commands.time_range import parse_filter
 from inferpulse_app.exits import CommandError
 

@@ -1,5 +1,7 @@
 """`Pulse`: what a user holds. It carries only settings and callbacks until it is first used."""
 
+# A companion on a thread may start at exit, when Python no longer lets this be imported.
+import concurrent.futures.thread  # noqa: F401
 import itertools
 import os
 import threading
@@ -11,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from inferpulse.common.clock import Clock
 from inferpulse.common.origins import Origin, Origins
 from inferpulse.config import Config
-from inferpulse.config.parsers import parse_positive_duration
 from inferpulse.engines.engine import Engine
+from inferpulse.parsing.values import parse_positive_duration
 from inferpulse.schema.catalogue import check_emitted, find_kind
 from inferpulse.schema.event import Event, Filter
 from inferpulse.schema.messages import Hello, ToServer

@@ -96,6 +96,7 @@ def test_text_from_a_client_is_capped_and_has_no_control_characters(serve):
     )
     timeline = node.ended(response)
     assert timeline["client_id"] == "i" * 128
+    assert node.timeline("i" * 999)["id"] == timeline["id"]
     assert timeline["model"] == "\ufffd[31m\ufffd" + "m" * 122
 
 
@@ -119,7 +120,7 @@ def test_requests_are_listed_newest_or_slowest_first_and_filtered(serve, clock):
 
 def test_a_flood_of_refusals_does_not_push_out_a_failure(serve, monkeypatch):
     monkeypatch.setitem(HISTORY, "rejected", 5)
-    node = serve()
+    node = serve(history=False)
     failure = node.post(json={}, status=500)
     for _ in range(20):
         node.ended(node.post(json={}, status=401))

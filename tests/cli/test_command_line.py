@@ -67,7 +67,7 @@ print(*sorted({name.partition(".")[0] for name in sys.modules}), file=sys.stderr
         (["drain", "--timeout", "soon"], "'soon' for --timeout: expected seconds"),
         (["top", "--interval", "1ms"], "the least is 0.1 s"),
         (["explain", " "], "id is empty"),
-        (["explain", "x", "--file", "f"], "not both"),
+        (["usage", "--csv", "--json"], "not both"),
     ],
 )
 def test_bad_usage_is_one_line(arguments, cause):

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse_app.commands import time_range
 from inferpulse_app.diagnosis.history import check_history
 from tests.cli.network import NAME
 from tests.cli.night import HOUR, ids, rows_of
 from tests.cli.running import fail_request, hold_request, nothing_listening, run_in_process
+from tests.history.saved import SavedHistory
 from tests.support.servers import ROOT, UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 
@@ -216,7 +216,7 @@ def test_a_state_folder_its_history_folder_or_one_file(killed, tmp_path):
         assert killed.served["id"] in ids([found.json, *found.json.get("other_attempts", ())])
         assert run_in_process("usage", "--file", path, "--json").json["tenants"][0]["requests"]
     assert "completed 1 stop 1" in rows_of(run_in_process("report", file.parent).out)
-    assert "holds no history" in run_in_process("usage", "--file", tmp_path).failed(6)
+    assert "no history" in run_in_process("usage", "--file", tmp_path).failed(6)
     assert "No such file" in run_in_process("usage", "--file", tmp_path / "none").failed(6)
     assert "No history" in run_in_process(
         "report", "--since", "1h", INFERPULSE_STATE_DIR=tmp_path
@@ -246,7 +246,8 @@ def test_a_damaged_file_is_named_and_does_not_pass_for_an_empty_one(killed, tmp_
     damaged.write_bytes(b"noise" * 1000)
     for command in (["explain", "held"], ["explain"], ["usage"], ["report", "--since", "1d"]):
         result = run_in_process(*command, "--file", state)
-        assert (result.code, result.err.count(f"{damaged} is damaged")) == (0, 1)
+        assert result.code == (0 if command == ["explain", "held"] else 6)
+        assert result.err.count(f"{damaged} is damaged") == 1
         assert "some records could not be read" in result.out
         assert "is damaged" in run_in_process(*command, "--file", damaged).failed(6)
     with pytest.MonkeyPatch.context() as patch:

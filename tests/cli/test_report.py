@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from inferpulse_app.records.queries import summarize_journal
+from inferpulse_app.sources.recordings import JournalSource
 from tests.cli.running import Running, run, run_in_process, without_styles
 from tests.support.fake_nvml import LOST, uuid
 from tests.support.memory import peak_memory
@@ -20,8 +20,8 @@ def write_lines(path, lines):
 def outcomes_of(template, durations):
     """A journal of requests that took these times, after a real outcome's line."""
     for seq, duration in enumerate(durations, 1):
-        data = {**template["data"], "duration_s": duration, "ttft_s": None}
-        timeline = {**template["timeline"], "id": f"r{seq}", "duration_s": duration}
+        times = {"duration_s": duration, "ttft_s": None}
+        data, timeline = template["data"] | times, template["timeline"] | times | {"id": f"r{seq}"}
         yield {**template, "seq": seq, "request_id": f"r{seq}", "data": data, "timeline": timeline}
 
 
@@ -103,8 +103,8 @@ def test_memory_does_not_grow_with_the_journal(crashed):
             for line in lines
         )
         write_lines(crashed.journal, (line for pair in pairs for line in pair))
-        assert summarize_journal(crashed.journal, 5).events == 2 * count
-        peaks.append(peak_memory(lambda: summarize_journal(crashed.journal, 5)))
+        assert JournalSource([crashed.journal]).events == 2 * count
+        peaks.append(peak_memory(lambda: JournalSource([crashed.journal])))
     assert peaks[1] < peaks[0] + 100_000
 
 

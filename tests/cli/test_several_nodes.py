@@ -8,9 +8,10 @@ import pytest
 import trustme
 
 import inferpulse
+from inferpulse.schema.timeline import SavedEvent
 from inferpulse_app.client.address import parse_address
 from inferpulse_app.client.node import NodeClient
-from inferpulse_app.records.schema import Event, parse
+from inferpulse_app.records.schema import parse
 from inferpulse_app.views.events import event_line
 from tests.cli.network import NAME, in_ipv6
 from tests.cli.night import ids, rows_of
@@ -81,7 +82,9 @@ def test_every_screen_names_its_nodes(night):
         assert all(name in shown for name in ("gpu-0", "gpu-a", "gpu-b")), shown
     assert "gpu-0 1 0 28,000 1" in " ".join(rows_of(run_in_process("usage", *night.urls).out))
     assert "gpu-a 2 1 0 3.0 s 3.0 s 10.0 s" in rows_of(run_in_process("report", *night.urls).out)
-    received = event_line(parse(night.slow["events"][0], Event).value, "now", node="gpu-a").plain
+    received = event_line(
+        parse(night.slow["events"][0], SavedEvent).value, "now", node="gpu-a"
+    ).plain
     assert re.fullmatch(r"now gpu-a \w+ request_received .*caller_request_id=slow.*", received)
     with Running("resume", *night.urls[:2], size=(100, 24)) as resume:
         assert resume.wait().out.startswith(f"gpu-a (127.0.0.1:{night.a.port}): Resumed.")
@@ -107,9 +110,9 @@ def test_a_node_that_does_not_answer_is_named_and_the_answer_is_partial(night):
 def test_nodes_are_asked_side_by_side(night, monkeypatch):
     ask, waiting, together = NodeClient.usage, set(), []
 
-    async def ask_and_note_overlap(node, wanted):
+    async def ask_and_note_overlap(node, *question):
         waiting.add(node)
-        answer = await ask(node, wanted)
+        answer = await ask(node, *question)
         together.append(len(waiting))
         waiting.remove(node)
         return answer

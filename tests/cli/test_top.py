@@ -51,8 +51,8 @@ def test_a_request_that_ends_between_two_queries_is_listed_once(serve, monkeypat
     server, ask = serve(), NodeClient.requests
     ending, staying = hold_request(server, "ending"), hold_request(server, "staying")
 
-    async def ask_and_let_it_end(node, **query):
-        listed = await ask(node, **query)
+    async def ask_and_let_it_end(node, wanted):
+        listed = await ask(node, wanted)
         server.open_gate("ending")
         server.ended("ending")
         return listed

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 import inferpulse
-from inferpulse.companion.analysis.requests.search import Search, Selection
-from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse.companion.store.incident_files import read_incident
 from inferpulse.companion.store.journal_reader import JournalReader
+from inferpulse.companion.store.query.selection import Search, Selection
 from inferpulse.server.link import fact_log
 from tests.companion.starting import Server
+from tests.history.saved import SavedHistory
 from tests.support import client
 from tests.support.frames import ANSWER, TOKEN
 from tests.support.inside import server_of

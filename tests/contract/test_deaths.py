@@ -9,8 +9,8 @@ import httpx
 import openai
 import pytest
 
-from inferpulse.companion.analysis.requests.search import Search
 from inferpulse.companion.store.incident_files import read_incident
+from inferpulse.companion.store.query.selection import Search
 from tests.support.client import captured, ending, kinds
 from tests.support.engine_server import MODEL, Controls
 from tests.support.waiting import wait_until

@@ -7,10 +7,19 @@ import threading
 
 import pytest
 
-from inferpulse.companion.analysis.requests.search import Selection
-from inferpulse.companion.store.history import backlog, queries, recorder, writer
-from inferpulse.companion.store.history.offline import SavedHistory
-from tests.history.saved import NOON, answer, callers, listed, save, segments, timeline
+from inferpulse.companion.api import saved as saved_requests
+from inferpulse.companion.store.history import backlog, recorder, writer
+from inferpulse.companion.store.query.selection import Selection
+from tests.history.saved import (
+    NOON,
+    SavedHistory,
+    answer,
+    callers,
+    listed,
+    save,
+    segments,
+    timeline,
+)
 from tests.support.servers import UVICORN, ProcessServer
 from tests.support.waiting import wait_until
 
@@ -63,8 +72,8 @@ def test_rows_that_wait_too_long_for_a_folder_are_counted_and_keep_their_usage(
 def test_a_hung_disk_holds_up_no_request_and_no_answer_from_memory(serve, tmp_path, monkeypatch):
     released, write = threading.Event(), writer.Writer.write
     monkeypatch.setattr(writer.Writer, "write", lambda *args: released.wait() and write(*args))
-    monkeypatch.setattr(queries, "Reader", lambda *args: released.wait())
-    monkeypatch.setattr(queries, "QUICK_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(saved_requests, "add_folder", lambda *args: released.wait())
+    monkeypatch.setattr(saved_requests, "QUICK_TIMEOUT_S", 0.01)
     node = serve(state_dir=tmp_path)
     monkeypatch.setattr(recorder, "MAX_WAITING", 2)
     try:
@@ -134,6 +143,9 @@ def test_damage_that_only_a_query_meets_is_named_and_costs_no_other_file(serve, 
     found = listed(node, since=NOON)
     assert (first.name in found["problems"][0], callers(found)[0]) == (True, rows[-1]["client_id"])
     wait_until(lambda: not first.exists())
+    assert first.name in listed(node, since=NOON)["problems"][0]
+    (aside,) = tmp_path.glob("history/*.damaged-*")
+    aside.unlink()
     assert "problems" not in listed(node, since=NOON)
 
 
@@ -141,11 +153,11 @@ def test_a_later_releases_file_is_named_and_left_alone(serve, tmp_path):
     save(tmp_path, [timeline()])
     (path,) = segments(tmp_path)
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     content, node = path.read_bytes(), serve(state_dir=tmp_path)
     node.ended(node.post())
-    assert "has format 2; this release reads 1" in listed(node, since="1h")["problems"][0]
-    assert "has format 2" in node.admin.get("/pulse/requests/unknown").text
+    assert "has format 3; this release reads up to 2" in listed(node, since="1h")["problems"][0]
+    assert "has format 3" in node.admin.get("/pulse/requests/unknown").text
     node.close()
     assert path.read_bytes() == content
 

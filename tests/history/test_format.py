@@ -3,13 +3,9 @@
 import json
 import os
 import shutil
-from typing import get_args
 
-from inferpulse.companion.analysis.requests.search import Selection
-from inferpulse.companion.store.history.delays import CAUSES, MAX_KEPT
-from inferpulse.companion.store.history.offline import SavedHistory
-from inferpulse.schema.codes import DelayCause
-from tests.history.saved import NOON, answer, callers, rounded, save, timeline
+from inferpulse.companion.store.history.backlog import MAX_DELAYS
+from tests.history.saved import NOON, SavedHistory, answer, callers, rounded, save, timeline
 from tests.support.servers import ROOT
 from tests.support.waiting import wait_until
 
@@ -38,10 +34,6 @@ def delay(seconds, cause="other_prefill", culprit=None, tenant=None):
     return {"cause": cause, "seconds": seconds, "start_s": 1 / seconds, **names}
 
 
-def test_every_cause_can_be_stored():
-    assert set(get_args(DelayCause)) <= set(CAUSES)
-
-
 def test_of_many_delays_the_notable_keep_their_culprits_and_each_cause_its_total(tmp_path):
     ids = [f"{n:012x}{instance}" for n in range(20) for instance in ("0000beef", "0000cafe")]
     notable = [delay(40 - n, culprit=one, tenant=f"t{n % 3}") for n, one in enumerate(ids)]
@@ -50,26 +42,11 @@ def test_of_many_delays_the_notable_keep_their_culprits_and_each_cause_its_total
         tmp_path,
         [
             timeline(id=f"{100 + n:012x}0000beef", client_id=f"r{n}", tenant="t1", delays=delays)
-            for n, delays in enumerate((notable[:3] + small, notable, notable[:MAX_KEPT]))
+            for n, delays in enumerate((notable[:3] + small, notable, notable[:MAX_DELAYS]))
         ],
     )
     few, many, all_kept = (SavedHistory(tmp_path).find(f"r{n}")["delays"] for n in range(3))
     assert few == rounded([*notable[:3], delay(2.0, tenant="é") | {"start_s": 20.0}, small[-1]])
-    assert all_kept == many[1:] == rounded(notable[:MAX_KEPT])
-    rest = sum(one["seconds"] for one in notable[MAX_KEPT:])
+    assert all_kept == many[1:] == rounded(notable[:MAX_DELAYS])
+    rest = sum(one["seconds"] for one in notable[MAX_DELAYS:])
     assert (many[0]["seconds"], many[0]["request_id"], many[0]["tenant"]) == (rest, None, None)
-
-
-def test_a_summary_of_too_many_rows_says_that_it_is_an_estimate(tmp_path, monkeypatch):
-    culprit = timeline(tenant="docs", input_tokens=9000, delayed_others_s=200.0)
-    victims = [
-        timeline(delays=[delay(0.5, "other_prefill", culprit["id"], "docs")]) for _ in range(400)
-    ]
-    save(tmp_path, [culprit, *victims])
-    named = {"request_id": culprit["id"], "tenant": "docs", "input_tokens": 9000, "seconds": 200}
-    for limit, requests in ((1000, 400), (100, None)):
-        monkeypatch.setattr("inferpulse.companion.store.history.sampling.MAX_SAMPLE", limit)
-        (run,) = SavedHistory(tmp_path).summary(Selection())["nodes"]
-        assert (run["sampled"], run["requests"]) == (limit == 100, 401)
-        assert run["culprits"] == [named | {"requests": requests}]
-        assert run["tenants"] == [{"tenant": "docs", "seconds": 200, "requests": 400}]

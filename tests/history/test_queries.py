@@ -3,12 +3,11 @@ import socket
 
 import pytest
 
-from inferpulse.companion.analysis.requests.search import Search, Selection
-from inferpulse.companion.store.history import indexing, sampling
-from inferpulse.companion.store.history.offline import SavedHistory
-from inferpulse.companion.store.history.queries import Queries
-from inferpulse.config.times import parse_time
-from tests.history.saved import NOON, answer, callers, listed, save, timeline
+from inferpulse.companion.api.saved import SavedRequests
+from inferpulse.companion.store.query.selection import Search, Selection
+from inferpulse.companion.store.query.summing import SUMMED_AT_ONCE
+from inferpulse.parsing.times import parse_time
+from tests.history.saved import NOON, SavedHistory, answer, callers, listed, save, timeline
 from tests.support.client import kinds
 from tests.support.frames import COMPLETION
 
@@ -56,20 +55,20 @@ def test_a_request_that_a_flood_pushed_out_of_memory_is_found_at_once(serve):
 
 
 def test_a_request_that_ends_during_its_own_lookup_still_has_its_events(serve, monkeypatch):
-    node, find_saved = serve(), Queries.find
+    node, find_saved = serve(), SavedRequests.find
 
     async def find_after_a_request(history, any_id):
-        monkeypatch.setattr(Queries, "find", find_saved)
+        monkeypatch.setattr(SavedRequests, "find", find_saved)
         await asyncio.to_thread(node.post, request_headers={"x-request-id": any_id}, stream=True)
         await asyncio.to_thread(node.events.wait_for, "request_completed")
         return await find_saved(history, any_id)
 
-    monkeypatch.setattr(Queries, "find", find_after_a_request)
+    monkeypatch.setattr(SavedRequests, "find", find_after_a_request)
     assert kinds(node.timeline("late"))[-1] == "request_completed"
 
 
-def test_the_indexed_rows_and_the_newest_give_the_same_answers(tmp_path):
-    count = indexing.MAX_UNINDEXED_ROWS + 1500
+def test_the_summed_rows_and_the_newest_give_the_same_answers(tmp_path):
+    count = SUMMED_AT_ONCE + 1500
     rows = [
         timeline(NOON + n * 0.7, tenant=f"t{n % 3}", output_tokens=n, duration_s=n * 7 % 1000)
         for n in range(count)
@@ -92,7 +91,7 @@ def test_the_indexed_rows_and_the_newest_give_the_same_answers(tmp_path):
         assert found["matched"] == len(wanted)
 
 
-def test_a_trend_has_each_intervals_outcomes_and_percentiles(serve, tmp_path, monkeypatch):
+def test_a_trend_has_each_intervals_outcomes_and_percentiles(serve, tmp_path):
     fast = [timeline(NOON + n / 10, ttft_s=(n + 1) / 100, met_targets=True) for n in range(100)]
     slow = [timeline(NOON + 60, ttft_s=5.0, met_targets=False) for _ in range(300)]
     save(tmp_path, [*fast, *slow, timeline(NOON + 61, outcome="failed", ttft_s=99.0)])
@@ -104,10 +103,6 @@ def test_a_trend_has_each_intervals_outcomes_and_percentiles(serve, tmp_path, mo
     assert (empty["requests"], empty["ttft_s"], first["time_per_output_token_s"]) == (0, None, None)
     assert (last["requests"], last["unsuccessful"], last["missed"]) == (301, 1, 300)
     assert last["ttft_s"]["p99"] == 5.0
-    monkeypatch.setattr(sampling, "MAX_SAMPLE", 200)
-    trend = answer(node, "trend", since=NOON, until=NOON + 3000)
-    assert (trend["sampled"], trend["points"][0]["requests"]) == (True, 100)
-    assert trend["points"][0]["ttft_s"]["p50"] == pytest.approx(0.5, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import stat
 import pytest
 
 from inferpulse.companion.store.history.backlog import REFRESHED_AT_ONCE
-from inferpulse.companion.store.history.offline import SavedHistory
+from inferpulse.companion.store.query.selection import Selection
 from tests.history.saved import (
+    SavedHistory,
     answer,
     callers,
     listed,
@@ -144,7 +145,7 @@ def test_a_kill_after_a_fatal_incident_adds_none_and_its_requests_keep_their_eve
         killed.http.post("/engine/died", json={}).raise_for_status()
         (entry,) = wait_until(lambda: killed.state()["incidents"])
     node = serve(state_dir=killed.state_dir)
-    wait_until(lambda: len(list(killed.state_dir.glob("history/run-*"))) == 1)
+    wait_until(lambda: len(list(killed.state_dir.glob("history/run-*.json"))) == 1)
     assert [one["id"] for one in wait_until(lambda: node.state()["incidents"])] == [entry["id"]]
     assert node.timeline("struck")["unfinished"]
     assert node.timeline("struck")["events"][0]["kind"] == "request_received"
@@ -237,3 +238,25 @@ def test_with_history_off_nothing_is_written_and_a_range_says_why(serve, tmp_pat
         assert node.admin.get(f"/pulse/{route}").json()["error"]["code"] == "history_off"
     node.close()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_kill_keeps_the_tokens_of_every_stream_and_each_is_a_miss(tmp_path):
+    streams = REFRESHED_AT_ONCE + 20
+    with ProcessServer(UVICORN, tmp_path, first_token_target=600) as killed:
+        killed.wait_until_ready()
+        for number in range(streams):
+            early = [{"hook": "queued"}, {"hook": "tokens", "n": 2}, TOKEN, {"gate": "more"}]
+            killed.send_raw(f"s{number}", script=[*early, {"hook": "tokens", "n": 50}, *PAUSED])
+        for tokens in (2, 52):
+            wait_until(
+                lambda n=tokens: (
+                    [one["output_tokens"] for one in listed(killed)["requests"]] == [n] * streams
+                )
+            )
+            answer(killed, "summary")  # which waits for one write
+            killed.open_gate("more")
+    saved = SavedHistory(killed.state_dir)
+    (row,) = saved.usage(Selection())["nodes"][0]["tenants"]
+    assert (row["requests"], row["output_tokens"]) == (streams, 52 * streams)
+    total = saved.summary(Selection())["total"]
+    assert (total["unsuccessful"], total["missed"], total["met"]) == (streams, streams, 0)

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 
 from inferpulse_app.records.journal import parse_entry
 from inferpulse_app.records.rebuild import rebuild
@@ -18,7 +19,8 @@ def phases(timeline):
 
 
 def rebuilt(timeline, without=()):
-    return rebuild([parse_entry(e) for e in timeline["events"] if e["kind"] not in without]).raw
+    lines = [parse_entry(e) for e in timeline["events"] if e["kind"] not in without]
+    return to_builtins(rebuild(lines))
 
 
 def preempt(request, index):

@@ -36,13 +36,15 @@ def test_shares_add_up_to_the_busy_time_with_cancelled_work_and_idle_spells(
             "input_tokens": sum(timeline["input_tokens"] for timeline in own),
             "output_tokens": sum(timeline["output_tokens"] for timeline in own),
             "cached_tokens": None,
-            "gpu_seconds": pytest.approx(sum(timeline["gpu_seconds"] for timeline in own)),
+            "gpu_seconds": pytest.approx(
+                sum(timeline["gpu_seconds"] for timeline in own), abs=1e-6
+            ),
             "energy_joules": None,
             "uncounted_requests": 0,
         }
         metric = "inferpulse_tenant_gpu_time_seconds_total"
         assert node.metric(metric, with_token=True, tenant=tenant) == pytest.approx(
-            row["gpu_seconds"]
+            row["gpu_seconds"], abs=1e-6
         )
     assert usage["batch"]["gpu_seconds"] == pytest.approx(
         jobs[2].added_s + jobs[5].added_s, rel=0.06

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from inferpulse.companion.store.history.offline import SavedHistory
 from inferpulse.companion.store.incident_files import read_incident
+from tests.history.saved import SavedHistory
 from tests.support.servers import ProcessServer
 from tests.support.waiting import wait_until
 

@@ -1,6 +1,7 @@
 """HTTP to one node. Whatever goes wrong becomes a `NodeError` that names the cause."""
 
 import errno
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
@@ -14,7 +15,6 @@ from inferpulse_app.client.errors import (
     NodeError,
     NodeUnreachable,
     OtherNodeAnswered,
-    describe_network_error,
 )
 from inferpulse_app.client.lookup import FixedResolver
 from inferpulse_app.client.token import TokenFinder
@@ -162,3 +162,20 @@ class Connection:
                 return NodeError(_EXIT_BY_ERROR_CODE[problem.code], self.address, why)
         redirect = ", a redirect, which is never followed" if 300 <= status < 400 else ""
         return self.not_inferpulse_error(f"HTTP {status}{redirect}")
+
+
+def describe_network_error(error: aiohttp.ClientError) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its TLS certificate is not trusted"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "its answer is not HTTP"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "that is not a valid address"
+    if isinstance(error, OSError) and error.errno:
+        # The resolver's codes are negative, and are not the system's.
+        return (os.strerror(error.errno) if error.errno > 0 else "no such host").lower()
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "no connection could be made"
+    return "the connection was closed"

@@ -12,7 +12,6 @@ from inferpulse_app.client.node import NodeClient
 from inferpulse_app.client.replicas import Replica, distinct_replicas
 from inferpulse_app.client.token import TokenFinder
 from inferpulse_app.commands.common import DEFAULT_URL
-from inferpulse_app.exits import CommandError
 
 LOOKUP_INTERVAL_S = 2.0
 
@@ -98,9 +97,3 @@ class Fleet:
                 client = await NodeClient(address, self._tokens).__aenter__()
                 self._latest[address] = Replica(client, address)
         return listed
-
-
-def none_answered(replicas: Sequence[Replica]) -> CommandError:
-    """One error that names them all."""
-    errors = [one.error for one in replicas if one.error is not None]
-    return CommandError(max(e.code for e in errors), " ".join(e.message for e in errors))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from inferpulse_app.client.errors import NodeError
-from inferpulse_app.client.fleet import Fleet, none_answered
+from inferpulse_app.client.fleet import Fleet
 from inferpulse_app.client.node import NodeClient
-from inferpulse_app.client.replicas import Replica
+from inferpulse_app.client.replicas import Replica, none_answered
 from inferpulse_app.client.stream import EventStream, Item
 from inferpulse_app.exits import Exit
 from inferpulse_app.records.schema import Gap, State, parse

@@ -1,30 +1,31 @@
 """One node's admin routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 import aiohttp
+from msgspec.structs import replace
 
+from inferpulse.companion.store.query.requests import Page
+from inferpulse.companion.store.query.selection import MAX_LISTED, Search, Selection, search_in
+from inferpulse.companion.store.query.summary import SummaryAnswer
+from inferpulse.companion.store.query.usage import Grouping
+from inferpulse.schema.codes import OUTCOMES
 from inferpulse.schema.event import SCHEMA_VERSION
+from inferpulse.schema.timeline import Timeline
+from inferpulse.schema.usage import UsageByRun
 from inferpulse_app.client.address import Address, parse_address
 from inferpulse_app.client.connection import REQUEST_TIMEOUT, TIMEOUT_S, Connection, Query
 from inferpulse_app.client.errors import NodeError, OtherNodeAnswered
 from inferpulse_app.client.token import TokenFinder
 from inferpulse_app.commands.common import DEFAULT_URL
 from inferpulse_app.exits import Exit
-from inferpulse_app.records.history_schema import HistorySummary, RequestList, UsageByRun
-from inferpulse_app.records.request_filter import RequestFilter
-from inferpulse_app.records.schema import (
-    DrainReport,
-    Incident,
-    ListedIncident,
-    Parsed,
-    State,
-    Timeline,
-)
+from inferpulse_app.records.request_lists import HISTORY_LISTS
+from inferpulse_app.records.schema import DrainReport, Incident, ListedIncident, Parsed, State
+from inferpulse_app.records.tables import summarize_listed
 
 _MAX_FILE_BYTES = 2**30
 # Longer than a node gives its own history, so that it can say what went wrong.
@@ -36,6 +37,8 @@ T = TypeVar("T")
 
 class NodeClient(Connection):
     """Ask for `state` before what reads requests: it says which node this is, and its release."""
+
+    lists: Sequence[str] = HISTORY_LISTS
 
     def __init__(self, address: Address, tokens: TokenFinder) -> None:
         super().__init__(address, tokens)
@@ -65,31 +68,46 @@ class NodeClient(Connection):
         self._node_id, self.name = state.value.node.id, state.value.node.name
         return state
 
-    async def requests(self, **query: Any) -> list[Parsed[Timeline]]:
-        listing = self.parse(await self._search("/requests", query), RequestList).value
-        self._note(listing.problems)
-        if listing.silent_workers:
-            self._note([f"{listing.silent_workers} of its workers did not answer"])
-        return [self.parse(raw, Timeline) for raw in listing.requests]
+    async def requests(self, wanted: Search) -> list[Timeline]:
+        query = {
+            "id": ",".join(sorted(wanted.ids)) or None,
+            "any_id": wanted.any_id,
+            "outcome": ",".join(sorted(wanted.outcomes)) or None,
+            "sort": "slowest" if wanted.slowest_first else None,
+            "limit": wanted.limit,
+        }
+        timeout = _LONG_TIMEOUT if wanted.has_range else REQUEST_TIMEOUT
+        page = await self._select("/requests", wanted, query, Page, timeout)
+        self._note(page.problems)
+        if page.silent_workers:
+            self._note([f"{page.silent_workers} of its workers did not answer"])
+        return page.requests
 
-    async def timeline(self, any_id: str) -> Parsed[Timeline] | None:
+    async def timeline(self, any_id: str) -> Timeline | None:
         try:
-            return self.parse(await self._json("GET", f"/requests/{_segment(any_id)}"), Timeline)
+            answer = await self._json("GET", f"/requests/{_segment(any_id)}")
         except NodeError as failure:
             if failure.code is Exit.NOT_FOUND:
                 return None
             raise
+        return self.parse(answer, Timeline).value
 
-    async def usage(self, wanted: RequestFilter) -> UsageByRun:
-        answer = await self._search("/usage", {**wanted._asdict(), "by": "node"})
-        usage = self.parse(answer, UsageByRun).value
+    async def usage(self, wanted: Selection, grouping: Grouping) -> UsageByRun:
+        query = {"by": "node"}
+        if grouping != Grouping():
+            query |= {"group_by": ",".join(grouping.by), "utc_offset": grouping.calendar.as_text()}
+        usage = await self._select("/usage", wanted, query, UsageByRun)
         self._note(usage.problems)
         return usage
 
-    async def summary(self, wanted: RequestFilter) -> HistorySummary:
-        answer = await self._search("/summary", wanted._asdict(), _LONG_TIMEOUT)
-        summary = self.parse(answer, HistorySummary).value
-        self._note(summary.problems)
+    async def summary(self, wanted: Selection) -> SummaryAnswer:
+        if not self.keeps_history:
+            # Memory keeps no more of one outcome than a list holds.
+            each = (search_in(wanted, outcomes=frozenset([o]), limit=MAX_LISTED) for o in OUTCOMES)
+            ended = [one for search in each for one in await self.requests(search)]
+            return replace(summarize_listed(ended), oldest_at=None)
+        summary = await self._select("/summary", wanted, {}, SummaryAnswer)
+        self._note(summary.problems or [])
         return summary
 
     async def incidents(self) -> list[ListedIncident]:
@@ -118,13 +136,19 @@ class NodeClient(Connection):
     async def resume(self) -> Parsed[DrainReport]:
         return self.parse(await self._json("DELETE", "/drain"), DrainReport)
 
-    async def _search(
-        self, path: str, query: dict[str, Any], timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT
-    ) -> Any:
-        times: Query = {n: f"{query[n]:f}" for n in ("since", "until") if query.get(n) is not None}
-        return await self._json(
-            "GET", path, {**query, **times}, _LONG_TIMEOUT if times else timeout
-        )
+    async def _select(
+        self,
+        path: str,
+        wanted: Selection,
+        more: Query,
+        answer: type[T],
+        timeout: aiohttp.ClientTimeout = _LONG_TIMEOUT,
+    ) -> T:
+        ends = (("since", wanted.since), ("until", wanted.until))
+        query = {**{n: f"{at:f}" for n, at in ends if at is not None}, "tenant": wanted.tenant}
+        async with self.open("GET", path, {**query, **more}, timeout) as response:
+            content = await self._read(response, _MAX_FILE_BYTES)
+        return self.parse(self.decode(content), answer).value
 
     def _note(self, problems: list[str]) -> None:
         self.problems = list(dict.fromkeys([*self.problems, *problems]))

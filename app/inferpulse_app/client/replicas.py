@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from inferpulse_app.client.address import Address
 from inferpulse_app.client.errors import NodeError, NodeUnreachable
-from inferpulse_app.client.node import NodeClient
 from inferpulse_app.exits import CommandError
 from inferpulse_app.records.labels import NodeLabels
 from inferpulse_app.records.schema import Parsed, State
+
+if TYPE_CHECKING:  # a command that reads files need not load aiohttp
+    from inferpulse_app.client.node import NodeClient
 
 
 class Replica(NamedTuple):
     """With neither `state` nor `failure`, it has not been heard from yet."""
 
-    client: NodeClient
+    client: "NodeClient"
     # To show. It is as it was typed, unless that stands for several nodes.
     address: Address
     state: Parsed[State] | None = None
@@ -72,6 +74,12 @@ def distinct_replicas(by_url: Iterable[tuple[Address, Sequence[Replica]]]) -> li
                 found.append(one._replace(address=typed if is_one_node else with_ip))
     names = Counter(one.name for one in found)
     return [one._replace(shares_name=names[one.name] > 1) for one in found]
+
+
+def none_answered(replicas: Sequence[Replica]) -> CommandError:
+    """One error that names them all."""
+    errors = [one.error for one in replicas if one.error is not None]
+    return CommandError(max(e.code for e in errors), " ".join(e.message for e in errors))
 
 
 def labels_of(replicas: Sequence[Replica]) -> NodeLabels:

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from inferpulse.companion.store.query.selection import Selection
+from inferpulse.schema.timeline import IN_FLIGHT
 from inferpulse_app.client.errors import NodeError
 from inferpulse_app.client.replicas import Replica
 from inferpulse_app.exits import Exit
-from inferpulse_app.records.request_filter import RequestFilter
-from inferpulse_app.records.request_lists import LIVE_LISTS, fetch_lists
-from inferpulse_app.records.schema import READY, RequestLists, State, lists_json
+from inferpulse_app.records.request_lists import ENDED_LISTS, RequestLists, fetch_lists
+from inferpulse_app.records.schema import READY, State
 
 
 class NodeSnapshot(NamedTuple):
@@ -40,16 +41,16 @@ class NodeSnapshot(NamedTuple):
             **self.replica.to_json(),
             "status": self.status,
             "state": state and state.raw,
-            "requests": None if state is None else lists_json(self.requests),
+            "requests": None if state is None else self.requests,
         }
 
 
 async def fetch_snapshot(replica: Replica, limit: int, tenant: str | None) -> NodeSnapshot:
     if replica.state is None:
         return NodeSnapshot(replica, {})
-    client, wanted = replica.client, RequestFilter(tenant=tenant)
+    client, wanted = replica.client, Selection(tenant=tenant)
     try:
-        lists = await fetch_lists(client.requests, LIVE_LISTS, wanted, limit)
+        lists = await fetch_lists(client.requests, (IN_FLIGHT, *ENDED_LISTS), wanted, limit)
     except NodeError as failure:
         return NodeSnapshot(replica.failed(failure), {})
     return NodeSnapshot(replica, lists, tuple(client.problems))

@@ -6,14 +6,15 @@ from contextlib import aclosing
 import aiohttp
 
 from inferpulse.companion.api.event_stream import KEEP_ALIVE_S
+from inferpulse.schema.timeline import SavedEvent
 from inferpulse_app.client.connection import TIMEOUT_S
 from inferpulse_app.client.node import NodeClient
-from inferpulse_app.records.schema import Event, Gap, Parsed
+from inferpulse_app.records.schema import Gap, Parsed
 
 MAX_FRAME_BYTES = 2**20
 _TIMEOUT = aiohttp.ClientTimeout(connect=TIMEOUT_S, sock_read=3 * KEEP_ALIVE_S)
 
-Item = Parsed[Event] | Parsed[Gap]
+Item = Parsed[SavedEvent] | Parsed[Gap]
 
 
 class EventStream:
@@ -52,7 +53,7 @@ class EventStream:
             return None
         if name == b"gap":
             return node.parse(node.decode(frame[b"data"]), Gap)
-        event = node.parse(node.decode(frame[b"data"]), Event)
+        event = node.parse(node.decode(frame[b"data"]), SavedEvent)
         if since is not None and event.value.time < since:
             return None
         self._last_id = frame.get(b"id", b"").decode("ascii", "ignore") or self._last_id

@@ -26,7 +26,7 @@ class TokenFinder:
         if token_file is not None:
             self._explicit = _read(token_file)
         elif (configured := setting("admin_token")) is not None:
-            self._explicit = Token(configured.get_secret_value(), "INFERPULSE_ADMIN_TOKEN")
+            self._explicit = Token(configured, "INFERPULSE_ADMIN_TOKEN")
         else:
             self._folders = state_folders()
 

@@ -14,6 +14,7 @@ from inferpulse_app.exits import CommandError, Exit, print_error
 DEFAULT_URL = "http://127.0.0.1:8000"
 URL_HELP = f"The node, as a URL or host:port. Add the path of a moved pulse_path.  [{DEFAULT_URL}]"
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -44,7 +45,7 @@ since_option = click.option(
     "--since",
     metavar="TIME",
     help="Only requests received from then on: an age (2h), a local time (22:00, yesterday), "
-    "ISO 8601, or Unix seconds.",
+    "a month (2027-01, last month), ISO 8601, or Unix seconds.",
 )
 until_option = click.option("--until", metavar="TIME", help="Only requests received before then.")
 token_file_option = click.option(
@@ -68,14 +69,15 @@ limit_option = click.option(
 )
 
 
-def file_option(what: str, name: str = "file") -> Callable[[F], F]:
-    path = click.Path(path_type=Path, readable=False)
-    return click.option("--file", name, type=path, metavar="PATH", help=f"Read {what}.")
-
-
-def refuse_file_with_url(name: str, file: Path | None, urls: tuple[str, ...]) -> None:
-    if file is not None and urls:
-        raise CommandError(Exit.USAGE, f"Give {name} or --url, not both.")
+def file_option(what: str) -> Callable[[F], F]:
+    return click.option(
+        "--file",
+        "files",
+        type=click.Path(path_type=Path, readable=False),
+        multiple=True,
+        metavar="PATH",
+        help=f"Read {what}. Repeatable, also with --url, and a folder may hold state folders.",
+    )
 
 
 class OperatorCommand(click.Command):
@@ -109,15 +111,25 @@ class OperatorCommand(click.Command):
         _exit(code)
 
 
-def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float:
-    from inferpulse.config.parsers import parse_duration
-
+def parse_option(name: str, text: str, parse: Callable[[str], T]) -> T:
     try:
-        seconds = parse_duration(text)
+        return parse(text)
     except ValueError as error:
-        raise CommandError(
-            Exit.USAGE, f"Bad value {text!r} for {name}: expected {error}."
-        ) from None
+        message = f"Bad value {text[:80]!r} for {name}: expected {error}."
+        raise CommandError(Exit.USAGE, message) from None
+
+
+def write_output(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise CommandError(Exit.USAGE, f"{path} cannot be written: {error.strerror}.") from None
+
+
+def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float:
+    from inferpulse.parsing.values import parse_duration
+
+    seconds = parse_option(name, text, parse_duration)
     if seconds < shortest:
         raise CommandError(Exit.USAGE, f"Bad value {text!r} for {name}: the least is {shortest} s.")
     return seconds

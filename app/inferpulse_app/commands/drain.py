@@ -27,7 +27,7 @@ def drain(
     Readiness fails at once. The process keeps running, and `inferpulse resume` undoes it. With
     --wait it exits with 1 if work was cut off or remains, or if a node was resumed meanwhile.
     """
-    from inferpulse.config.parsers import is_none
+    from inferpulse.parsing.values import is_none
     from inferpulse_app.client.draining import drain_and_wait
     from inferpulse_app.client.node import NodeClient
     from inferpulse_app.commands.each_node import DrainAnswer, ask_each, print_each

@@ -24,7 +24,7 @@ def explain(
     any_id: str | None,
     urls: tuple[str, ...],
     token_file: Path | None,
-    file: Path | None,
+    files: tuple[Path, ...],
     with_events: bool,
     since: str | None,
     until: str | None,
@@ -42,13 +42,12 @@ def explain(
 
     If this machine's node is down, it reads the history in the state folder.
     """
-    common.refuse_file_with_url("--file", file, urls)
     from inferpulse_app.commands.explaining import explain_many, explain_one
     from inferpulse_app.commands.time_range import parse_filter
     from inferpulse_app.sources.opening import Location
 
     location, wanted = (
-        Location(urls, token_file, file),
+        Location(urls, token_file, files),
         parse_filter(since, until, tenant, now=time.time()),
     )
     if any_id is None:

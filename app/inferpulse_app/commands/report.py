@@ -6,11 +6,13 @@ from pathlib import Path
 import click
 
 from inferpulse_app.commands import common
-from inferpulse_app.exits import CommandError, Exit
+from inferpulse_app.exits import Exit
 
 
 @click.command(cls=common.OperatorCommand)
-@click.argument("file", type=click.Path(path_type=Path, readable=False), required=False)
+@click.argument(
+    "arguments", metavar="[FILE]...", type=click.Path(path_type=Path, readable=False), nargs=-1
+)
 @click.option(
     "--url",
     "urls",
@@ -19,7 +21,7 @@ from inferpulse_app.exits import CommandError, Exit
     help="Ask this node, or every replica that the name resolves to. Repeatable.",
 )
 @common.token_file_option
-@common.file_option("this, as FILE does", "named_file")
+@common.file_option("this, as FILE does")
 @click.option("--incident", "incident_id", metavar="ID", help="Show this one, and not the newest.")
 @common.since_option
 @common.until_option
@@ -27,10 +29,10 @@ from inferpulse_app.exits import CommandError, Exit
 @common.limit_option
 @common.json_option
 def report(
-    file: Path | None,
+    arguments: tuple[Path, ...],
     urls: tuple[str, ...],
     token_file: Path | None,
-    named_file: Path | None,
+    files: tuple[Path, ...],
     incident_id: str | None,
     since: str | None,
     until: str | None,
@@ -47,13 +49,10 @@ def report(
     With no FILE and no --url it reads this machine's state folder (INFERPULSE_STATE_DIR), and no
     server needs to be running.
     """
-    if file is not None and named_file is not None:
-        raise CommandError(Exit.USAGE, "Give FILE or --file, not both.")
-    common.refuse_file_with_url("a file", file or named_file, urls)
     from inferpulse_app.commands.reporting import show_report
     from inferpulse_app.commands.time_range import parse_filter
     from inferpulse_app.sources.opening import Location
 
-    location = Location(urls, token_file, file or named_file)
+    location = Location(urls, token_file, arguments + files)
     wanted = parse_filter(since, until, tenant, now=time.time())
     return show_report(location, incident_id, wanted, limit, as_json=as_json)

@@ -1,113 +1,77 @@
 """The work of `report`. It is apart from the options so that `--help` need not load it."""
 
-from pathlib import Path
-
+from inferpulse.companion.store.query.selection import Selection
 from inferpulse_app.exits import CommandError, Exit
 from inferpulse_app.local_settings import state_folders
-from inferpulse_app.records.files import holds_history, incident_at, incident_files, load_incident
-from inferpulse_app.records.queries import summarize_journal
-from inferpulse_app.records.request_filter import RequestFilter
-from inferpulse_app.records.summary import Summary
+from inferpulse_app.records.files import holds_history, incident_files
 from inferpulse_app.sources.group import SourceGroup
-from inferpulse_app.sources.opening import Location, from_disk
+from inferpulse_app.sources.history import HistorySource
+from inferpulse_app.sources.opening import Location, ask_saved
+from inferpulse_app.sources.recordings import IncidentSource
 from inferpulse_app.sources.reports import (
-    HistoryReport,
     IncidentReport,
-    newest_saved_incident,
-    report_history,
+    RangeReport,
     report_incident,
+    report_range,
 )
 from inferpulse_app.views.incidents import incident_lines, repeat_cause_if_scrolled
 from inferpulse_app.views.lines import Screen, print_json
-from inferpulse_app.views.reports import history_lines, summary_lines
+from inferpulse_app.views.reports import range_report_lines
 
-Report = IncidentReport | HistoryReport | Summary
 _STATE_HINT = "Name a file, or set the server's INFERPULSE_STATE_DIR."
 
 
 def show_report(
-    location: Location, incident_id: str | None, wanted: RequestFilter, limit: int, *, as_json: bool
+    location: Location, incident_id: str | None, wanted: Selection, limit: int, *, as_json: bool
 ) -> Exit:
-    async def ask(group: SourceGroup) -> Report:
-        if incident_id is not None or (location.urls and not wanted.has_range):
+    is_local = not (location.urls or location.files)
+
+    async def ask(group: SourceGroup) -> IncidentReport | RangeReport:
+        only_incidents = not group.replicas and all(type(s) is IncidentSource for s in group.saved)
+        if incident_id is not None or only_incidents or not _asks_for_sums(location, wanted):
             if found := await report_incident(group, incident_id and incident_id.strip()):
                 return found
             if incident_id is not None:
                 raise group.not_found("incident", incident_id)
-        return await report_history(group, wanted, limit)
+            if is_local:
+                group.refuse_if_unreadable()
+                raise _nothing_here(wants_history=False)
+        return await report_range(group, wanted, limit)
 
-    file, is_newest = location.file, incident_id is None and not wanted.has_range
-    found: Report | None = None
-    if location.urls:
-        found, group = location.ask(ask, "With no --url, this machine's state folder is read.")
-    elif file is None and is_newest:
-        found, group = _newest_local_incident(), SourceGroup()
-    elif file is None:
-        found, group = from_disk(_local_folders(), ask)
+    if is_local:
+        folders = [
+            f for f in state_folders() if holds_history(f) or incident_files([f / "incidents"])
+        ]
+        if not folders:
+            raise _nothing_here(wants_history=wanted.has_range or incident_id is not None)
+        found, group = ask_saved([HistorySource(folders)], ask)
     else:
-        if not holds_history(file):
-            found = _report_of_file(file, incident_id, wanted, limit)
-        elif is_newest and (file / "history").is_dir():
-            found = newest_saved_incident([file])
-        found, group = from_disk([file], ask) if found is None else (found, SourceGroup())
-    _print(found, group, location, wanted, limit, as_json=as_json)
+        hint = "With no --url, this machine's state folder is read."
+        found, group = location.ask(ask, hint, every_incident=True)
+    screen, origin = Screen(), group.to_json()
+    if isinstance(found, RangeReport):
+        if as_json:
+            print_json({**found.to_json(limit), **origin, **found.totals.expiry_json()})
+        else:
+            screen.print(range_report_lines(found, group, location, limit))
+    elif as_json:  # its `path` says where it is from
+        print_json({**found.to_json(), **(origin if group.replicas or group.problems else {})})
+    else:
+        lines = incident_lines(found, group, location, wanted, limit)
+        screen.print(repeat_cause_if_scrolled(screen, lines))
     group.print_warnings()
     return group.code
 
 
-def _report_of_file(
-    path: Path, incident_id: str | None, wanted: RequestFilter, limit: int
-) -> Report | None:
-    """`None` for a folder of incidents to choose from."""
-    incident = incident_at(path)
-    if incident not in (None, path) and (incident_id is not None or wanted.has_range):
-        return None
-    if incident_id is not None:
-        raise CommandError(Exit.USAGE, "--incident takes a state folder or a node, not this file.")
-    if incident is None:
-        return summarize_journal(path, limit, wanted)
-    return IncidentReport(str(incident), load_incident(incident))
+def _asks_for_sums(location: Location, wanted: Selection) -> bool:
+    """A history folder is not its state folder, whose newest incident would be shown."""
+    files = location.files
+    return wanted.has_range or (bool(files) and all(path.name == "history" for path in files))
 
 
-def _newest_local_incident() -> IncidentReport:
+def _nothing_here(*, wants_history: bool) -> CommandError:
     folders = state_folders()
-    if (found := newest_saved_incident(folders)) is not None:
-        return found
-    places = " or ".join(str(folder / "incidents") for folder in folders) or "a state folder"
+    places = " or ".join(str(f if wants_history else f / "incidents") for f in folders)
     hint = "--since 12h adds up its history." if any(map(holds_history, folders)) else _STATE_HINT
-    raise CommandError(Exit.NOT_FOUND, f"No incident in {places}. {hint}")
-
-
-def _local_folders() -> list[Path]:
-    folders = state_folders()
-    if found := [f for f in folders if holds_history(f) or incident_files([f / "incidents"])]:
-        return found
-    places = " or ".join(map(str, folders)) or "a state folder"
-    raise CommandError(Exit.NOT_FOUND, f"No history and no incident in {places}. {_STATE_HINT}")
-
-
-def _print(
-    found: Report,
-    group: SourceGroup,
-    location: Location,
-    wanted: RequestFilter,
-    limit: int,
-    *,
-    as_json: bool,
-) -> None:
-    screen = Screen()
-    if isinstance(found, Summary):
-        if as_json:
-            print_json({"path": str(found.journal.path), "journal": found.to_json()})
-        else:
-            screen.print(summary_lines(found, wanted))
-    elif isinstance(found, HistoryReport):
-        if as_json:
-            print_json({**found.to_json(limit), **group.to_json()})
-        else:
-            screen.print(history_lines(found, group, location, limit))
-    elif as_json:
-        print_json({**found.to_json(), **group.to_json()})
-    else:
-        lines = incident_lines(found, group, location, wanted, limit)
-        screen.print(repeat_cause_if_scrolled(screen, lines))
+    what = "No history and no incident" if wants_history else "No incident"
+    return CommandError(Exit.NOT_FOUND, f"{what} in {places or 'a state folder'}. {hint}")

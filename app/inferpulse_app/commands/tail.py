@@ -38,11 +38,11 @@ def tail(
     """
     import asyncio
 
+    from inferpulse.companion.store.query.selection import Selection
     from inferpulse_app.client.fleet import Fleet
     from inferpulse_app.client.following import EventFollower
     from inferpulse_app.client.replicas import Replica
     from inferpulse_app.client.stream import Item
-    from inferpulse_app.records.request_filter import EVERY_REQUEST
     from inferpulse_app.records.schema import Gap
     from inferpulse_app.sources.group import SourceGroup
     from inferpulse_app.sources.requests import find_request
@@ -54,9 +54,9 @@ def tail(
 
     async def our_id(group: SourceGroup, any_id: str) -> str:
         """The stream takes an id that it does not know, and would then stay silent for ever."""
-        if (found := await find_request(group, any_id, EVERY_REQUEST, 0)) is None:
+        if (found := await find_request(group, any_id, Selection(), 0)) is None:
             raise group.not_found("request", any_id)
-        timeline = found.timeline.value
+        timeline = found.timeline
         if not timeline.events or timeline.node_id not in group.labels.by_id:
             message = f"The events of {any_id!r} are no longer kept. `inferpulse explain` shows it."
             raise CommandError(Exit.NOT_FOUND, message)

@@ -1,20 +1,25 @@
 """`--since` and `--until`, as people type them. A time with no zone is local, as on the screens."""
 
+import bisect
+import itertools
 import re
 import time
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 
-from inferpulse.config.parsers import unquote
-from inferpulse.config.times import parse_time
+from inferpulse.companion.store.query.selection import Selection
+from inferpulse.parsing.times import parse_time
+from inferpulse.parsing.values import unquote
+from inferpulse.schema.usage import Calendar
+from inferpulse_app.commands.common import parse_option
 from inferpulse_app.exits import CommandError, Exit, print_error
-from inferpulse_app.records.request_filter import RequestFilter
 from inferpulse_app.views.values import date_and_time
 
 # The year 5138, which is as far as a node goes.
 _LATEST = 1e11 - 1
 # A smaller number is before 1973, so it was probably meant as an age.
 _LIKELY_UNIX_TIME = 1e8
+_WEEK_S = 7 * 86400
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _WEEKS = re.compile(r"-?(\d{1,2}) ?(?:w|weeks?)(?: ago)?")
 _DAY_AND_CLOCK = re.compile(
@@ -26,23 +31,34 @@ _DAY_AND_CLOCK = re.compile(
 
 def parse_filter(
     since: str | None, until: str | None, tenant: str | None, *, now: float
-) -> RequestFilter:
+) -> Selection:
     """Ages count from one moment, so that every node is asked about the same range."""
     start = None if since is None else _parse("--since", since, now, None)
     end = None if until is None else _parse("--until", until, now, start)
     if start is not None and end is not None and start >= end:
         times = f"--since ({date_and_time(start)}) must be before --until ({date_and_time(end)})."
         raise CommandError(Exit.USAGE, times)
-    return RequestFilter(start, end, tenant)
+    return Selection(since=start, until=end, tenant=tenant)
+
+
+def local_calendar(now: float) -> Calendar:
+    """This machine's days. Before the last ten years, they have the offset of that time."""
+
+    def offset_at(at: int) -> int:
+        return time.localtime(at).tm_gmtoff
+
+    weeks = range(int(now) - 522 * _WEEK_S, int(now) + 2 * _WEEK_S, _WEEK_S)
+    offsets = [(0, offset_at(weeks[0]))]
+    for start, end in itertools.pairwise(weeks):
+        if (offset := offset_at(end)) != offsets[-1][1]:
+            passed = bisect.bisect(range(start, end), False, key=lambda t: offset_at(t) == offset)
+            offsets.append((start + passed, offset))
+    return Calendar(tuple(offsets))
 
 
 def _parse(option: str, text: str, now: float, after: float | None) -> float:
     words = " ".join(unquote(text).lower().split())
-    try:
-        moment = _moment(_with_offset(words), now, after)
-    except ValueError as error:
-        message = f"Bad value {text[:80]!r} for {option}: expected {error}."
-        raise CommandError(Exit.USAGE, message) from None
+    moment = parse_option(option, text, lambda _: _moment(_with_offset(words), now, after))
     if words.isdigit() and 0 < moment < _LIKELY_UNIX_TIME:
         print_error(f"{option} {words} is Unix seconds. An age needs a unit, as in {words}m.")
     return min(max(moment, 0), _LATEST)

@@ -38,8 +38,5 @@ def trace(
     if output is None or str(output) == "-":
         sys.stdout.buffer.write(content)
         return Exit.OK
-    try:
-        output.write_bytes(content)
-    except OSError as error:
-        raise CommandError(Exit.USAGE, f"{output} cannot be written: {error.strerror}.") from None
+    common.write_output(output, content)
     return Exit.OK

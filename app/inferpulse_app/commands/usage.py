@@ -13,19 +13,41 @@ from inferpulse_app.exits import CommandError, Exit, print_error
 @click.command(cls=common.OperatorCommand)
 @common.replicas_option
 @common.token_file_option
-@common.file_option("a state folder or a history file")
+@common.file_option("a state folder, a history file or a journal")
 @common.since_option
 @common.until_option
 @common.tenant_option
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="NAMES",
+    help="A column for each, of tenant, model, day, month, outcome and node.  [tenant]",
+)
+@click.option(
+    "--price",
+    multiple=True,
+    metavar="PRICES",
+    help="Add a cost, as in input=2,cached=0.2,output=10,gpu_hour=4. Tokens are by the million.",
+)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="Write the rows here, as a CSV file that Excel opens.",
+)
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for a spreadsheet.")
 @common.json_option
 def usage(
     urls: tuple[str, ...],
     token_file: Path | None,
-    file: Path | None,
+    files: tuple[Path, ...],
     since: str | None,
     until: str | None,
     tenant: str | None,
+    by: tuple[str, ...],
+    price: tuple[str, ...],
+    output: Path | None,
     as_csv: bool,
     as_json: bool,
 ) -> Exit:
@@ -37,41 +59,48 @@ def usage(
 
     If this machine's node is down, it reads the history in the state folder.
     """
+    if output is not None and str(output) == "-":
+        output, as_csv = None, True
     if as_csv and as_json:
         raise CommandError(Exit.USAGE, "Give --csv or --json, not both.")
-    common.refuse_file_with_url("--file", file, urls)
-    from inferpulse_app.commands.time_range import parse_filter
-    from inferpulse_app.records.files import holds_history, translate_read_errors
+    from inferpulse.companion.store.query.usage import Grouping
+    from inferpulse.schema.usage import parse_dimensions
+    from inferpulse_app.commands.time_range import local_calendar, parse_filter
+    from inferpulse_app.records.prices import Prices
     from inferpulse_app.sources.opening import Location
     from inferpulse_app.sources.totals import add_up_usage
+    from inferpulse_app.views import usage as view
     from inferpulse_app.views.lines import print_json
     from inferpulse_app.views.sources import print_page, source_lines
-    from inferpulse_app.views.usage import usage_lines, write_csv
 
-    wanted = parse_filter(since, until, tenant, now=time.time())
-    if file is not None and not holds_history(file):
-        with translate_read_errors(file):
-            file.stat()
-        raise CommandError(Exit.BAD_FILE, f"{file} holds no history, which is where usage is kept.")
-    totals, group = Location(urls, token_file, file).ask(
-        lambda group: add_up_usage(group, wanted), "--file reads a state folder."
+    wanted = parse_filter(since, until, tenant, now=(now := time.time()))
+    names = common.parse_option("--by", ",".join(by or ["tenant"]), parse_dimensions)
+    grouping = (
+        Grouping(names, local_calendar(now)) if {"day", "month"} & {*names} else Grouping(names)
     )
-    if not totals.tenants:
+    prices = common.parse_option("--price", ",".join(price), Prices.parse) if price else None
+    totals, group = Location(urls, token_file, files).ask(
+        lambda group: add_up_usage(group, wanted, grouping), "--file reads a state folder."
+    )
+    if not totals.whole.tenants:
         group.refuse_if_unreadable()
+    tables = totals.whole, *totals.by_node.values()
+    lacks_cost = prices is not None and sum(map(prices.apply, tables)) > 0
+    columns = view.Columns(names, has_cost=prices is not None)
+    if output is not None:
+        common.write_output(output, columns.csv(totals.whole, "\r\n").encode("utf-8-sig"))
     if as_json:
         origin = group.to_json()
         print_json({**totals.to_json(with_nodes=bool(origin)), **origin})
-    elif as_csv:
-        write_csv(totals.tenants, sys.stdout)
+    elif as_csv and output is None:
+        sys.stdout.buffer.write(columns.csv(totals.whole, "\n").encode())
         if group.labels.several:
-            print_error(f"Added up: {', '.join(r.title for r in group.replicas if r.state)}.")
+            answered = [one.title for one in group.replicas if one.state]
+            print_error(f"Added up: {', '.join([*answered, *map(str, group.paths)])}.")
     else:
-        footer = source_lines(group, wanted, totals.by_node)
-        print_page(list(usage_lines(totals)), footer, "There is no usage to show.")
+        lines = columns.lines(totals) if output is None else columns.receipt(totals.whole, output)
+        print_page(list(lines), source_lines(group, wanted, totals.nodes), view.NO_USAGE)
     group.print_warnings()
-    if totals.rounded:
-        print_error(
-            "An end of the range falls inside an old total, whose requests are no longer kept. "
-            "That total is counted whole, or not at all."
-        )
+    for note in [view.ROUNDED] * totals.rounded + [view.COST_IS_SHORT] * lacks_cost:
+        print_error(note)
     return group.code

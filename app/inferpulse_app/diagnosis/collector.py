@@ -13,7 +13,7 @@ import aiohttp
 from inferpulse import ConfigError, ExportConfig
 from inferpulse.common.otel.destinations import SIGNALS, find_destination
 from inferpulse.schema.telemetry import Signal
-from inferpulse_app.client.errors import describe_network_error
+from inferpulse_app.client.connection import describe_network_error
 from inferpulse_app.diagnosis.finding import Finding
 
 _SERVICES = {

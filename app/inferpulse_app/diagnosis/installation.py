@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inferpulse import Config, ConfigError, ExportConfig, __version__
 from inferpulse.config import unknown_variables
-from inferpulse.config.base import PREFIX, read_environment
+from inferpulse.parsing.environment import PREFIX, read_environment
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.engines import launchers
 from inferpulse_app.local_settings import state_folders

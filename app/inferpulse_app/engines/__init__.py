@@ -1,6 +1,5 @@
 """What the commands need from each engine. One is found by its entry point."""
 
-from importlib import metadata
 from typing import Protocol
 
 from inferpulse_app.diagnosis.finding import Finding
@@ -26,6 +25,8 @@ class Launcher(Protocol):
 
 def launchers() -> dict[str, Launcher]:
     """The default comes first."""
+    from importlib import metadata  # slow to load, and most commands need no engine
+
     entries = list(metadata.entry_points(group=ENTRY_POINT_GROUP))
     entries.sort(key=lambda entry: (entry.name != DEFAULT_ENGINE, entry.name))
     return {entry.name: entry.load() for entry in entries}

@@ -7,7 +7,7 @@ from importlib import util
 import click
 
 from inferpulse import Config, ConfigError
-from inferpulse.config.base import read_environment
+from inferpulse.parsing.environment import read_environment
 from inferpulse_app.engines import launchers
 
 # Longer than a proxy keeps an idle connection, so that it never reuses one that we have closed.

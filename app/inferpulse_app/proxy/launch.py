@@ -18,7 +18,7 @@ import uvicorn
 
 from inferpulse import Config
 from inferpulse.common.streams import write_or_drop
-from inferpulse.config.parsers import MAX_DURATION_S
+from inferpulse.parsing.values import MAX_DURATION_S
 from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, read_config
 from inferpulse_app.proxy.address import Address, parse_address
 from inferpulse_app.proxy.app import Proxy

@@ -1,44 +1,52 @@
-"""The lists of notable requests: asking for them, and merging those of several nodes."""
+"""The lists of notable requests: asking for them, and merging those of several sources."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from inferpulse_app.records.request_filter import RequestFilter
-from inferpulse_app.records.schema import Parsed, RequestLists, Timeline
+from inferpulse.companion.store.query.requests import distinct
+from inferpulse.companion.store.query.selection import MAX_LISTED, Search, Selection, search_in
+from inferpulse.schema.timeline import IN_FLIGHT, NO_OUTCOME, UNFINISHED, Timeline
 
-# The most that a node lists.
-MAX_LISTED = 1000
-_QUERIES: dict[str, dict[str, str]] = {
-    "in_flight": {"outcome": "in_flight", "sort": "slowest"},
-    "unfinished": {"outcome": "unfinished"},
-    "failed": {"outcome": "failed,timed_out"},
+# An incident's requests, oldest first.
+AFFECTED = "affected"
+_OUTCOMES = {
+    IN_FLIGHT: [IN_FLIGHT],
+    UNFINISHED: [UNFINISHED],
+    NO_OUTCOME: [NO_OUTCOME],
+    "failed": ["failed", "timed_out"],
     # A client that gave up on a slow answer counts as cancelled.
-    "slowest": {"outcome": "completed,cancelled", "sort": "slowest"},
-    "rejected": {"outcome": "rejected"},
+    "slowest": ["completed", "cancelled"],
+    "rejected": ["rejected"],
+    AFFECTED: [],
 }
-ALL_LISTS = tuple(_QUERIES)
-LIVE_LISTS = tuple(name for name in _QUERIES if name != "unfinished")
+_SLOWEST_FIRST = (IN_FLIGHT, "slowest")
+ENDED_LISTS = ("failed", "slowest", "rejected")
+HISTORY_LISTS = (IN_FLIGHT, UNFINISHED, *ENDED_LISTS)
 
-Timelines = list[Parsed[Timeline]]
+RequestLists = dict[str, list[Timeline]]
 
 
 class FoundRequest(NamedTuple):
-    timeline: Parsed[Timeline]
+    timeline: Timeline
     # The others with the id that was asked for, newest first.
-    other_attempts: Timelines
+    other_attempts: list[Timeline]
 
 
 async def fetch_lists(
-    search: Callable[..., Awaitable[Timelines]],
+    search: Callable[[Search], Awaitable[list[Timeline]]],
     names: Sequence[str],
-    wanted: RequestFilter,
+    wanted: Selection,
     limit: int,
 ) -> RequestLists:
-    # One after the other, so that a busy node's event loop gets short pieces of work.
-    lists = {
-        name: await search(limit=limit, **wanted._asdict(), **_QUERIES[name]) for name in names
-    }
-    return merge_lists([lists], limit)
+    def search_for(name: str) -> Search:
+        return search_in(
+            wanted,
+            outcomes=frozenset(_OUTCOMES[name]),
+            slowest_first=name in _SLOWEST_FIRST,
+            limit=MAX_LISTED if name == AFFECTED else limit,
+        )
+
+    return merge_lists([{name: await search(search_for(name)) for name in names}], limit)
 
 
 def merge_lists(parts: Iterable[RequestLists], limit: int) -> RequestLists:
@@ -49,27 +57,8 @@ def merge_lists(parts: Iterable[RequestLists], limit: int) -> RequestLists:
             merged.setdefault(name, []).extend(listed)
     best = {id(one) for one in distinct(one for listed in merged.values() for one in listed)}
     for name, listed in merged.items():
-        field = "duration_s" if "sort" in _QUERIES[name] else "received_at"
+        field = "duration_s" if name in _SLOWEST_FIRST else "received_at"
         kept = (one for one in listed if id(one) in best)
-        merged[name] = sorted(kept, key=lambda one: -(getattr(one.value, field) or 0))[:limit]
+        ranked = sorted(kept, key=lambda one: -(getattr(one, field) or 0))
+        merged[name] = (ranked[::-1] if name == AFFECTED else ranked)[:limit]
     return merged
-
-
-def distinct(timelines: Iterable[Parsed[Timeline]]) -> Timelines:
-    """The fullest record of each request: nodes that share a state folder may each have one."""
-    by_id: dict[str, Parsed[Timeline]] = {}
-    for one in timelines:
-        by_id[one.value.id] = max(by_id.get(one.value.id, one), one, key=_fullness)
-    return list(by_id.values())
-
-
-def best_first(timelines: Iterable[Parsed[Timeline]], any_id: str) -> Timelines:
-    """As on a node, our id wins, and then the newest."""
-    return sorted(
-        distinct(timelines), key=lambda one: (one.value.id != any_id, -(one.value.received_at or 0))
-    )
-
-
-def _fullness(found: Parsed[Timeline]) -> tuple[bool, bool, int]:
-    timeline = found.value
-    return timeline.outcome is not None, not timeline.unfinished, len(timeline.events)

@@ -5,12 +5,7 @@ from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
-MAX_SECONDS = 1e10
-# Bounded, so that a damaged value is refused by name and cannot overflow a date or a sum.
-Number = Annotated[float, Meta(ge=-1e15, le=1e15)]
-Seconds = Annotated[float, Meta(ge=-1, le=MAX_SECONDS)]
-UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
-Count = Annotated[int, Meta(ge=0, le=2**62)]
+from inferpulse.schema.timeline import Count, Number, SavedEvent, Seconds, Timeline, UnixTime
 
 READY = ("accepting", "degraded")
 
@@ -29,35 +24,9 @@ def parse(raw: Any, schema: type[S]) -> Parsed[S]:
     return Parsed(msgspec.convert(raw, schema), raw)
 
 
-class Event(Struct):
-    instance: str
-    seq: Count
-    time: UnixTime
-    kind: str
-    family: str
-    request_id: str | None = None
-    data: dict[str, Any] = {}
-
-
 class Gap(Struct):
     reason: str
     lost: Count | None = None
-
-
-class Phase(Struct):
-    name: str
-    index: Count | None
-    start_s: Seconds
-    duration_s: Seconds
-    open: bool
-
-
-class Delay(Struct):
-    cause: str
-    seconds: Seconds
-    start_s: Seconds
-    request_id: str | None = None
-    tenant: str | None = None
 
 
 class RequestFields(Struct, kw_only=True):
@@ -75,6 +44,7 @@ class RequestFields(Struct, kw_only=True):
     input_tokens: Count | None = None
     output_tokens: Count | None = None
     cached_tokens: Count | None = None
+    time_per_output_token_s: Seconds | None = None
 
 
 class RequestData(RequestFields):
@@ -82,61 +52,10 @@ class RequestData(RequestFields):
     queue: str | None = None
     preempted: bool | None = None
     prompt_tokens: Count | None = None
-    time_per_output_token_s: Seconds | None = None
 
 
-class Timeline(RequestFields):
-    id: str
-    response_id: str | None = None
-    node: str | None = None
-    node_id: str | None = None
-    received_at: UnixTime | None = None
-    outcome: str | None = None
-    # Its process ended before it did.
-    unfinished: bool = False
-    time_per_output_token_s: Seconds | None = None
-    preemptions: Count | None = None
-    phases: list[Phase] = []
-    priority: str | None = None
-    predicted_ttft_s: Seconds | None = None
-    miss_cause: str | None = None
-    longest_gap_s: Seconds | None = None
-    delays: list[Delay] | None = None
-    delayed_others_s: Seconds | None = None
-    gpu_seconds: Seconds | None = None
-    energy_joules: Number | None = None
-    explanation: str | None = None
-    advice: str | None = None
-    events: list[Event] = []
-    omitted_events: Count = 0
-    # Put together from events, since no timeline was saved.
-    rebuilt: bool = False
-    # From an incident, which cannot say whether it is still in flight.
-    in_incident: bool = False
-
-    def __post_init__(self) -> None:
-        # No clock is finer than this, and a waterfall divides by these times.
-        self.duration_s = self.duration_s and round(self.duration_s, 9)
-        for phase in self.phases:
-            phase.start_s, phase.duration_s = round(phase.start_s, 9), round(phase.duration_s, 9)
-
-
-RequestLists = dict[str, list[Parsed[Timeline]]]
-
-
-def lists_json(lists: RequestLists) -> dict[str, list[Any]]:
-    return {name: [timeline.raw for timeline in listed] for name, listed in lists.items()}
-
-
-class Usage(Struct):
-    tenant: str | None
-    requests: Count
-    input_tokens: Count | None
-    output_tokens: Count | None
-    cached_tokens: Count | None
-    gpu_seconds: Number | None
-    energy_joules: Number | None
-    uncounted_requests: Count | None = None
+class AffectedRequest(Timeline):
+    """From an incident, which cannot say whether it is still in flight."""
 
 
 class Node(Struct):
@@ -289,14 +208,14 @@ class Incident(Struct):
     host: str | None = None
     pid: Count | None = None
     in_flight: Count | None = None
-    triggers: list[Event] = []
-    requests: list[Timeline] = []
+    triggers: list[SavedEvent] = []
+    requests: list[AffectedRequest] = []
     state: State | None = None
     device_history: dict[str, list[Reading]] = {}
-    events: list[Event] = []
+    events: list[SavedEvent] = []
 
     def __post_init__(self) -> None:
         # The first release named only the host.
         self.node = self.node or self.host
         for request in self.requests:
-            request.node, request.in_incident = request.node or self.node, True
+            request.node = request.node or self.node

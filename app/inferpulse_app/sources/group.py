@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from inferpulse_app.client.errors import NodeError
-from inferpulse_app.client.fleet import none_answered
-from inferpulse_app.client.replicas import Replica, labels_of
+from inferpulse_app.client.replicas import Replica, labels_of, none_answered
 from inferpulse_app.exits import CommandError, Exit, print_error
 from inferpulse_app.records.labels import NodeLabels
 from inferpulse_app.sources.protocol import Source
@@ -40,7 +40,7 @@ class SourceGroup:
                 return []
 
         by_node = await asyncio.gather(*(ask_node(*pair) for pair in enumerate(self.replicas)))
-        if self.replicas and not any(by_node):
+        if self.replicas and not any(by_node) and not self.saved:
             raise none_answered(self.replicas)
         return [
             *(answer for answers in by_node for answer in answers),
@@ -49,7 +49,12 @@ class SourceGroup:
 
     @property
     def labels(self) -> NodeLabels:
-        return labels_of(self.replicas)
+        labels = labels_of(self.replicas)
+        return labels._replace(several=len(self.replicas) + len(self.paths) > 1)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for source in self.saved for path in source.paths]
 
     @property
     def silent(self) -> list[Replica]:
@@ -66,15 +71,18 @@ class SourceGroup:
     def code(self) -> Exit:
         """For an answer that should cover every node."""
         failures = (self.down, *(one.failure for one in self.replicas))
-        return max((failure.code for failure in failures if failure), default=Exit.OK)
+        codes = [failure.code for failure in failures if failure]
+        return max([*codes, Exit.BAD_FILE if self.problems else Exit.OK])
 
     def to_json(self) -> dict[str, Any]:
         """Nothing for one node with a whole answer."""
         found: dict[str, Any] = {}
-        if len(self.replicas) > 1:
+        if len(self.replicas) > 1 or (self.replicas and self.saved):
             found["nodes"] = [one.to_json() for one in self.replicas]
-        if self.saved:
-            found["read_from"] = [str(source.path) for source in self.saved]
+        if len(self.paths) > 1 or any(
+            one.title == "History" or self.replicas for one in self.saved
+        ):
+            found["read_from"] = list(map(str, self.paths))
         if self.problems:
             found["problems"] = self.problems
         return {**found, "partial": bool(self.silent or self.problems)} if found else {}
@@ -93,7 +101,7 @@ class SourceGroup:
         """It is not known to be absent unless every node has answered."""
         self.refuse_if_unreadable()
         answered = [f"on {one.title}" for one in self.replicas if one.failure is None]
-        places = " or ".join([*answered, *(f"in {source.path}" for source in self.saved)])
+        places = " or ".join([*answered, *(f"in {path}" for path in self.paths)])
         errors = [self.down, *(one.error for one in self.replicas)]
         sentences = [error.message for error in errors if error] + self._first_problems()
         sentences.append(f"No {noun} {places} has the id {any_id!r}{rest}")
@@ -105,7 +113,7 @@ class SourceGroup:
 
     def _warnings(self) -> Iterator[str]:
         if self.down is not None:
-            paths = " and ".join(str(source.path) for source in self.saved)
+            paths = " and ".join(map(str, self.paths))
             yield f"{self.down.message} This is from the history in {paths}."
         for one in self.replicas:
             if one.error is not None:

@@ -1,28 +1,31 @@
-"""What a running node and a state folder can both answer."""
+"""What a running node and a file can both answer."""
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
-from inferpulse_app.records.history_schema import HistorySummary, UsageByRun
-from inferpulse_app.records.request_filter import RequestFilter
-from inferpulse_app.records.schema import Incident, ListedIncident, Parsed, Timeline
+from inferpulse.companion.store.query.selection import Search, Selection
+from inferpulse.companion.store.query.summary import SummaryAnswer
+from inferpulse.companion.store.query.usage import Grouping
+from inferpulse.schema.timeline import Timeline
+from inferpulse.schema.usage import UsageByRun
+from inferpulse_app.records.schema import Incident, ListedIncident, Parsed
 
 
 class Source(Protocol):
-    # What its answers had to leave out, such as a damaged file.
-    problems: list[str]
+    # The names of the lists of notable requests that it has.
+    lists: Sequence[str]
 
     @property
-    def keeps_history(self) -> bool: ...
+    def problems(self) -> list[str]:
+        """What its answers had to leave out, such as a damaged file."""
 
-    async def requests(self, **query: Any) -> list[Parsed[Timeline]]:
-        """It takes the parameters of `/pulse/requests`."""
+    async def requests(self, wanted: Search) -> list[Timeline]: ...
 
-    async def timeline(self, any_id: str) -> Parsed[Timeline] | None: ...
+    async def timeline(self, any_id: str) -> Timeline | None: ...
 
-    async def usage(self, wanted: RequestFilter) -> UsageByRun: ...
+    async def usage(self, wanted: Selection, grouping: Grouping) -> UsageByRun: ...
 
-    async def summary(self, wanted: RequestFilter) -> HistorySummary:
-        """Only if it keeps history."""
+    async def summary(self, wanted: Selection) -> SummaryAnswer: ...
 
     async def incidents(self) -> list[ListedIncident]: ...
 

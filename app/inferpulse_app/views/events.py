@@ -7,7 +7,8 @@ from typing import Any
 
 from rich.text import Text
 
-from inferpulse_app.records.schema import Event, Gap
+from inferpulse.schema.timeline import SavedEvent
+from inferpulse_app.records.schema import Gap
 from inferpulse_app.views import values
 from inferpulse_app.views.lines import Part, heading, labelled, line
 
@@ -25,7 +26,9 @@ _GAPS = {
 }
 
 
-def event_line(event: Event, when: str, *, node: str | None = None, with_id: bool = True) -> Text:
+def event_line(
+    event: SavedEvent, when: str, *, node: str | None = None, with_id: bool = True
+) -> Text:
     kind = event.kind
     style = (
         "red" if _ERROR_KINDS.search(kind) else "yellow" if _WARNING_KINDS.search(kind) else "bold"
@@ -40,7 +43,7 @@ def event_line(event: Event, when: str, *, node: str | None = None, with_id: boo
     return labelled(when, *parts, width=0)
 
 
-def event_section(title: str, events: Sequence[tuple[Event, str | None]]) -> Iterator[Text]:
+def event_section(title: str, events: Sequence[tuple[SavedEvent, str | None]]) -> Iterator[Text]:
     """Each event comes with the node to name, if any."""
     if events:
         yield from heading(title)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rich.text import Text
 
+from inferpulse.companion.store.query.selection import Selection
 from inferpulse_app.records.overview import overview_of
-from inferpulse_app.records.request_filter import RequestFilter
 from inferpulse_app.records.schema import Incident, ListedIncident
-from inferpulse_app.records.search import timelines_of
+from inferpulse_app.records.tables import summarize_listed
 from inferpulse_app.sources.group import SourceGroup
 from inferpulse_app.sources.opening import Location
 from inferpulse_app.sources.reports import IncidentReport
@@ -30,10 +30,10 @@ def incident_lines(
     report: IncidentReport,
     group: SourceGroup,
     location: Location,
-    wanted: RequestFilter,
+    wanted: Selection,
     limit: int,
 ) -> Iterator[Text]:
-    incident, affected = report.incident.value, timelines_of(report.incident, wanted)
+    incident, affected = report.incident.value, report.affected(wanted)
     yield from _facts(incident)
     if group.replicas or not Path(report.path).is_dir():
         yield copyable(labelled("File", report.path))
@@ -45,7 +45,7 @@ def incident_lines(
     earlier = [e for e in incident.events if first_seq is None or e.seq < first_seq]
     notable = [(e, None) for e in earlier if e.request_id is None and not _ROUTINE.search(e.kind)]
     yield from event_section("The node's events before it", notable[-LAST_EVENTS:])
-    if (overview := overview_of((one.value for one in affected), limit)) and overview.causes:
+    if (overview := overview_of(summarize_listed(affected).total, limit)) and overview.causes:
         yield from overview_lines(overview)
     yield from list_lines({"affected": affected[:limit]})
     if (more := len(affected) - limit) > 0:
@@ -55,7 +55,7 @@ def incident_lines(
         yield from (line(), *source_lines(group))
     if affected:
         yield from explain_hint(
-            location if group.replicas else Location((), None, Path(report.path))
+            location if group.replicas else Location(files=(Path(report.path),))
         )
 
 

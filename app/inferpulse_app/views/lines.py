@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec import to_builtins
+from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Text
+from rich.text import Span, Text
 
 from inferpulse_app.exits import printable
 
@@ -54,18 +56,30 @@ def labelled(label: str, *parts: Part, width: int = 10) -> Text:
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[Part]], align: str) -> list[Text]:
     """`align` has `<` or `>` for each column. The last one is cropped first."""
-    cells = [[line(cell) for cell in row] for row in rows]
+    cells = [list(map(_cell, row)) for row in rows]
     if header is not None:
-        cells.insert(0, [line((title, "dim")) for title in header])
-    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+        cells.insert(0, [_cell((title, "dim")) for title in header])
+    widths = [max(size for _, size, _ in column) for column in zip(*cells, strict=True)]
     lines = []
     for row in cells:
-        for cell, width, side in zip(row, widths, align, strict=True):
-            (cell.pad_right if side == "<" else cell.pad_left)(width - cell.cell_len)
-        joined = Text("  ", no_wrap=True).join(row)
-        joined.rstrip()
-        lines.append(joined)
+        text, spans = "", []
+        for (content, size, styles), width, side in zip(row, widths, align, strict=True):
+            padding = " " * (width - size)
+            text += padding * (side == ">")
+            spans += [span.move(len(text)) for span in styles]
+            text += f"{content}{padding * (side == '<')}  "
+        lines.append(Text(text.rstrip(), no_wrap=True, spans=spans))
     return lines
+
+
+def _cell(part: Part) -> tuple[str, int, list[Span]]:
+    """Its text, its width and its styles. A `Text` for each would make a long table slow."""
+    if isinstance(part, Text):
+        return part.plain, part.cell_len, part.spans
+    content, style = (part, None) if isinstance(part, str) else part
+    content = printable(_shorten(content, MAX_PART_CHARS))
+    width = len(content) if content.isascii() else cell_len(content)
+    return content, width, [Span(0, len(content), style)] if style and content else []
 
 
 class Screen:
@@ -114,7 +128,7 @@ class Screen:
 
 def print_json(content: Any) -> None:
     """On one line, and in ASCII, so that it holds no escapes either."""
-    sys.stdout.write(json.dumps(content, separators=(",", ":")) + "\n")
+    sys.stdout.write(json.dumps(to_builtins(content), separators=(",", ":")) + "\n")
     sys.stdout.flush()
 
 

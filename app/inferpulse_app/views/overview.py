@@ -49,7 +49,7 @@ def _delays(overview: Overview) -> Iterator[Text]:
     lost = (
         f"{requests} lost {values.seconds(overview.lost_s)}, {values.percent(share)} of their time"
     )
-    yield from heading("Where the time went", lost + (" (estimated)" if overview.sampled else ""))
+    yield from heading("Where the time went", lost)
     causes = [
         [one.cause, values.seconds(one.seconds), values.count(one.requests)]
         for one in overview.causes
@@ -70,7 +70,7 @@ def _delays(overview: Overview) -> Iterator[Text]:
         yield from table(("ID", "COST", "DELAYED", "PROMPT", "TENANT"), culprits, "<>>><")
     if overview.tenants:
         tenants = [
-            [values.seconds(one.seconds), values.count(one.requests), one.tenant]
+            [values.seconds(one.seconds), values.count(one.requests), one.tenant or ""]
             for one in overview.tenants
         ]
         yield from heading("Tenants that cost others most")

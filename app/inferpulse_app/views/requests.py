@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from inferpulse.companion.analysis.requests.phases import MAX_PHASES
+from inferpulse.schema.timeline import Delay, Phase, Timeline
 from inferpulse_app.records.labels import NO_LABELS, NodeLabels
-from inferpulse_app.records.request_lists import FoundRequest
-from inferpulse_app.records.schema import Delay, Phase, RequestLists, Timeline
+from inferpulse_app.records.request_lists import FoundRequest, RequestLists
+from inferpulse_app.records.schema import AffectedRequest
 from inferpulse_app.views import values
 from inferpulse_app.views.events import event_line
 from inferpulse_app.views.lines import Part, heading, labelled, line, table
@@ -96,7 +97,7 @@ def timeline_lines(
 def attempt_lines(found: FoundRequest, labels: NodeLabels, limit: int) -> Iterator[Text]:
     """The other requests that have the id which was asked for."""
     several = labels.several or any(
-        other.value.node != found.timeline.value.node for other in found.other_attempts
+        other.node != found.timeline.node for other in found.other_attempts
     )
     attempts = {"other_attempts": found.other_attempts[:limit]}
     yield from list_lines(attempts, labels._replace(several=several))
@@ -106,7 +107,7 @@ def attempt_lines(found: FoundRequest, labels: NodeLabels, limit: int) -> Iterat
 
 def list_lines(lists: RequestLists, labels: NodeLabels = NO_LABELS) -> Iterator[Text]:
     """One table throughout, so that the columns of all the lists line up."""
-    timelines = [found.value for listed in lists.values() for found in listed]
+    timelines = [one for listed in lists.values() for one in listed]
     nodes = {labels.of(timeline.node, timeline.node_id) for timeline in timelines}
     names_nodes = labels.several or len(nodes.union(labels.by_id.values()) - {None}) > 1
     header, *body = table(_HEADER, map(_row, timelines), "<<<>><")
@@ -115,7 +116,7 @@ def list_lines(lists: RequestLists, labels: NodeLabels = NO_LABELS) -> Iterator[
         yield from heading(_TITLES[name])
         if number == 0:
             yield header
-        for timeline, _ in lists[name]:
+        for timeline in lists[name]:
             yield next(remaining)
             node = labels.of(timeline.node, timeline.node_id) if names_nodes else None
             if timeline.explanation or node:
@@ -162,7 +163,8 @@ def _row(timeline: Timeline) -> list[Part]:
 def _outcome(timeline: Timeline) -> Part:
     if timeline.outcome or timeline.unfinished:
         return values.styled_status(timeline.outcome or "unfinished")
-    return "no outcome" if timeline.rebuilt or timeline.in_incident else "in flight"
+    is_saved = timeline.rebuilt or isinstance(timeline, AffectedRequest)
+    return "no outcome" if is_saved else "in flight"
 
 
 def _waterfall(timeline: Timeline, width: int) -> Iterator[Text]:
@@ -171,7 +173,7 @@ def _waterfall(timeline: Timeline, width: int) -> Iterator[Text]:
     rows = [
         [
             phase.name[:20] + (f" #{phase.index}" if several and phase.index is not None else ""),
-            "0" if phase.start_s <= 0 else values.seconds(phase.start_s),
+            "0" if phase.start_s < 1e-9 else values.seconds(phase.start_s),
             values.seconds(phase.duration_s) + ("+" if phase.open else ""),
         ]
         for phase in phases
@@ -187,7 +189,7 @@ def _waterfall(timeline: Timeline, width: int) -> Iterator[Text]:
 
 
 def _bar(phase: Phase, total: float, cells: int) -> list[Part]:
-    scale = cells / total if total > 0 else 0
+    scale = cells / total if total >= 1e-9 else 0
     start = min(max(round(phase.start_s * scale), 0), cells - 1)
     length = min(round((phase.start_s + phase.duration_s) * scale), cells) - start
     full, sliver = "█▏" if sys.stdout.encoding.lower().startswith("utf") else "#|"

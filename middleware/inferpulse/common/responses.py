@@ -49,6 +49,11 @@ class Query:
         texts = (text.strip() for value in self._params.getlist(name) for text in value.split(","))
         return frozenset(self._parse(name, text, parse) for text in texts if text)
 
+    def joined(self, name: str, parse: Callable[[str], T]) -> T | None:
+        """For a list whose order matters: `a=1&a=2` is parsed as `1,2`."""
+        text = ",".join(self._params.getlist(name)).strip(", ")
+        return self._parse(name, text, parse) if text else None
+
     @staticmethod
     def _parse(name: str, text: str, parse: Callable[[str], T]) -> T:
         try:

@@ -41,9 +41,9 @@ from inferpulse.companion.facts import FactReader
 from inferpulse.companion.restorable import Restorable
 from inferpulse.companion.session import Session
 from inferpulse.companion.store.history.output import Output
-from inferpulse.companion.store.history.queries import Queries
 from inferpulse.companion.store.history.recorder import Recorder
 from inferpulse.companion.store.history.runs import RunFile
+from inferpulse.companion.store.history.unowned import UnownedUsage
 from inferpulse.companion.store.incidents import Incidents
 from inferpulse.companion.store.journal import Journal
 from inferpulse.companion.workers import Worker, Workers
@@ -130,16 +130,17 @@ class Companion(Restorable):
         if (journal_dir := config.journal_dir) is not None:
             limit = config.journal_max_bytes
             self.journal = Journal(bus, health, requests, attribution, journal_dir, limit)
-        self.history, on_damage = None, None
+        self.history = None
         if config.history:
-            run_file = RunFile(identity, instance, hello.node_pid)
+            run_file = RunFile(identity, instance, hello.node_pid, config.history_max_bytes)
             output = Output(
                 config, identity, run_file, notices, health, self.incidents.load_previous
             )
             replaced_at = clock.monotonic() if is_replacement else None
-            self.history = Recorder(bus, identity, requests, attribution, output, replaced_at)
-            on_damage = output.found_damaged.append
-        self.saved_requests = Queries(config.state_dir, identity, on_damage)
+            unowned = UnownedUsage(bus, identity, attribution, lambda: workers.lost_facts)
+            self.history = Recorder(
+                bus, identity, requests, attribution, output, unowned, replaced_at
+            )
         self.metrics = MetricsCollector(self)
         self.routes = Routes(self)
         self.facts = FactReader(self)

@@ -1,7 +1,5 @@
 """The base of our settings classes: arguments, then `INFERPULSE_*`, with errors in plain words."""
 
-import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,34 +11,15 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from inferpulse.config.parsers import unquote
+from inferpulse.parsing.environment import PREFIX, read_environment
+from inferpulse.parsing.values import unquote
 from inferpulse.schema.catalogue import suggest
 
-PREFIX = "INFERPULSE_"
 _SECRET_FIELDS = ("admin_token", "metrics_token", "tenant_secret", "endpoint")
-# For a Service called inferpulse or inferpulse-anything, Kubernetes sets variables in every pod.
-# Some of their names are settings, such as INFERPULSE_AGENT_PORT=tcp://10.0.0.7:9000.
-_LINK_NAME = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_\w+)")
-_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 
 
 class ConfigError(ValueError):
     """A setting has a bad value or an unknown name."""
-
-
-def read_environment() -> dict[str, str]:
-    """The `INFERPULSE_*` variables that hold a value, by field name. A service link is not one."""
-    found = {
-        name.strip().lower().removeprefix(PREFIX.lower()): unquote(value)
-        for name, value in os.environ.items()
-        if name.strip().upper().startswith(PREFIX) and unquote(value)
-    }
-    return {name: value for name, value in found.items() if not _is_service_link(name, value)}
-
-
-def _is_service_link(name: str, value: str) -> bool:
-    is_address = name.endswith("port") and _LINK_VALUE.fullmatch(value)
-    return bool(is_address or _LINK_NAME.fullmatch(name))
 
 
 class Settings(BaseSettings):

@@ -8,14 +8,15 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from inferpulse.config import parsers
+from inferpulse.config import fields
 from inferpulse.config.base import Settings
+from inferpulse.parsing import values
 
 Protocol = Literal["grpc", "http"]
 AttributeValue = str | bool | int | float
 # Sockets and threads take no infinite timeout, so `none` is the longest duration.
 _ExportTimeout = Annotated[
-    float, parsers.with_none_as(float(parsers.MAX_DURATION_S), parsers.parse_positive_duration)
+    float, fields.with_none_as(float(values.MAX_DURATION_S), values.parse_positive_duration)
 ]
 
 
@@ -34,11 +35,11 @@ def _parse_endpoint(value: object) -> str:
 
 
 def _parse_protocol(value: object) -> str:
-    return parsers.one_of("grpc", "http")(str(value).lower().removesuffix("/protobuf"))
+    return values.one_of("grpc", "http")(str(value).lower().removesuffix("/protobuf"))
 
 
 def _parse_attributes(value: object) -> dict[str, AttributeValue]:
-    pairs = parsers.parse_pairs(value)
+    pairs = values.parse_pairs(value)
     if not all(isinstance(k, str) and isinstance(v, AttributeValue) for k, v in pairs.items()):
         raise ValueError("names with text, number or boolean values, such as region=eu,tier=1")
     return pairs
@@ -61,63 +62,63 @@ class _FrozenDict(dict[str, AttributeValue]):
 class ExportConfig(Settings):
     """Immutable: each `with_*` returns a changed copy. Variables are `INFERPULSE_<FIELD>`."""
 
-    endpoint: Annotated[str | None, parsers.optional(_parse_endpoint)] = Field(
+    endpoint: Annotated[str | None, fields.optional(_parse_endpoint)] = Field(
         default=None,
         description="An OTLP collector's address. Unset, the `OTEL_*` variables decide.",
     )
-    protocol: Annotated[Protocol | None, parsers.optional(_parse_protocol)] = Field(
+    protocol: Annotated[Protocol | None, fields.optional(_parse_protocol)] = Field(
         default=None, description="`grpc` or `http`. Unset, gRPC for port 4317, else HTTP."
     )
-    console: parsers.Switch = Field(
+    console: fields.Switch = Field(
         default=True,
         description="With no endpoint, print a line on stdout for each interval with a change.",
     )
-    export_interval: parsers.PositiveDuration = Field(
+    export_interval: fields.PositiveDuration = Field(
         default=10.0, description="Time between flushes."
     )
     export_timeout: _ExportTimeout = Field(
         default=5.0, description="Longest time for one export, and for the flush at exit."
     )
-    max_batch_size: parsers.Count = Field(
+    max_batch_size: fields.Count = Field(
         default=100,
         description="This many finished requests or logged training values force a flush, at "
         "most once a second; 0 turns that off.",
     )
-    async_export: parsers.Switch = Field(
+    async_export: fields.Switch = Field(
         default=True,
         description="Off, a flush runs on the caller's thread, but never on a running event loop.",
     )
-    service_name: Annotated[str | None, parsers.optional(lambda name: name)] = Field(
+    service_name: Annotated[str | None, fields.optional(lambda name: name)] = Field(
         default=None, description="`service.name`. Unset, `OTEL_SERVICE_NAME`, else `inferpulse`."
     )
     resource_attributes: Annotated[
         dict[str, AttributeValue], BeforeValidator(_parse_attributes)
     ] = Field(default={}, description="Further resource attributes, such as `region=eu,tier=gold`.")
-    sample_ratio: Annotated[float, BeforeValidator(parsers.parse_ratio)] = Field(
+    sample_ratio: Annotated[float, BeforeValidator(values.parse_ratio)] = Field(
         default=1.0, description="Share of ordinary requests that are traced."
     )
-    slow_threshold: parsers.Deadline = Field(
+    slow_threshold: fields.Deadline = Field(
         default=30.0, description="A request this long is traced whatever the sampling."
     )
-    steps_per_report: Annotated[int, BeforeValidator(parsers.whole_number(1))] = Field(
+    steps_per_report: Annotated[int, BeforeValidator(values.whole_number(1))] = Field(
         default=1000, description="Engine steps in each aggregate on the application span."
     )
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
         """Through `vars`, so that a builder still sees these as not chosen."""
-        values = vars(self)
-        values["resource_attributes"] = _FrozenDict(self.resource_attributes)
+        own = vars(self)
+        own["resource_attributes"] = _FrozenDict(self.resource_attributes)
         if self.protocol is None and self.endpoint is not None:
             standard = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "").strip().lower()[:4]
-            values["protocol"] = (
+            own["protocol"] = (
                 standard if standard in ("grpc", "http") else guess_protocol(self.endpoint)
             )
         milliseconds = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
         if "export_interval" not in self.model_fields_set and re.fullmatch(
             r"[1-9][0-9]{0,9}", milliseconds
         ):
-            values["export_interval"] = int(milliseconds) / 1000
+            own["export_interval"] = int(milliseconds) / 1000
         return self
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:

@@ -5,10 +5,12 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
-from inferpulse.config import parsers
-from inferpulse.config.base import PREFIX, Settings, read_environment
+from inferpulse.config import fields
+from inferpulse.config.base import Settings
 from inferpulse.config.export import ExportConfig
 from inferpulse.config.tenants import TenantFunction, parse_tenant_from, parse_tenants
+from inferpulse.parsing import values
+from inferpulse.parsing.environment import PREFIX, read_environment
 from inferpulse.schema.catalogue import suggest
 from inferpulse.schema.devices import FaultAction
 from inferpulse.schema.tenants import Tenant
@@ -17,17 +19,15 @@ MAX_NODE_NAME = 253
 
 
 def _parse_token(value: object) -> SecretStr | None:
-    if parsers.is_none(value.get_secret_value() if isinstance(value, SecretStr) else value):
+    if values.is_none(value.get_secret_value() if isinstance(value, SecretStr) else value):
         return None
     if isinstance(value, SecretStr):
         return value
-    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
-        raise ValueError("printable ASCII with no spaces, since it travels in a header")
-    return SecretStr(value)
+    return SecretStr(values.parse_token(value))
 
 
 def _parse_secret(value: object) -> object:
-    return None if parsers.is_none(value) else value
+    return None if values.is_none(value) else value
 
 
 def _parse_node_name(value: object) -> str:
@@ -44,18 +44,18 @@ def _parse_gateway(value: object) -> str:
 
 
 def _parse_max_queue(value: object) -> int:
-    if parsers.is_none(value):
+    if values.is_none(value):
         raise ValueError(
             "a number, since none is ambiguous: 0 lets no request wait, and a large one lets many"
         )
-    return parsers.whole_number(0)(value)
+    return values.whole_number(0)(value)
 
 
 def _parse_signal_mode(value: object) -> str:
     try:
-        if parsers.is_none(value):
+        if values.is_none(value):
             return "off"
-        return "auto" if str(value).lower() == "auto" or parsers.parse_switch(value) else "off"
+        return "auto" if str(value).lower() == "auto" or values.parse_switch(value) else "off"
     except ValueError:
         raise ValueError("auto or off") from None
 
@@ -66,7 +66,7 @@ def _parse_devices(value: object) -> tuple[str, ...] | None:
     entries = (
         ()
         if str(value).lower() in ("off", "none", "null")
-        else tuple(map(str, parsers.split_list(value)))
+        else tuple(map(str, values.split_list(value)))
     )
     if not all(re.fullmatch(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]+", entry, re.I) for entry in entries):
         raise ValueError("indices or GPU- or MIG- UUIDs, separated by commas, or off")
@@ -76,9 +76,9 @@ def _parse_devices(value: object) -> tuple[str, ...] | None:
 def _parse_xid_actions(value: object) -> dict[int, str]:
     actions = get_args(FaultAction)
     try:
-        pairs = parsers.parse_pairs(value).items()
+        pairs = values.parse_pairs(value).items()
         return {
-            parsers.whole_number(1)(xid): parsers.one_of(*actions)(action) for xid, action in pairs
+            values.whole_number(1)(xid): values.one_of(*actions)(action) for xid, action in pairs
         }
     except ValueError:
         raise ValueError(f"pairs such as 13=reset, with one of {', '.join(actions)}") from None
@@ -97,41 +97,41 @@ class Config(Settings):
         description="Bearer token that adds the series by tenant, and exemplars, to a scrape. It "
         "opens nothing else.",
     )
-    state_dir: parsers.Folder = Field(
+    state_dir: fields.Folder = Field(
         default=None,
         description="Holds history, incidents and the generated token. Unset, "
         "`$XDG_STATE_HOME/inferpulse` or `~/.local/state/inferpulse`, else a temporary folder.",
     )
-    node_name: Annotated[str | None, parsers.optional(_parse_node_name)] = Field(
+    node_name: Annotated[str | None, fields.optional(_parse_node_name)] = Field(
         default=None,
         description="Names this node in history, in incidents and on every screen, but never to a "
         "client. Unset, the host's name.",
     )
-    history: parsers.Switch = Field(
+    history: fields.Switch = Field(
         default=True, description="Keep a [row for each request](history.md) in `state_dir`."
     )
-    history_max_bytes: Annotated[int, BeforeValidator(parsers.parse_size)] = Field(
-        default=256 * 2**20,
+    history_max_bytes: Annotated[int, BeforeValidator(values.parse_size)] = Field(
+        default=512 * 2**20,
         description="Size of history's files together, as in `1GiB`. The oldest rows go first.",
     )
-    inference_paths: parsers.Routes = Field(
+    inference_paths: fields.Routes = Field(
         default=(),
         description="Further paths to track, for POST and PUT, or for one method as in `GET /ask`. "
         "`*` or `{name}` stands for one segment.",
     )
-    health_path: parsers.Route = Field(default="/health", description="Where health is served.")
-    metrics_path: parsers.Route = Field(default="/metrics", description="Where metrics are served.")
-    pulse_path: parsers.Route = Field(default="/pulse", description="The admin routes' prefix.")
-    progress_interval: parsers.Duration = Field(
+    health_path: fields.Route = Field(default="/health", description="Where health is served.")
+    metrics_path: fields.Route = Field(default="/metrics", description="Where metrics are served.")
+    pulse_path: fields.Route = Field(default="/pulse", description="The admin routes' prefix.")
+    progress_interval: fields.Duration = Field(
         default=1.0, description="Time between a request's progress events; 0 sends every update."
     )
-    engine_hooks: parsers.Switch = Field(
+    engine_hooks: fields.Switch = Field(
         default=False,
         description="Hook the engine's scheduler. Its processes read it from the environment only; "
         "`inferpulse serve` turns it on.",
     )
 
-    cpu_fallback: parsers.Switch = Field(
+    cpu_fallback: fields.Switch = Field(
         default=True,
         description="With no accelerator, `inferpulse serve` runs on the CPU. Off, it stops.",
     )
@@ -151,72 +151,72 @@ class Config(Settings):
         "`state_dir/tenant-secret`.",
     )
 
-    gateway: Annotated[Literal["llm-d"] | None, parsers.optional(_parse_gateway)] = Field(
+    gateway: Annotated[Literal["llm-d"] | None, fields.optional(_parse_gateway)] = Field(
         default=None,
         description="`llm-d`, if that [gateway](sharing.md#behind-a-gateway) sets each request's "
         "tenant, priority and targets. Unset, its headers are ignored.",
     )
-    first_token_target: parsers.Deadline = Field(
+    first_token_target: fields.Deadline = Field(
         default=None,
         description="[Target](sharing.md#targets) for the time from receipt to the first token.",
     )
-    token_time_target: parsers.Deadline = Field(
+    token_time_target: fields.Deadline = Field(
         default=None, description="Target for the mean time between a request's tokens."
     )
 
     admission: Annotated[
-        Literal["fixed", "adaptive"], BeforeValidator(parsers.one_of("fixed", "adaptive"))
+        Literal["fixed", "adaptive"], BeforeValidator(values.one_of("fixed", "adaptive"))
     ] = Field(
         default="fixed",
         description="`adaptive` [finds its own limits](admission.md#adaptive-admission). Those "
         "below apply too, if set.",
     )
-    max_concurrent: parsers.Limit = Field(default=None, description="Requests served at once.")
+    max_concurrent: fields.Limit = Field(default=None, description="Requests served at once.")
     max_queue: Annotated[int, BeforeValidator(_parse_max_queue)] = Field(
         default=0,
         description="Requests that may wait for a slot. If it is not given, adaptive admission "
         "lets 1,024 wait.",
     )
-    max_kv_usage: Annotated[float | None, parsers.optional(parsers.parse_ratio)] = Field(
+    max_kv_usage: Annotated[float | None, fields.optional(values.parse_ratio)] = Field(
         default=None, description="KV-cache use at which new requests wait or are refused."
     )
-    max_queued_bytes: Annotated[int, BeforeValidator(parsers.parse_size)] = Field(
+    max_queued_bytes: Annotated[int, BeforeValidator(values.parse_size)] = Field(
         default=2**30,
         description="Size of the bodies that have no slot yet in one worker, together. Past it, "
         "the upload that has been silent longest is refused.",
     )
-    queue_timeout: parsers.Deadline = Field(default=30.0, description="Longest wait for a slot.")
-    first_token_timeout: parsers.Deadline = Field(
+    queue_timeout: fields.Deadline = Field(default=30.0, description="Longest wait for a slot.")
+    first_token_timeout: fields.Deadline = Field(
         default=None, description="Longest time from receipt to the first token."
     )
-    request_timeout: parsers.Deadline = Field(
+    request_timeout: fields.Deadline = Field(
         default=None, description="Longest time from receipt to the end of the answer."
     )
 
-    stall_timeout: parsers.Timeout = Field(
+    stall_timeout: fields.Timeout = Field(
         default=60.0, description="Time with work and no progress that counts as a stall."
     )
-    app_health_path: Annotated[str | None, parsers.optional(parsers.parse_route)] = Field(
+    app_health_path: Annotated[str | None, fields.optional(values.parse_route)] = Field(
         default="/health", description="The wrapped app's own health route, asked when ours is."
     )
-    app_health_timeout: parsers.Timeout = Field(
+    app_health_timeout: fields.Timeout = Field(
         default=5.0, description="Longest wait for that route, unless requests make progress."
     )
-    unready_on: parsers.Conditions = Field(
+    unready_on: fields.Conditions = Field(
         default=(), description="Further conditions that fail readiness."
     )
-    restart_on: parsers.Conditions = Field(
+    restart_on: fields.Conditions = Field(
         default=(), description="Further conditions that fail liveness."
     )
-    drain_notice: Annotated[float, parsers.with_none_as(0.0, parsers.parse_duration)] = Field(
+    drain_notice: Annotated[float, fields.with_none_as(0.0, values.parse_duration)] = Field(
         default=0.0, description="How long a draining node still takes new requests."
     )
-    drain_timeout: Annotated[float, parsers.timeout(parsers.parse_duration)] = Field(
+    drain_timeout: Annotated[float, fields.timeout(values.parse_duration)] = Field(
         default=25.0, description="After SIGTERM and the notice, the time left to running requests."
     )
     companion: Annotated[
         Literal["auto", "process", "thread"],
-        BeforeValidator(parsers.one_of("auto", "process", "thread")),
+        BeforeValidator(values.one_of("auto", "process", "thread")),
     ] = Field(
         default="auto",
         description="Where [the companion](companion.md) runs. `auto` is a `process` under an "
@@ -226,16 +226,16 @@ class Config(Settings):
         default="auto", description="`auto` drains on SIGTERM under a known server; `off` does not."
     )
 
-    load_header: parsers.Switch = Field(
+    load_header: fields.Switch = Field(
         default=False,
         description="Send `endpoint-load-metrics` on every tracked response, not only on request.",
     )
-    agent_port: Annotated[int | None, parsers.optional(parsers.whole_number(1, 65535))] = Field(
+    agent_port: Annotated[int | None, fields.optional(values.whole_number(1, 65535))] = Field(
         default=None, description="TCP port that answers HAProxy's `agent-check`."
     )
     agent_host: str = Field(default="127.0.0.1", description="The address that port binds.")
 
-    gpu_interval: parsers.PositiveDuration = Field(
+    gpu_interval: fields.PositiveDuration = Field(
         default=1.0, description="Time between readings of the GPUs and of host memory."
     )
     devices: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_devices)] = Field(
@@ -248,13 +248,13 @@ class Config(Settings):
     )
 
     export: ExportConfig = Field(default_factory=ExportConfig)
-    journal_dir: parsers.Folder = Field(default=None, description="Where every event is written.")
-    journal_max_bytes: Annotated[int, BeforeValidator(parsers.parse_size)] = Field(
+    journal_dir: fields.Folder = Field(default=None, description="Where every event is written.")
+    journal_max_bytes: Annotated[int, BeforeValidator(values.parse_size)] = Field(
         default=256 * 2**20,
         description="Size of that folder's journal files together, as in `1GiB`.",
     )
 
-    strict: parsers.Switch = Field(
+    strict: fields.Switch = Field(
         default=False, description="Raise inferpulse's own errors and check every event. For tests."
     )
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferpulse.config import parsers
 from inferpulse.config.base import ConfigError
+from inferpulse.parsing import values
 from inferpulse.schema.catalogue import suggest
 from inferpulse.schema.tenants import EVERYBODY_ELSE, MAX_TENANTS, PRIORITIES, Tenant
 from inferpulse.schema.text import MAX_TEXT_LENGTH, clean_text
@@ -22,7 +22,7 @@ _HOLD_CREDENTIALS = ("authorization", "proxy-authorization", "x-api-key", "api-k
 
 def parse_tenant_from(value: object) -> str | TenantFunction | None:
     """Text is returned as `api_key` or `source:name`."""
-    if parsers.is_none(value):
+    if values.is_none(value):
         return None
     if callable(value):
         return value
@@ -38,7 +38,7 @@ def parse_tenant_from(value: object) -> str | TenantFunction | None:
 
 
 def parse_tenants(value: object) -> dict[str, Tenant]:
-    if parsers.is_none(value):
+    if values.is_none(value):
         return {}
     if isinstance(value, str):
         try:
@@ -94,19 +94,19 @@ def _parse_entry(name: str, entry: object) -> Tenant:
         entry = dataclasses.asdict(entry)
     if not isinstance(entry, Mapping | None):
         raise _error(f'the entry {name!r} must be an object, such as {{"priority": "high"}}')
-    fields: dict[str, Any] = {}
+    parsed: dict[str, Any] = {}
     for given, value in (entry or {}).items():
         if (field := str(given).strip().lower().replace("-", "_")) not in _FIELDS:
             known = f"it may have {', '.join(_FIELDS)}"
             problem = _error(f"the entry {name!r} has the unknown field {given!r:.80}; {known}")
             raise ConfigError(f"{problem}{suggest(field[:80], _FIELDS)}")
         try:
-            if not parsers.is_none(value):
-                fields[field] = _FIELDS[field](value)
+            if not values.is_none(value):
+                parsed[field] = _FIELDS[field](value)
         except ValueError as error:
             shown = "" if field == "key_sha256" else f" {value!r:.80}"
             raise _error(f"the entry {name!r} has a bad {field}{shown}; expected {error}") from None
-    return Tenant(**fields)
+    return Tenant(**parsed)
 
 
 def _parse_weight(value: object) -> float:
@@ -121,7 +121,7 @@ def _parse_weight(value: object) -> float:
 
 def _parse_digests(value: object) -> tuple[str, ...]:
     # `sha256sum` prints a `-` after the digest.
-    items = [str(item).lower() for item in parsers.split_list(value) if item != "-"]
+    items = [str(item).lower() for item in values.split_list(value) if item != "-"]
     digests = tuple(item.removeprefix("sha256:") for item in items)
     if not all(re.fullmatch(r"[0-9a-f]{64}", digest) for digest in digests):
         raise ValueError("64 hex digits, as from `printf %s KEY | sha256sum`, or a list of those")
@@ -129,10 +129,10 @@ def _parse_digests(value: object) -> tuple[str, ...]:
 
 
 _FIELDS: dict[str, Callable[[object], object]] = {
-    "priority": parsers.one_of(*PRIORITIES),
+    "priority": values.one_of(*PRIORITIES),
     "weight": _parse_weight,
-    "max_concurrent": parsers.whole_number(1),
-    "first_token_target": parsers.parse_positive_duration,
-    "token_time_target": parsers.parse_positive_duration,
+    "max_concurrent": values.whole_number(1),
+    "first_token_target": values.parse_positive_duration,
+    "token_time_target": values.parse_positive_duration,
     "key_sha256": _parse_digests,
 }

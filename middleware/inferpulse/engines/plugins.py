@@ -3,8 +3,8 @@
 import logging
 from contextlib import suppress
 
-from inferpulse.config.base import read_environment
-from inferpulse.config.parsers import parse_switch
+from inferpulse.parsing.environment import read_environment
+from inferpulse.parsing.values import parse_switch
 
 
 def hooks_are_enabled() -> bool:

@@ -24,6 +24,11 @@ def decode_header(value: bytes) -> str:
         return value.decode("latin-1")
 
 
+def kept_forms(any_id: str) -> set[str]:
+    """An id as it may have been kept."""
+    return {any_id, clean_text(any_id) or any_id}
+
+
 def clean_name(name: str) -> str | None:
     """As `clean_text`, but two names never become one: a name that had to be changed ends in a
     digest of the original."""

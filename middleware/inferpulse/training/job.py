@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from inferpulse.common.clock import Clock
 from inferpulse.config import Config
-from inferpulse.config.parsers import whole_number
+from inferpulse.parsing.values import whole_number
 from inferpulse.pulse import Pulse
 from inferpulse.schema.kinds import training
 from inferpulse.schema.text import clean_text

@@ -6,8 +6,8 @@ from argparse import Namespace
 from typing import Any
 
 from inferpulse import Config
-from inferpulse.config.base import read_environment
 from inferpulse.engines.vllm.server import ENGINE_EXIT_S, OWN_TIMEOUT_VARIABLE
+from inferpulse.parsing.environment import read_environment
 
 # vLLM has no value for "never", and cannot wait for a process for more than 24 days.
 MAX_SHUTDOWN_TIMEOUT_S = 7 * 24 * 3600

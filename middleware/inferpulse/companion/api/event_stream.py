@@ -13,7 +13,7 @@ from inferpulse.common.clock import call_on
 from inferpulse.common.responses import HttpError, Query
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.feed import Feed, FeedOptions
-from inferpulse.config.parsers import one_of, parse_duration, parse_switch
+from inferpulse.parsing.values import one_of, parse_duration, parse_switch
 from inferpulse.schema.catalogue import FAMILIES, find_kind
 from inferpulse.schema.event import Event, Filter
 

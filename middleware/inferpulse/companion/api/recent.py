@@ -1,30 +1,40 @@
 """Answers about the requests and steps that are in memory."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from inferpulse.companion.analysis.requests.search import Listed, Search, SearchResult, choose
-from inferpulse.companion.analysis.steps.usage import UsageCounts, usage_counts
+from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.api.trace import TraceEvent, step_events
+from inferpulse.companion.store import database
+from inferpulse.companion.store.query.reader import Reader, Tables
+from inferpulse.companion.store.query.requests import Page, search
+from inferpulse.companion.store.query.selection import Search
+from inferpulse.companion.store.rows import Row, add_rows, row_from
+from inferpulse.schema.timeline import IN_FLIGHT, Timeline
+from inferpulse.schema.usage import AMOUNTS, UsageBuilder, UsageRow
 
 if TYPE_CHECKING:
     from inferpulse.companion.companion import Companion
 
-Timeline = dict[str, Any]
-
-SAVE_TIMEOUT_S = 2.0
 _TIMELINES_AT_ONCE = 32
 
 
 class RecentRequests:
     def __init__(self, companion: "Companion") -> None:
         self._bus = companion.bus
+        self._node = companion.identity
         self._requests = companion.requests
         self._attribution = companion.attribution
-        self._history = companion.history
         # For long answers, which must not hold up the state or a scrape.
-        self._executor = ThreadPoolExecutor(1, "inferpulse-lists")
+        self._executor = ThreadPoolExecutor(1, "inferpulse-recent")
+
+    @property
+    def has_every_tenant(self) -> bool:
+        return not self._attribution.usage.has_overflowed
 
     def our_id(self, any_id: str) -> str:
         return any_id if (record := self._requests.find(any_id)) is None else record.id
@@ -34,23 +44,32 @@ class RecentRequests:
             return None
         return (await self._attribution.run(self._attribution.timelines, [record], True))[0]
 
-    async def search(self, search: Search) -> SearchResult:
-        return await asyncio.wrap_future(self._executor.submit(self._search, search))
+    async def search(self, wanted: Search) -> Page:
+        return await asyncio.wrap_future(self._executor.submit(self.search_with, Reader(), wanted))
 
-    async def save_history(self) -> list[str]:
-        """Writes the requests that have ended. Returns the reasons why some may be missing."""
-        if self._history is None:
-            return []
-        try:
-            await asyncio.wait_for(asyncio.wrap_future(self._history.save_now()), SAVE_TIMEOUT_S)
-        except TimeoutError:
-            return ["history is slow to write, so the newest requests may be missing"]
-        is_failing = self._history.output.is_failing
-        return ["history cannot be written, so the newest requests are missing"] * is_failing
+    def search_with(self, reader: Reader, wanted: Search) -> Page:
+        """In memory, and in the reader's tables. Blocks."""
+        records = {record.id: record for record in self._candidates(wanted)}
 
-    async def usage(self) -> UsageCounts:
+        def timelines(rows: Sequence[Row]) -> list[Timeline]:
+            chosen, step = [records[row.columns.id] for row in rows], _TIMELINES_AT_ONCE
+            parts = (chosen[start : start + step] for start in range(0, len(chosen), step))
+            return [one for some in parts for one in self._attribution.timelines(some, False)]
+
+        with closing(database.temporary()) as db:
+            add_rows(db, [self._row(record) for record in records.values()], with_usage=False)
+            reader.tables.append(Tables(Path("memory"), db, is_memory=True, timelines=timelines))
+            return search(reader, wanted)
+
+    async def usage(self, tenant: str | None, by: Sequence[str]) -> list[UsageRow]:
+        """Since the node started, by tenant or node."""
         await self._attribution.run(self._attribution.catch_up)
-        return usage_counts(self._attribution.usage.rows())
+        builder = UsageBuilder(by)
+        for name, row in self._attribution.usage.rows().items():
+            if tenant in (None, name) and (row.requests or row.gpu_seconds):
+                key = tuple(name if one == "tenant" else self._node.name for one in by)
+                builder.add_used(key, [getattr(row, amount) for amount in AMOUNTS])
+        return builder.build().tenants
 
     async def step_trace(self, since: float) -> list[TraceEvent]:
         """The logged steps that ended after that Unix time."""
@@ -58,10 +77,16 @@ class RecentRequests:
         events = step_events(steps, self._bus.unix_offset, since)
         return await asyncio.wrap_future(self._executor.submit(lambda: list(events)))
 
-    def _search(self, search: Search) -> SearchResult:
-        chosen, matched = choose(self._requests.all(), search, self._bus.clock.monotonic())
-        listed = list[Listed]()
-        for start in range(0, len(chosen), _TIMELINES_AT_ONCE):
-            some = chosen[start : start + _TIMELINES_AT_ONCE]
-            listed += map(Listed.of, self._attribution.timelines(some, with_events=False))
-        return SearchResult(listed, len(matched), in_memory=matched)
+    def _candidates(self, wanted: Search) -> list[Record]:
+        """The query chooses. This only spares it rows that cannot match."""
+        named = wanted.any_id or wanted.client_id
+        return [
+            record
+            for record in (self._requests.with_id(named) if named else self._requests.all())
+            if (not wanted.ids or record.id in wanted.ids)
+            and (not wanted.outcomes or (record.outcome or IN_FLIGHT) in wanted.outcomes)
+        ]
+
+    def _row(self, record: Record) -> Row:
+        timeline = self._requests.brief_timeline(record)
+        return row_from(timeline, IN_FLIGHT, (None, None), record.events.kept[0].seq, b"")

@@ -1,15 +1,20 @@
 """Answers about requests and usage, from memory and from history together."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from inferpulse.companion.analysis.requests.search import Search, SearchResult, Selection, merge
-from inferpulse.companion.api.recent import RecentRequests, Timeline
+from inferpulse.companion.analysis.steps.usage import MAX_UNLISTED
+from inferpulse.companion.api.recent import RecentRequests
+from inferpulse.companion.api.saved import HistoryUnavailable, SavedRequests
 from inferpulse.companion.events.identity import NodeIdentity
-from inferpulse.companion.store.history import lookups
-from inferpulse.companion.store.history.queries import HistoryUnavailable, Queries
-from inferpulse.companion.store.history.reader import Reader
-from inferpulse.companion.store.history.usage import Usage, read_usage
+from inferpulse.companion.store.query.reader import Reader
+from inferpulse.companion.store.query.requests import Page
+from inferpulse.companion.store.query.selection import Search, Selection
+from inferpulse.companion.store.query.usage import Grouping, lost_facts_problem, read_usage
+from inferpulse.schema.timeline import IN_FLIGHT, Timeline
+from inferpulse.schema.usage import Usage, UsageByRun
+
+T = TypeVar("T")
 
 
 class Lookup(NamedTuple):
@@ -24,7 +29,7 @@ class RequestQueries:
     def __init__(
         self,
         recent: RecentRequests,
-        history: Queries,
+        saved: SavedRequests,
         node: NodeIdentity,
         silent_workers: int,
         lost_facts: int,
@@ -32,72 +37,93 @@ class RequestQueries:
         """The latest facts of `silent_workers` are missing."""
         self._silent_workers = silent_workers
         self._lost_facts = lost_facts
-        self.has_history = history.enabled
+        self.has_history = saved.history is not None
         self._recent = recent
-        self._history = history
+        self._saved = saved
         self._node = node
 
     async def find(self, any_id: str) -> Lookup:
         timeline, silent_workers = await self._recent.find(any_id), self._silent_workers
         if timeline is not None:
             return Lookup(timeline, silent_workers, [])
-        timeline, problems = await self._history.find(any_id)
+        timeline, problems = await self._saved.find(any_id)
         if timeline is None and self.has_history:  # a flood may have pushed it out of memory
-            problems = await self._recent.save_history()
-            timeline, unread = await self._history.find(any_id)
+            problems = await self._saved.save()
+            timeline, unread = await self._saved.find(any_id)
             problems += unread
-        # A request in an incident of the first release has no node id.
-        if timeline is not None and timeline.get("node_id") == self._node.id:
+        if timeline is not None and timeline.node_id == self._node.id:
             # It may have arrived during this lookup. Memory then has its events, and history not.
-            timeline = await self._recent.find(timeline["id"]) or timeline
+            timeline = await self._recent.find(timeline.id) or timeline
         return Lookup(timeline, silent_workers, problems)
 
-    async def search(self, search: Search) -> SearchResult:
-        if not self.has_history or search.outcomes == {"in_flight"}:
-            return merge(search, [await self._recent.search(search)], self._silent_workers)
-        problems = await self._save_history() if search.has_range else []
-        recent = await self._recent.search(search)
-        recent.problems += problems
-        try:
-            is_quick = not search.has_range
-            saved = await self._history.run(lookups.search, search, recent, is_quick=is_quick)
-        except HistoryUnavailable as error:
-            saved = SearchResult([], 0, problems=[str(error)])
-        return merge(search, [recent, saved], self._silent_workers)
+    async def search(self, wanted: Search) -> Page:
+        page, problems, history = None, [], self._saved.history
+        if history is not None and wanted.outcomes != {IN_FLIGHT}:
+            if wanted.has_range:
+                problems = await self._save()
+            elif history.is_only_holder() or history.output.is_failing:
+                problems = await self._saved.save()
+            try:
+                page = await self._saved.run(
+                    "lists",
+                    lambda reader: self._recent.search_with(reader, wanted),
+                    is_quick=not wanted.has_range,
+                )
+            except HistoryUnavailable as error:
+                problems.append(str(error))
+        page = page or await self._recent.search(wanted)
+        page.silent_workers, page.problems = self._silent_workers, problems + page.problems
+        return page
 
-    async def usage(self, selection: Selection) -> Usage:
-        if selection.has_range:
-            problems = await self._save_history()
-            usage = await self._history.run(read_usage, selection)
-            usage.problems += problems
-            return usage
-        usage, own = Usage(), (self._node.name, self._node.id)
-        try:
-            if self.has_history:
-                usage = await self._history.run(read_usage, selection, is_quick=True)
-        except HistoryUnavailable as error:
-            usage.problems.append(str(error))
-        # Memory also has the requests in flight, and the work that no request of ours owns.
-        if selection.node is None or selection.node in own:
-            usage.by_node[own] = await self._recent.usage()
-        usage.problems += self._missing_facts()
+    async def usage(self, selection: Selection, grouping: Grouping) -> UsageByRun:
+        def read(reader: Reader) -> UsageByRun:
+            return read_usage(reader, selection, grouping)
+
+        is_short = not self._recent.has_every_tenant
+        if needs_history(selection, grouping) or (is_short and self.has_history):
+            return await self.add_up(read)
+        # Memory also has the GPU time of the requests in flight, and does not depend on the disk.
+        usage, problems = UsageByRun([]), self._missing_facts()
+        if self.has_history:
+            is_troubled = bool(await self._saved.save())
+            try:
+                usage = await self._saved.run("sums", read, is_quick=is_troubled)
+            except HistoryUnavailable as error:
+                problems.append(str(error))
+        if is_short:
+            problems.append(f"history is off, so tenants after {MAX_UNLISTED:,} count as one")
+        if selection.node in (None, self._node.name, self._node.id):
+            own = next((run for run in usage.nodes if run.node_id == self._node.id), None)
+            if own is None:
+                usage.nodes.append(
+                    own := Usage(node=self._node.name, node_id=self._node.id, tenants=[])
+                )
+            own.tenants = await self._recent.usage(selection.tenant, grouping.by)
+        usage.problems = list(dict.fromkeys(problems + usage.problems))
         return usage
 
-    async def describe_range(
-        self, describe: Callable[[Reader, Selection], dict[str, Any]], selection: Selection
-    ) -> dict[str, Any]:
-        problems = await self._save_history()
-        answer = await self._history.run(describe, selection)
-        return answer | {"problems": problems + answer.get("problems", [])} if problems else answer
+    async def add_up(self, query: Callable[[Reader], T]) -> T:
+        """Of history alone, once all that has ended is in it."""
+        problems = await self._save()
 
-    async def _save_history(self) -> list[str]:
-        return [*await self._recent.save_history(), *self._missing_facts()]
+        def run(reader: Reader) -> T:
+            reader.problems[:0] = problems
+            return query(reader)
+
+        return await self._saved.run("sums", run)
+
+    async def _save(self) -> list[str]:
+        return [*await self._saved.save(), *self._missing_facts()]
 
     def _missing_facts(self) -> list[str]:
         problems = []
         if self._silent_workers:
             problems.append("a worker did not answer, so its newest requests may be missing")
         if self._lost_facts:
-            lost = f"{self._lost_facts} facts were lost while the companion was away"
-            problems.append(f"{lost}, so some requests of this run are missing")
+            problems.append(lost_facts_problem(self._node.name))
         return problems
+
+
+def needs_history(selection: Selection, grouping: Grouping) -> bool:
+    """Memory has one total for each tenant."""
+    return selection.has_range or not {"tenant", "node"}.issuperset(grouping.by)

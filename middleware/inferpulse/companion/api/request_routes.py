@@ -1,7 +1,8 @@
 """The routes under `/pulse` that tell of requests: lists, timelines, usage and trends."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import UTC, tzinfo
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -9,19 +10,19 @@ from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
 from inferpulse.common.responses import HttpError, Query, json_response
-from inferpulse.companion.analysis.requests.search import Search, Selection
 from inferpulse.companion.api.recent import RecentRequests
-from inferpulse.companion.api.request_queries import RequestQueries
+from inferpulse.companion.api.request_queries import RequestQueries, needs_history
 from inferpulse.companion.api.trace import request_events
-from inferpulse.companion.store.history.rows import UNFINISHED
-from inferpulse.companion.store.history.summary import summarize
-from inferpulse.companion.store.history.trend import read_trend
-from inferpulse.config.parsers import one_of, parse_duration, parse_positive_duration, whole_number
-from inferpulse.config.times import parse_time
+from inferpulse.companion.store.query.selection import MAX_LISTED, Position, Search, Selection
+from inferpulse.companion.store.query.summary import summarize, trend
+from inferpulse.companion.store.query.usage import Grouping
+from inferpulse.parsing.times import parse_time
+from inferpulse.parsing.values import one_of, parse_duration, parse_positive_duration, whole_number
 from inferpulse.schema.codes import OUTCOMES
+from inferpulse.schema.timeline import IN_FLIGHT, UNFINISHED
+from inferpulse.schema.usage import Calendar, UsageByRun, merge_usage, parse_dimensions
 
 DEFAULT_LISTED = 100
-MAX_LISTED = 1000
 DEFAULT_TREND_S = 3600.0
 _SELECTION = ("since", "until", "tenant", "node")
 
@@ -36,19 +37,20 @@ class RequestRoutes:
 
     async def list_requests(self, params: QueryParams) -> Response:
         filters = ("id", "any_id", "outcome", "model", "client_id", "min_duration", *_SELECTION)
-        query = Query(params, (*filters, "sort", "limit"))
+        query = Query(params, (*filters, "sort", "limit", "after"))
         search = Search(
             **asdict(self._selection(query)),
             ids=query.many("id", str),
             any_id=query.one("any_id", str),
-            outcomes=query.many("outcome", one_of("in_flight", *OUTCOMES, UNFINISHED)),
+            outcomes=query.many("outcome", one_of(IN_FLIGHT, *OUTCOMES, UNFINISHED)),
             model=query.one("model", str),
             client_id=query.one("client_id", str),
             min_duration=query.one("min_duration", parse_duration) or 0,
             slowest_first=query.one("sort", one_of("newest", "slowest")) == "slowest",
             limit=query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED,
+            after=query.one("after", Position.parse),
         )
-        return json_response((await self._queries.search(search)).as_json())
+        return await _as_json(await self._queries.search(search))
 
     async def one_request(self, params: QueryParams, request_id: str) -> Response:
         Query(params, ())
@@ -62,17 +64,20 @@ class RequestRoutes:
         raise HttpError(404, "not_found", message + "".join(f" But {one}." for one in problems))
 
     async def usage(self, params: QueryParams) -> Response:
-        query = Query(params, (*_SELECTION, "by"))
-        selection, by_node = self._selection(query), query.one("by", one_of("node")) is not None
-        if selection.has_range:
+        query = Query(params, (*_SELECTION, "group_by", "utc_offset", "by"))
+        calendar = query.one("utc_offset", Calendar.parse) or Calendar()
+        grouping = Grouping(query.joined("group_by", parse_dimensions) or ("tenant",), calendar)
+        selection = self._selection(query, calendar.zone_at(self._now()))
+        with_runs = query.one("by", one_of("node")) is not None
+        if needs_history(selection, grouping):
             self._require_history()
-        usage = await self._queries.usage(selection)
-        return json_response(usage.as_json(selection.tenant, by_node=by_node))
+        found = await self._queries.usage(selection, grouping)
+        return await asyncio.to_thread(_usage_json, found, grouping.by, with_runs=with_runs)
 
     async def summary(self, params: QueryParams) -> Response:
         selection = self._selection(Query(params, _SELECTION))
         self._require_history()
-        return json_response(await self._queries.describe_range(summarize, selection))
+        return await _as_json(await self._queries.add_up(lambda r: summarize(r, selection)))
 
     async def trend(self, params: QueryParams) -> Response:
         selection = self._selection(Query(params, _SELECTION))
@@ -80,7 +85,7 @@ class RequestRoutes:
         until = self._now() if selection.until is None else selection.until
         since = until - DEFAULT_TREND_S if selection.since is None else selection.since
         selection = _checked(replace(selection, since=since, until=until))
-        return json_response(await self._queries.describe_range(read_trend, selection))
+        return json_response(await self._queries.add_up(lambda r: trend(r, selection)))
 
     async def trace(self, params: QueryParams) -> Response:
         query = Query(params, ("last", "tenant"))
@@ -91,15 +96,31 @@ class RequestRoutes:
         events += await asyncio.to_thread(lambda: list(request_events(found.requests, since)))
         return json_response({"traceEvents": events, "displayTimeUnit": "ms"})
 
-    def _selection(self, query: Query) -> Selection:
+    def _selection(self, query: Query, zone: tzinfo = UTC) -> Selection:
         now = self._now()
-        since, until = (query.one(end, lambda t: parse_time(t, now)) for end in ("since", "until"))
+        since, until = (
+            query.one(end, lambda t: parse_time(t, now, zone)) for end in ("since", "until")
+        )
         tenant, node = query.one("tenant", str), query.one("node", str)
         return _checked(Selection(since=since, until=until, tenant=tenant, node=node))
 
     def _require_history(self) -> None:
         if not self._queries.has_history:
             raise HttpError(409, "history_off", "This needs history, and that setting is off.")
+
+
+async def _as_json(answer: object) -> Response:
+    """For one that may be long."""
+    return await asyncio.to_thread(json_response, answer)
+
+
+def _usage_json(found: UsageByRun, by: Sequence[str], *, with_runs: bool) -> Response:
+    if with_runs:
+        runs = [run for run in found.nodes if run.tenants or run.idle]
+        return json_response(replace(found, nodes=runs))
+    total = merge_usage(found.nodes, by)
+    notes = {"idle": total.idle, "rounded": found.rounded, "problems": found.problems}
+    return json_response({"tenants": total.tenants, **{k: v for k, v in notes.items() if v}})
 
 
 def _checked(selection: Selection) -> Selection:

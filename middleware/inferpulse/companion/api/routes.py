@@ -19,10 +19,10 @@ from inferpulse.common.responses import HttpError, Query, json_response
 from inferpulse.companion.api.recent import RecentRequests
 from inferpulse.companion.api.request_queries import RequestQueries
 from inferpulse.companion.api.request_routes import RequestRoutes
+from inferpulse.companion.api.saved import HistoryUnavailable, SavedRequests
 from inferpulse.companion.api.state_view import describe_node
 from inferpulse.companion.export.prometheus import exposition
 from inferpulse.companion.export.prometheus.openmetrics import to_openmetrics
-from inferpulse.companion.store.history.queries import HistoryUnavailable
 from inferpulse.schema import messages
 from inferpulse.schema.messages import OPENMETRICS_TYPE, TEXT_TYPE
 from inferpulse.schema.series import Series
@@ -37,6 +37,8 @@ class Routes:
         self.stream_numbers = itertools.count(1)
         self._companion = companion
         self._recent = RecentRequests(companion)
+        state_dir = companion.config.state_dir
+        self._saved = SavedRequests(state_dir, companion.identity, companion.history)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopped = asyncio.Event()
 
@@ -68,9 +70,9 @@ class Routes:
         companion, attribution = self._companion, self._companion.attribution
         params, status = QueryParams(query.query_string), asker.worker.status
         assert status is not None  # it comes with each flush
-        saved, lost_facts = companion.saved_requests, companion.workers.lost_facts
+        lost_facts = companion.workers.lost_facts
         queries = RequestQueries(
-            self._recent, saved, companion.identity, silent_workers, lost_facts
+            self._recent, self._saved, companion.identity, silent_workers, lost_facts
         )
         requests = RequestRoutes(self._recent, queries, companion.bus.now)
         match query.path.split("/", 2)[1:]:

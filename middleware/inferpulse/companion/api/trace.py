@@ -1,12 +1,12 @@
 """Recent steps and requests in Chrome's trace format, which Perfetto opens."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from inferpulse.companion.analysis.requests.search import Listed
 from inferpulse.companion.analysis.steps.history import LoggedStep
+from inferpulse.schema.timeline import Timeline
 
 TraceEvent = dict[str, Any]
 
@@ -44,31 +44,35 @@ def step_events(
                 yield {**counter, "ts": _microseconds(times[0]), "args": {"sequences": sequences}}
 
 
-def request_events(requests: Iterable[Listed], since: float) -> Iterator[TraceEvent]:
+def request_events(requests: Iterable[Timeline], since: float) -> Iterator[TraceEvent]:
     """A track for each request."""
     yield _name("process", _REQUESTS_PROCESS, 0, "requests")
-    recent = (one for one in requests if one.received_at + one.duration_s >= since)
-    for number, one in enumerate(sorted(recent, key=lambda one: one.received_at)):
-        yield from _one_request(msgspec.json.decode(one.timeline), _FIRST_REQUEST_THREAD + number)
+    recent = (one for one in requests if (one.received_at or 0) + (one.duration_s or 0) >= since)
+    for number, one in enumerate(sorted(recent, key=lambda one: one.received_at or 0)):
+        yield from _one_request(one, _FIRST_REQUEST_THREAD + number)
 
 
-def _one_request(timeline: Mapping[str, Any], tid: int) -> Iterator[TraceEvent]:
-    pid, start = _REQUESTS_PROCESS, timeline["received_at"]
-    end, tenant = start + timeline["duration_s"], timeline["tenant"]
-    yield _name("thread", pid, tid, timeline["id"] + (f" {tenant}" if tenant else ""))
-    arguments = {name: timeline[name] for name in _REQUEST_ARGUMENTS if timeline[name] is not None}
-    yield _slice(timeline["path"], "request", pid, tid, start, end, arguments)
+def _one_request(timeline: Timeline, tid: int) -> Iterator[TraceEvent]:
+    pid, start, tenant = _REQUESTS_PROCESS, timeline.received_at or 0, timeline.tenant
+    end = start + (timeline.duration_s or 0)
+    yield _name("thread", pid, tid, timeline.id + (f" {tenant}" if tenant else ""))
+    arguments = _known(timeline, _REQUEST_ARGUMENTS)
+    yield _slice(timeline.path or "", "request", pid, tid, start, end, arguments)
     # Slices on one track must not cross, so the first sequence stands for all.
     at = start
-    for phase in timeline["phases"]:
-        begin = start + phase["start_s"]
-        if phase["index"] in (None, 0) and (until := min(begin + phase["duration_s"], end)) > at:
-            yield _slice(phase["name"], "phase", pid, tid, max(begin, at), until, {})
+    for phase in timeline.phases:
+        begin = start + phase.start_s
+        if phase.index in (None, 0) and (until := min(begin + phase.duration_s, end)) > at:
+            yield _slice(phase.name, "phase", pid, tid, max(begin, at), until, {})
             at = until
-    for delay in timeline["delays"]:
-        instant = {"ph": "i", "s": "t", "name": delay["cause"], "cat": "delay", "pid": pid}
-        known = {name: value for name, value in delay.items() if value is not None}
-        yield {**instant, "tid": tid, "ts": _microseconds(start + delay["start_s"]), "args": known}
+    for delay in timeline.delays or ():
+        instant = {"ph": "i", "s": "t", "name": delay.cause, "cat": "delay", "pid": pid}
+        known = _known(delay, delay.__struct_fields__)
+        yield {**instant, "tid": tid, "ts": _microseconds(start + delay.start_s), "args": known}
+
+
+def _known(struct: msgspec.Struct, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(struct, name)) is not None}
 
 
 def _step_arguments(step: LoggedStep) -> dict[str, Any]:

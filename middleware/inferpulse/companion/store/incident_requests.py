@@ -3,13 +3,13 @@
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from inferpulse.companion.store.history.lookups import best_match
-from inferpulse.companion.store.history.rows import UNFINISHED, Timeline, mark_unfinished
 from inferpulse.companion.store.incident_files import MAX_INCIDENTS, IncidentFolder
+from inferpulse.companion.store.query.requests import best_first
+from inferpulse.schema.text import kept_forms
+from inferpulse.schema.timeline import Timeline
 
 
 class _Ids(msgspec.Struct, gc=False):
@@ -25,26 +25,21 @@ class _Requests(msgspec.Struct):
     host: str | None = None
 
 
-class IncidentRequests:
-    def __init__(self, folder: IncidentFolder) -> None:
-        self._folder = folder
-
-    def best_record(self, found: Timeline | None, any_id: str) -> Timeline | None:
-        """The better of what history has and what an incident has. Memory has neither."""
-        records = []
-        for path in self._folder.files():
-            with suppress(OSError, ValueError):
-                status = path.stat()
-                if any_id in _ids_in(path, (status.st_mtime_ns, status.st_size)):
-                    records += _timelines(path, any_id)
-        best = best_match([found, *records] if found else records, any_id)
-        if best is None or best is not found:
-            return best
+def best_record(folder: IncidentFolder, found: Timeline | None, any_id: str) -> Timeline | None:
+    """The better of what history has and what an incident has. Memory has neither."""
+    records, forms = [], kept_forms(any_id)
+    for path in folder.files():
+        with suppress(OSError, ValueError):
+            status = path.stat()
+            if not forms.isdisjoint(_ids_in(path, (status.st_mtime_ns, status.st_size))):
+                records += _timelines(path, forms)
+    best = next(iter(best_first([found, *records] if found else records, any_id)), None)
+    if best is not None and best is found:
         # The row has the final costs, and an incident has the events up to its own time.
-        same = (one.get("events") or [] for one in records if one["id"] == best["id"])
-        events: list[Any] = max(same, key=len, default=[])
-        omitted = max(best["omitted_events"] - len(events), 0)
-        return best | {"events": events, "omitted_events": omitted}
+        same = (one.events or [] for one in records if one.id == best.id)
+        best.events = max(same, key=len, default=[])
+        best.omitted_events = max((best.omitted_events or 0) - len(best.events), 0)
+    return best
 
 
 @lru_cache(maxsize=2 * MAX_INCIDENTS)
@@ -53,14 +48,14 @@ def _ids_in(path: Path, version: object) -> set[str | None]:
     return {any_id for raw in saved for any_id in _ids_of(raw)}
 
 
-def _timelines(path: Path, any_id: str) -> list[Timeline]:
-    incident, found = msgspec.json.decode(path.read_bytes(), type=_Requests), []
-    for raw in incident.requests:
-        if any_id in _ids_of(raw):
-            # The first release named only the host.
-            one = {"node": incident.host, **msgspec.json.decode(raw, type=dict[str, Any])}
-            is_marked = one.get("outcome") is not None or UNFINISHED in one
-            found.append(one if is_marked else mark_unfinished(one))
+def _timelines(path: Path, ids: set[str]) -> list[Timeline]:
+    incident = msgspec.json.decode(path.read_bytes(), type=_Requests)
+    named = (raw for raw in incident.requests if not ids.isdisjoint(_ids_of(raw)))
+    found = [msgspec.json.decode(raw, type=Timeline) for raw in named]
+    for one in found:
+        one.node = one.node or incident.host  # the first release named only the host
+        if one.outcome is None and not one.unfinished:
+            one.mark_unfinished()
     return found
 
 

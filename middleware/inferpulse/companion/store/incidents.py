@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from inferpulse.common.notices import Notices
 from inferpulse.common.state_dir import open_state_dir
 from inferpulse.companion.analysis.requests.record import Record
@@ -278,6 +280,7 @@ class Incidents:
         time, cause, pids = incident.time, UNCLEAN_STOP, sorted(incident.stopped_pids)
         if triggers:
             time, cause = primary_trigger(triggers).time, CAUSES[primary_trigger(triggers).kind]
+        timelines = self._attribution.timelines(records, with_events=True, wait=False)
         content = {
             "id": incident.id,
             "time": time,
@@ -293,7 +296,7 @@ class Incidents:
             "triggers": triggers,
             "in_flight": incident.in_flight,
             "first_failed_request": incident.first_failed_request,
-            "requests": self._attribution.timelines(records, with_events=True, wait=False),
+            "requests": msgspec.to_builtins(timelines),
             **(incident.context or {}),
             **({"pid": pids[0]} if pids else {}),
         }

@@ -91,7 +91,7 @@ class Journal:
         with self._ended_lock:
             records = [self._ended.pop(one) for one in ids if one in self._ended]
         found = self._attribution.timelines(records, with_events=False) if records else []
-        timelines = {timeline["id"]: timeline for timeline in found}
+        timelines = {timeline.id: timeline for timeline in found}
         lines = (
             {**asdict(event), "timeline": timelines[event.request_id]}
             if event.kind in OUTCOME_KINDS and event.request_id in timelines

@@ -33,8 +33,10 @@ class JournalReader:
     dictionaries. An outcome's may have a `timeline`. Raises `OSError`, or `FormatError` if
     nothing in a file is an event."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, containing: str = "") -> None:
+        """A line without the text `containing` is passed over."""
         self.path = path
+        self._containing = containing
         self.skipped = 0
         # The first hundred of those skipped.
         self.problems: list[Problem] = []
@@ -49,7 +51,7 @@ class JournalReader:
             for event in self._read(path):
                 found = True
                 yield event
-        if self.problems and not found:
+        if self.problems and not found and not self._containing:
             raise FormatError(f"No events could be read. {self.problems[0]}.")
 
     def _read(self, path: Path) -> Iterator[dict[str, Any]]:
@@ -59,7 +61,7 @@ class JournalReader:
                 for number, line in enumerate(_lines(file), 1):
                     if line is None:
                         self._skip(path, number, f"longer than {MAX_LINE_CHARS} characters")
-                    elif text := line.strip(_PADDING):
+                    elif self._containing in line and (text := line.strip(_PADDING)):
                         parsed = _parse(text, is_last=not line.endswith("\n"))
                         if isinstance(parsed, str):
                             self._skip(path, number, parsed)

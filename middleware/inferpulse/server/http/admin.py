@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inferpulse.common.responses import HttpError, Query, json_response
 from inferpulse.common.secret_files import TOKEN_FILE
-from inferpulse.config.parsers import parse_duration, parse_switch
 from inferpulse.dashboard.routes import Dashboard
+from inferpulse.parsing.values import parse_duration, parse_switch
 from inferpulse.schema.messages import QUERY_PATHS
 from inferpulse.server.http.forwarding import CompanionAway, Forwarder, wait_for_disconnect
 from inferpulse.server.http.send_wrapper import NODE_HEADER

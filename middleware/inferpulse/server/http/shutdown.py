@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from inferpulse.common.streams import write_or_drop
 from inferpulse.config import Config
-from inferpulse.config.parsers import MAX_DURATION_S
 from inferpulse.engines import Server
+from inferpulse.parsing.values import MAX_DURATION_S
 from inferpulse.server.http.servers import (
     drop_closing_connections,
     is_exiting,

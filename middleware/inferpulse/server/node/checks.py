@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from inferpulse.common.notices import Notices
-from inferpulse.config.parsers import MAX_DURATION_S
+from inferpulse.parsing.values import MAX_DURATION_S
 from inferpulse.server.node.availability import Availability
 
 # Under Kubernetes' default of a second for a probe.

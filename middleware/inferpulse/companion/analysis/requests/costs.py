@@ -1,9 +1,8 @@
 """What a request lost, and what it used and cost others. `steps/` works these out."""
 
-from typing import Any
-
 import msgspec
 
+from inferpulse.schema import timeline
 from inferpulse.schema.codes import DelayCause
 
 # From this size on, a delay names its culprit and appears in the explanation.
@@ -25,9 +24,8 @@ class Delay(msgspec.Struct, frozen=True, gc=False):
     def is_garbage_collection(self) -> bool:
         return self.collecting_s > self.seconds / 2
 
-    def as_json(self) -> dict[str, Any]:
-        names = "cause", "seconds", "start_s", "request_id", "tenant"
-        return {name: getattr(self, name) for name in names}
+    def for_timeline(self) -> timeline.Delay:
+        return timeline.Delay(self.cause, self.seconds, self.start_s, self.request_id, self.tenant)
 
 
 class Costs(msgspec.Struct, frozen=True, gc=False):

@@ -34,11 +34,6 @@ def count_tokens(record: "Record") -> TokenCounts:
     return TokenCounts(done, cached, output, size)
 
 
-def is_uncounted(operation: str, input_tokens: int | None, output_tokens: int | None) -> bool:
-    """Whether a total lacks some of a request's tokens. Many servers never give a cached count."""
-    return input_tokens is None or (output_tokens is None and operation != "embeddings")
-
-
 def _from_engine(record: "Record") -> TokenCounts:
     engine, response = record.engine, record.response
     if record.reporter != "engine" or engine.reports_lost:

@@ -1,10 +1,10 @@
 """A request's phases, derived from its events. Live requests and journals both use these rules."""
 
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
+from inferpulse.schema import timeline
 from inferpulse.schema.catalogue import OUTCOME_KINDS
 
 MAX_PHASES = 64
@@ -59,16 +59,12 @@ class Phases:
         names += [phase.name] if (phase := self._open.get(index)) else []
         return {name: self.time_in(name, index, now) or 0 for name in names}
 
-    def as_json(self, received_at: float, now: float) -> list[dict[str, Any]]:
+    def for_timeline(self, received_at: float, now: float) -> list[timeline.Phase]:
         return [
-            {
-                "name": phase.name,
-                "index": phase.index,
-                "start_s": phase.started_at - received_at,
-                "duration_s": phase.duration(now),
-                "open": phase.ended_at is None,
-            }
-            for phase in self.listed
+            timeline.Phase(
+                p.name, p.index, p.started_at - received_at, p.duration(now), p.ended_at is None
+            )
+            for p in self.listed
         ]
 
     def end(self, index: Index, at: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from inferpulse.companion.analysis.requests.phases import Phases
 from inferpulse.companion.analysis.requests.record import Context, Record
-from inferpulse.companion.analysis.requests.timeline import timeline_of
+from inferpulse.companion.analysis.requests.timeline import brief_timeline, timeline_of
 from inferpulse.companion.analysis.requests.transitions import (
     ending,
     engine,
@@ -20,6 +20,8 @@ from inferpulse.companion.restorable import Restorable
 from inferpulse.schema.codes import OUTCOMES, Outcome, Source
 from inferpulse.schema.facts import Ended, Received, Tokens
 from inferpulse.schema.payload import Kind
+from inferpulse.schema.text import kept_forms
+from inferpulse.schema.timeline import Timeline
 
 # Each outcome has its own history, so a flood of refusals cannot push out the failures.
 HISTORY: dict[Outcome, int] = {**dict.fromkeys(OUTCOMES, 250), "completed": 1000}
@@ -164,13 +166,24 @@ class RequestStore(Restorable):
         """By our id, else the newest request with that client id or response id."""
         if (ours := self.get(any_id)) is not None:
             return ours
-        theirs = (r for r in self.all() if any_id in (r.client_id, r.response.response_id))
-        return max(theirs, key=lambda record: record.received_at, default=None)
+        return max(self.with_id(any_id), key=lambda record: record.received_at, default=None)
 
-    def timeline(self, record: Record, *, with_events: bool = True) -> dict[str, Any]:
+    def with_id(self, any_id: str) -> list[Record]:
+        forms = kept_forms(any_id)
+        return [
+            r
+            for r in self.all()
+            if not forms.isdisjoint((r.id, r.client_id, r.response.response_id))
+        ]
+
+    def timeline(self, record: Record, *, with_events: bool = True) -> Timeline:
         with self._lock:
             now = self._bus.clock.monotonic() if record.ended_at is None else record.ended_at
             return timeline_of(record, now, with_events=with_events)
+
+    def brief_timeline(self, record: Record) -> Timeline:
+        with self._lock:
+            return brief_timeline(record, self._bus.clock.monotonic())
 
     def read_in_flight(
         self, record: Record, read: Callable[[Record, float, *Args], T], *args: *Args

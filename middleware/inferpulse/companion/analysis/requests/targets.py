@@ -41,7 +41,7 @@ def cause_of_miss(record: "Record") -> str | None:
         return None
     if record.outcome == "rejected":
         return "refused"
-    if record.outcome == "failed":
+    if record.outcome in ("failed", None):
         return "failed"
     delays = record.costs.delays
     if record.miss == "first_token":  # what began later cannot have held that up

@@ -15,7 +15,7 @@ class Accounts:
         self.open: dict[str, Account] = {}
         self._usage = usage
         self._energy = energy
-        self._untracked: Account | None = None
+        self.untracked: Account | None = None
 
     def __getstate__(self) -> tuple[dict[str, Any], list[tuple[Account, Tally]]]:
         """A tally names other accounts, which have tallies: a chain too long for `pickle`. So an
@@ -31,8 +31,8 @@ class Accounts:
         """`None` is any request that nobody tracks."""
         if record is None:
             usage = self._usage.row(None, trusted=True)
-            self._untracked = self._untracked or Account(None, None, usage)
-            return self._untracked
+            self.untracked = self.untracked or Account(None, None, usage)
+            return self.untracked
         if (account := account_of(record)) is None:
             usage = self._usage.row(record.tenant, trusted=True)
             account = self.open[record.id] = Account(record.id, record.tenant, usage, record)

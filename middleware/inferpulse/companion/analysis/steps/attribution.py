@@ -34,8 +34,11 @@ from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.restorable import Restorable
 from inferpulse.schema.facts import LoopWasLate
 from inferpulse.schema.step_model import FittedModel
+from inferpulse.schema.timeline import Timeline
 
 T = TypeVar("T")
+# GPU seconds and joules.
+Used = tuple[float | None, float | None]
 
 # After a request's end, its engine has this long to report its last step. A reader waits less.
 LAST_STEP_WAIT_S = 2.0
@@ -159,16 +162,29 @@ class Attribution(Restorable):
         with self.mutex, self._bus.errors.guard("attribution"):
             self._update_costs(records, LATE_STEP_S)
 
+    def used_so_far(self, records: Sequence[Record]) -> list[Used]:
+        """Much quicker than their costs."""
+        with self.mutex:
+            with self._bus.errors.guard("attribution"):
+                self._charge_all()
+            return [self._used(record, account_of(record)) for record in records]
+
+    def used_untracked(self) -> Used:
+        """By the requests that nobody tracks."""
+        if (account := self._accounts.untracked) is None:
+            return None, None
+        return account.gpu_seconds, account.energy_joules or None
+
     def timelines(
         self, records: Sequence[Record], with_events: bool, wait: bool = True
-    ) -> list[dict[str, Any]]:
+    ) -> list[Timeline]:
         """One that shows an outcome has its results too."""
         in_flight = {record for record in records if not self._requests.has_ended(record)}
         self.update_costs(records, wait)
         timelines = []
         for record in records:
             timeline = self._requests.timeline(record, with_events=with_events)
-            if timeline["outcome"] is not None and record in in_flight:
+            if timeline.outcome is not None and record in in_flight:
                 (timeline,) = self.timelines([record], with_events, wait)
             timelines.append(timeline)
         return timelines
@@ -266,14 +282,18 @@ class Attribution(Restorable):
 
     def _costs(self, record: Record, account: Account | None, delays: tuple[Delay, ...]) -> Costs:
         advice = self._advice_for(delays)
-        if account is None or (not account.is_logged and record.ttft_s is not None):
+        if account is None or _was_missed(record, account):
             return Costs(delays, advice)
         for sequence in account.sequences:
             self._accounts.charge(sequence)
         if account.misses_steps:
             return Costs(delays, advice, account.delayed_others_s or None)
-        joules = self._energy.energy_of(account, len(self.ranks.all()))
-        return Costs(delays, advice, account.delayed_others_s, account.gpu_seconds, joules)
+        return Costs(delays, advice, account.delayed_others_s, *self._used(record, account))
+
+    def _used(self, record: Record, account: Account | None) -> Used:
+        if account is None or _was_missed(record, account) or account.misses_steps:
+            return None, None
+        return account.gpu_seconds, self._energy.energy_of(account, len(self.ranks.all()))
 
     def _advice_for(self, delays: tuple[Delay, ...]) -> str | None:
         if not delays or (largest := delays[0]).seconds < NOTABLE_DELAY_S:
@@ -292,6 +312,11 @@ class Attribution(Restorable):
         if self._energy.is_due(until):
             self._charge_all()
         self._energy.share_out(until, len(ranks) or 1)
+
+
+def _was_missed(record: Record, account: Account) -> bool:
+    """By the step log."""
+    return not account.is_logged and record.ttft_s is not None
 
 
 def _reported_until(rank: Rank, now: float) -> float:

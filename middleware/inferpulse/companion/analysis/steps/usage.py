@@ -1,26 +1,20 @@
 """What each tenant's requests have used, lost and cost others, since the node started."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from inferpulse.companion.analysis.requests.costs import Delay
-from inferpulse.companion.analysis.requests.counts import is_uncounted
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.targets import cause_of_miss
 from inferpulse.companion.analysis.steps.attainment import RecentAttainment
 from inferpulse.schema.codes import DelayCause
+from inferpulse.schema.timeline import is_uncounted
 
 # Besides the listed tenants: those with a row of their own, and the first of them, with a label.
 MAX_UNLISTED = 1000
 MAX_UNLISTED_LABELS = 32
-USAGE_FIELDS = (
-    *("requests", "input_tokens", "output_tokens", "cached_tokens"),
-    *("gpu_seconds", "energy_joules", "uncounted_requests"),
-)
-# The values of those fields, by tenant.
-UsageCounts = dict[str, list[Any]]
+_MAX_MODELS = 1000
 
 
 @dataclass(slots=True)
@@ -56,6 +50,10 @@ class UsageTable:
         }
         self._rest = "*" if "other" in self._rows else "other"
         self._unlisted = self._labels = 0
+        # Of requests that were served.
+        self._models: set[str | None] = set()
+        # A tenant that was served has no row of its own.
+        self.has_overflowed = False
         self.recent = RecentAttainment()
 
     def rows(self) -> dict[str | None, TenantUsage]:
@@ -68,6 +66,7 @@ class UsageTable:
         label = tenant or ""
         if tenant is not None and tenant != self._rest:
             if not trusted or self._unlisted >= MAX_UNLISTED:
+                self.has_overflowed |= trusted
                 return self.row(self._rest, trusted=True)
             self._unlisted += 1
             label = tenant if self._labels < MAX_UNLISTED_LABELS else self._rest
@@ -75,13 +74,15 @@ class UsageTable:
         row = self._rows[tenant] = TenantUsage(label)
         return row
 
-    def name_of(self, record: Record) -> str | None:
-        """The key of `usage_counts` that it adds to, or will. A refusal adds to none."""
-        if record.outcome == "rejected":
-            return None
-        will_get_row = _was_served(record) and self._unlisted < MAX_UNLISTED
-        has_own = record.tenant is None or record.tenant in self._rows or will_get_row
-        return record.tenant or "" if has_own else self._rest
+    def names_of(self, record: Record) -> tuple[str | None, str | None]:
+        """The tenant and the model under which history keeps its usage. History has room for any
+        number of them, but not for those that an unserved caller invents."""
+        if _was_served(record):
+            return record.tenant, record.model
+        is_known = record.tenant is None or record.tenant in self._rows
+        is_our_fault = record.outcome != "rejected" and (record.http.status_code or 0) >= 500
+        model = record.model if record.model in self._models or is_our_fault else None
+        return record.tenant if is_known else self._rest, model
 
     def count_delays(self, record: Record, delays: Iterable[Delay]) -> None:
         row = self._row_of(record)
@@ -100,6 +101,8 @@ class UsageTable:
             self._count_attainment(record, row)
         if record.outcome == "rejected":
             return
+        if _was_served(record) and len(self._models) < _MAX_MODELS:
+            self._models.add(record.model)
         row.requests += 1
         row.uncounted_requests += is_uncounted(
             record.operation, record.counts.input, record.output_tokens
@@ -126,23 +129,3 @@ class UsageTable:
 
 def _was_served(record: Record) -> bool:
     return record.outcome == "completed" or record.ttft_s is not None or record.account is not None
-
-
-def usage_counts(rows: Mapping[str | None, TenantUsage]) -> UsageCounts:
-    """The empty name is for requests with no tenant."""
-    return {
-        tenant or "": [getattr(row, name) for name in USAGE_FIELDS]
-        for tenant, row in rows.items()
-        if row.requests or row.gpu_seconds
-    }
-
-
-def usage_json(counts: UsageCounts, tenant: str | None) -> list[dict[str, Any]]:
-    """The largest user first."""
-    rows = [
-        {"tenant": name or None, **dict(zip(USAGE_FIELDS, values, strict=True))}
-        for name, values in counts.items()
-        if tenant in (None, name)
-    ]
-    order = "gpu_seconds", "output_tokens", "requests"
-    return sorted(rows, key=lambda row: [row[name] or 0 for name in order], reverse=True)

@@ -40,9 +40,9 @@ def plan_spans(record: Record, provider: str) -> list[PlannedSpan]:
 
     attributes = _attributes(record, provider, windows, ended_at)
     attributes["inferpulse.explanation"] = explain(record, ended_at)
-    if delays := [delay.as_json() for delay in record.costs.delays]:
+    if delays := [delay.for_timeline() for delay in record.costs.delays]:
         # The largest has attributes of its own, by which traces can be searched.
-        attributes.update(flatten(delays[0], "inferpulse.delay."))
+        attributes.update(flatten(msgspec.structs.asdict(delays[0]), "inferpulse.delay."))
         attributes["inferpulse.delays"] = msgspec.json.encode(delays).decode()
     request = PlannedSpan("request", at(record.received_at), at(ended_at), attributes, [])
     if record.outcome in ("failed", "timed_out"):

@@ -1,6 +1,7 @@
 """The files in the history folder, and the lock that guards changes to their set. It blocks."""
 
 import fcntl
+import fnmatch
 import os
 import secrets
 import time
@@ -9,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 FOLDER = "history"
+# The kinds of segment, with which their names begin.
+SERVED, REFUSED = "requests", "refused"
 _DAMAGED = ".damaged-"
 _LOCK_WAIT_S = 2.0
 _LOCK_POLL_S = 0.02
@@ -25,19 +28,23 @@ class HistoryFolder:
     def make(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def segments(self) -> list[Path]:
-        """Oldest first: a name starts with its time."""
-        return [path for path in self.files("*.sqlite") if path != self.totals]
+    def segments(self, kind: str | None = None) -> list[Path]:
+        """Of each kind, the oldest first: a name has its time."""
+        found = (path for path in self.files("*.sqlite") if path != self.totals)
+        return [path for path in found if kind in (None, kind_of(path.name))]
+
+    def segment(self, name: str) -> Path:
+        return self.path / Path(name).name
 
     def files(self, pattern: str) -> list[Path]:
         # Listed and not globbed: a folder that we may not read must not pass for an empty one.
         with suppress(FileNotFoundError, NotADirectoryError):
-            return sorted(path for path in self.path.iterdir() if path.match(pattern))
+            return sorted(map(self.path.joinpath, fnmatch.filter(os.listdir(self.path), pattern)))
         return []
 
-    def new_segment(self) -> Path:
+    def new_segment(self, kind: str) -> Path:
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        return self.path / f"requests-{stamp}-{secrets.token_hex(4)}.sqlite"
+        return self.path / f"{kind}-{stamp}-{secrets.token_hex(4)}.sqlite"
 
     def damaged(self) -> list[Path]:
         return self.files(f"*.sqlite{_DAMAGED}????????")
@@ -50,14 +57,14 @@ class HistoryFolder:
         return target
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, name: str = "lock") -> Iterator[None]:
         """For taking over, deleting or setting aside a file. Raises `OSError`."""
-        descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             deadline = time.monotonic() + _LOCK_WAIT_S
             while not try_lock(descriptor, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process holds {self.path / 'lock'}")
+                    raise TimeoutError(f"another process holds {self.path / name}")
                 time.sleep(_LOCK_POLL_S)
             try:
                 yield
@@ -65,6 +72,10 @@ class HistoryFolder:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
         finally:
             os.close(descriptor)
+
+
+def kind_of(segment: str) -> str:
+    return REFUSED if segment.startswith(REFUSED) else SERVED
 
 
 def try_lock(descriptor: int, mode: int) -> bool:

@@ -11,15 +11,16 @@ from inferpulse.common.notices import Notices
 from inferpulse.common.state_dir import open_state_dir
 from inferpulse.companion.events.exporter_health import ExporterHealth
 from inferpulse.companion.events.identity import NodeIdentity
-from inferpulse.companion.store.history import lookups
+from inferpulse.companion.store.database import FILE_ERRORS, DamagedFile
 from inferpulse.companion.store.history.backlog import Backlog
-from inferpulse.companion.store.history.database import FILE_ERRORS, DamagedFile
-from inferpulse.companion.store.history.folder import FOLDER, HistoryFolder
-from inferpulse.companion.store.history.reader import Reader
+from inferpulse.companion.store.history.folder import FOLDER, REFUSED, SERVED, HistoryFolder
+from inferpulse.companion.store.history.migration import migrate
 from inferpulse.companion.store.history.recovery import record_unclean_stops
 from inferpulse.companion.store.history.runs import RunFile, find_runs
 from inferpulse.companion.store.history.writer import Writer
 from inferpulse.companion.store.incident_files import IncidentFolder
+from inferpulse.companion.store.query.reader import Reader, Tables
+from inferpulse.companion.store.query.requests import find_all
 from inferpulse.config import Config
 
 NAME = "history"
@@ -51,6 +52,8 @@ class Output:
         self._on_late_incident = on_late_incident
         self._writer: Writer | None = None
         self._recover_at: float | None = 0.0
+        self._migration: threading.Thread | None = None
+        self._is_closed = threading.Event()
 
     @property
     def is_failing(self) -> bool:
@@ -73,6 +76,11 @@ class Output:
                 self.unclean_stops = written
             elif written:
                 self._on_late_incident(written)
+            if self._migration is None:
+                arguments = folder, self._is_closed, self.found_damaged.append
+                self._migration = threading.Thread(None, migrate, "inferpulse-migration", arguments)
+                self._migration.daemon = True
+                self._migration.start()
             # One on another machine is known to have ended only after a time.
             if all(found.is_locked for found in find_runs(folder)):
                 self._recover_at = None
@@ -84,10 +92,15 @@ class Output:
     def write(self, backlog: Backlog) -> None:
         try:
             writer = self._open()
+            writer.announce()
             self.run_file.update(node_id=self._node.id)
             while self.found_damaged:
                 writer.set_aside_unless_in_use(self.found_damaged.popleft())
-            if writer.write(backlog.ended, backlog.in_flight, backlog.events, backlog.totals):
+            has_news = not backlog.is_empty
+            writer.write(SERVED, backlog.served, backlog.in_flight, backlog.events, backlog.totals)
+            if backlog.refused:
+                writer.write(REFUSED, backlog.refused, {}, [], [])
+            if has_news:
                 self._succeeded()
         except FILE_ERRORS as error:
             self.failed(error)
@@ -96,13 +109,21 @@ class Output:
         if self._writer is not None and self._writer.set_aside:
             self._report_damage(self._writer.set_aside)
 
+    def close(self) -> None:
+        self._is_closed.set()
+        with suppress(*FILE_ERRORS):
+            if self._writer is not None:
+                self._writer.close()
+        with suppress(OSError):
+            self.run_file.remove()
+
     def find_saved(self, ids: list[str]) -> set[str]:
         """Of those requests, the ones that have a row with an outcome."""
         try:
-            found = lookups.find_all(Reader(self._open().folder), ids)
+            found = find_all(Reader([*map(Tables, self._open().folder.segments())]), ids)
         except FILE_ERRORS:
             return set()
-        return {one["id"] for one in found if one["outcome"] is not None}
+        return {one.id for one in found if one.outcome is not None}
 
     def failed(self, why: object) -> None:
         where = "" if self._writer is None else f" in {self._writer.folder.path}"
@@ -124,8 +145,7 @@ class Output:
     def _open(self) -> Writer:
         if self._writer is None:
             folder = HistoryFolder(Path(open_state_dir(self._config.state_dir), FOLDER))
-            max_bytes = self._config.history_max_bytes
-            self._writer = Writer(folder, self.run_file, max_bytes)
+            self._writer = Writer(folder, self.run_file)
         return self._writer
 
 

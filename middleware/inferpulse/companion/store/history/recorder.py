@@ -4,10 +4,9 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.store import RequestStore
@@ -16,8 +15,9 @@ from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.identity import NodeIdentity
 from inferpulse.companion.store.history.backlog import MAX_EVENTS, Backlog
 from inferpulse.companion.store.history.output import NAME, Output
-from inferpulse.companion.store.history.rows import Row
+from inferpulse.companion.store.history.unowned import UnownedUsage
 from inferpulse.companion.store.incident_summary import CAUSES
+from inferpulse.companion.store.rows import Row, Total
 from inferpulse.schema.catalogue import KINDS
 from inferpulse.schema.event import Event
 
@@ -44,7 +44,7 @@ class Unsaved(NamedTuple):
     records: list[Record]
     # These wait for a disk that has failed.
     rows: list[Row]
-    totals: list[Sequence[Any]]
+    totals: list[Total]
 
 
 class Recorder:
@@ -55,6 +55,7 @@ class Recorder:
         store: RequestStore,
         attribution: Attribution,
         output: Output,
+        unowned: UnownedUsage,
         replaced_at: float | None,
     ) -> None:
         """A request that ended before `replaced_at` may have a row already."""
@@ -62,6 +63,7 @@ class Recorder:
         self._store = store
         self._attribution = attribution
         self.output = output
+        self._unowned = unowned
         self._replaced_at = replaced_at
         # By id, until an attempt has been made to write their rows.
         self._unsaved: dict[str, Record] = {}
@@ -81,9 +83,10 @@ class Recorder:
 
     def start(self) -> None:
         """From now on, an end without `close` is an unclean stop."""
+        self._unowned.start()
         self._store.on_ended(self.note_ended)
         self._bus.consume(_SAVED_KINDS, self._note_event)
-        arguments = weakref.ref(self), self._wake, self.output.run_file.remove
+        arguments = weakref.ref(self), self._wake, self.output.close
         self._thread = threading.Thread(None, _run, "inferpulse-history", arguments, daemon=True)
         self._thread.start()
 
@@ -102,9 +105,14 @@ class Recorder:
             self._wake.set()
         return done
 
+    def is_only_holder(self) -> bool:
+        """Whether a request that has ended is neither in memory nor saved."""
+        return any(self._store.get(one) is None for one in self._unsaved.copy())
+
     def unsaved(self) -> Unsaved:
         records, backlog, inherited = self._unsaved.copy(), self._backlog, self._inherited
-        rows = {row.id: row for row in (*inherited.rows, *backlog.ended) if row.id not in records}
+        waiting = *inherited.rows, *backlog.served, *backlog.refused
+        rows = {row.columns.id: row for row in waiting if row.columns.id not in records}
         return Unsaved([*records.values()], [*rows.values()], [*inherited.totals, *backlog.totals])
 
     def take_over(self, unsaved: Unsaved) -> None:
@@ -176,10 +184,10 @@ class Recorder:
         elif 0 < count < _WAKE_AT:
             self._wake.wait(LATE_STEP_S)  # for their last steps to be reported
         if any(inherited := self._inherited):
-            saved = self.output.find_saved([row.id for row in inherited.rows])
+            saved = self.output.find_saved([row.columns.id for row in inherited.rows])
             self._inherited = Unsaved([], [], [])
-            backlog.ended += [row for row in inherited.rows if row.id not in saved]
-            backlog.totals += inherited.totals
+            backlog.add_rows(row for row in inherited.rows if row.columns.id not in saved)
+            backlog.add_totals(inherited.totals)
         in_flight = self._store.in_flight()
         taken = self._add_ended(len(self._ended) if closing else count)
         # Read in this order, a request that ends meanwhile is in one of the two.
@@ -189,10 +197,12 @@ class Recorder:
         if self._overflow:
             self._add_up_overflow()
         with self._overflow_lock:
-            backlog.take_totals(self._overflow_usage)
+            totals, self._overflow_usage.totals = self._overflow_usage.totals, []
+        if totals := totals + self._unowned.take(is_urgent=is_urgent):
+            backlog.add_totals(totals)
         if closing:
             self._add_ended(len(self._ended))
-            backlog.ended += backlog.in_flight.values()
+            backlog.served += backlog.in_flight.values()
             backlog.in_flight = {}
 
     def _without_saved(self, records: list[Record]) -> list[Record]:
@@ -227,8 +237,7 @@ def _run(reference: weakref.ref[Recorder], wake: threading.Event, stop: Callable
             break
         del recorder
         wake.wait(due - time.monotonic())
-    with suppress(OSError):
-        stop()
+    stop()
 
 
 def _take(queue: deque[T], count: int) -> list[T]:

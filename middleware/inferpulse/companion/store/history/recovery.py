@@ -1,18 +1,16 @@
 """Turns what a process left when it ended without stopping into an incident. It blocks."""
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferpulse.companion.store.history.database import connect, select, strings
+import msgspec
+
 from inferpulse.companion.store.history.folder import HistoryFolder
-from inferpulse.companion.store.history.lookups import select_timelines
-from inferpulse.companion.store.history.node_events import decode_event, without_repeats
-from inferpulse.companion.store.history.reader import EVERY_ROW, Reader
-from inferpulse.companion.store.history.runs import FoundRun, find_runs
+from inferpulse.companion.store.history.runs import FoundRun, delete_run, find_runs
+from inferpulse.companion.store.history.segment import close_in_flight, read_in_flight
 from inferpulse.companion.store.incident_files import (
     MAX_EVENTS,
     MAX_REQUESTS,
@@ -24,7 +22,12 @@ from inferpulse.companion.store.incident_summary import (
     is_fatal,
     summarize_unclean_stop,
 )
+from inferpulse.companion.store.query.reader import Reader, Tables
+from inferpulse.companion.store.query.summary import read_events
+from inferpulse.companion.store.rows import timeline_from
 from inferpulse.companion.store.saved_files import FormatError
+from inferpulse.schema.summary import without_repeats
+from inferpulse.schema.timeline import SavedEvent, Timeline
 
 Incident = dict[str, Any]
 
@@ -43,8 +46,10 @@ def record_unclean_stops(
             if not was_replaced and (incident := _incident_of(folder, dead, incidents)) is not None:
                 written.append(incidents.write(incident))
             for found in dead:
-                _close_rows_in_flight(folder, found, keep=not was_replaced)
-                found.path.unlink(missing_ok=True)
+                if found.run.segment is not None:
+                    with suppress(FileNotFoundError, PermissionError, FormatError):
+                        close_in_flight(folder.segment(found.run.segment), keep=not was_replaced)
+                delete_run(found.path)
     return written
 
 
@@ -68,11 +73,11 @@ def _incident_of(
     """One for all the workers of a server, unless one of them recorded why it had to end."""
     last = max(dead, key=lambda found: found.seen_at)
     run = last.run
-    reader, requests, events, is_whole = Reader(folder), [], [], True
+    requests, events, is_whole = list[Timeline](), list[SavedEvent](), True
     for found in dead:
         is_whole &= not found.run.is_behind
         if found.run.segment is not None:
-            left = reader.read(_segment_of(folder, found), _left_in_segment, found)
+            left = _left_in(folder.segment(found.run.segment), run.node_id)
             is_whole &= left is not None
             requests += left[0] if left else []
             events += left[1] if left else []
@@ -86,42 +91,32 @@ def _incident_of(
         # With the same cause and process it is this one, from an earlier try.
         if (earlier.get("cause"), earlier.get("pid")) != (UNCLEAN_STOP, run.pid):
             taken.append(earlier.get("id"))
+    requests.sort(key=lambda one: one.received_at or 0)
     in_flight = len(requests) if is_whole else None
     return {
-        "id": incident_id(last.seen_at, run.instance, taken),
+        "id": incident_id(last.seen_at, last.instance, taken),
         "time": last.seen_at,
         "cause": UNCLEAN_STOP,
         "summary": summarize_unclean_stop(sorted(found.run.pid for found in dead), in_flight),
-        **{name: getattr(run, name) for name in ("version", "instance", "node", "node_id")},
+        "instance": last.instance,
+        **{name: getattr(run, name) for name in ("version", "node", "node_id")},
         "host": run.host,
         "pid": run.pid,
         "triggers": [],
         "in_flight": in_flight,
         "first_failed_request": None,
-        "requests": sorted(requests, key=lambda one: one["received_at"])[:MAX_REQUESTS],
+        "requests": msgspec.to_builtins(requests[:MAX_REQUESTS]),
         "state": None,
         "device_history": {},
-        "events": without_repeats(events)[-MAX_EVENTS:],
+        "events": msgspec.to_builtins(without_repeats(events)[-MAX_EVENTS:]),
     }
 
 
-def _left_in_segment(db: sqlite3.Connection, found: FoundRun) -> tuple[list[Any], list[Any]]:
-    own = "node = (SELECT max(number) FROM nodes WHERE id = :id)"
-    rest = f"FROM events WHERE {own} ORDER BY time DESC LIMIT {MAX_EVENTS}"
-    events = select(db, strings("event"), rest, {"id": found.run.node_id})
-    requests = select_timelines(db, "in_flight", EVERY_ROW, "")
-    return requests, [decode_event(event) for (event,) in events]
-
-
-def _close_rows_in_flight(folder: HistoryFolder, found: FoundRun, *, keep: bool) -> None:
-    if found.run.segment is not None:
-        path = _segment_of(folder, found)
-        unusable = FileNotFoundError, PermissionError, FormatError
-        with suppress(*unusable), connect(path, write=True) as db:
-            if keep:
-                db.execute("INSERT INTO requests SELECT * FROM in_flight")
-            db.execute("DELETE FROM in_flight")
-
-
-def _segment_of(folder: HistoryFolder, found: FoundRun) -> Path:
-    return folder.path / Path(found.run.segment or "").name
+def _left_in(segment: Path, node_id: str) -> tuple[list[Timeline], list[SavedEvent]] | None:
+    reader = Reader()
+    with reader.guarding(segment):
+        rows = read_in_flight(segment)
+        with Tables(segment).opened() as db:
+            events = read_events(db, reader.runs(node_id), MAX_EVENTS)
+            return list(map(timeline_from, rows)), [event for _, event in events]
+    return None

@@ -1,7 +1,8 @@
 """Which processes write to a history folder, and which ended without stopping. It blocks.
 
-Each holds a lock on a small file of its own, and deletes the file when it stops. That works on a
-full disk too. A file that nobody has locked was left by a process that did not stop.
+Each describes itself in a small file, holds a lock on an empty one beside it, and deletes both when
+it stops. That works on a full disk too. If nobody has the lock, the process did not stop. The files
+are two because on SMB nobody else can read a file that is locked.
 """
 
 import fcntl
@@ -30,9 +31,11 @@ _held: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
 
 
 class Run(msgspec.Struct, frozen=True):
-    """One companion, from its start to its end."""
+    """One companion, from its start to its end.
 
-    instance: str
+    A release that writes format 1 requires an `instance` here. Since there is none, it does not
+    take a run of ours, whose file is not locked, for one that has died."""
+
     node: str
     node_id: str
     host: str
@@ -40,10 +43,17 @@ class Run(msgspec.Struct, frozen=True):
     version: str
     started_at: float
     boot_id: str
-    # The name of the one that it writes.
+    # `None` from a release that writes format 1.
+    max_bytes: int | None = None
+    # The names of the files that it writes.
     segment: str | None = None
+    refused_segment: str | None = None
     # Its last write failed, so the segment does not have what is in flight.
     is_behind: bool = False
+
+    @property
+    def segments(self) -> set[str]:
+        return {name for name in (self.segment, self.refused_segment) if name is not None}
 
 
 class FoundRun(NamedTuple):
@@ -53,49 +63,61 @@ class FoundRun(NamedTuple):
     is_locked: bool
 
     @property
+    def instance(self) -> str:
+        return self.path.stem.removeprefix("run-")
+
+    @property
     def is_alive(self) -> bool:
         is_recent = time.time() - self.seen_at < OTHER_MACHINE_TIMEOUT_S
         return self.is_locked or (is_recent and self.run.boot_id != boot_id())
 
+    @property
+    def writes_format_1(self) -> bool:
+        return self.run.max_bytes is None and self.is_alive
+
 
 class RunFile:
-    def __init__(self, node: NodeIdentity, instance: str, pid: int) -> None:
+    def __init__(self, node: NodeIdentity, instance: str, pid: int, max_bytes: int) -> None:
         """`pid` is the server's."""
         process = socket.gethostname(), pid, __version__, time.time(), boot_id()
-        self.run = Run(instance, node.name, node.id, *process)
+        self.run = Run(node.name, node.id, *process, max_bytes)
+        self.instance = instance
         self._path = Path()
-        self._file: IO[bytes] | None = None
+        self._lock: IO[bytes] | None = None
 
     def touch(self, folder: HistoryFolder) -> None:
-        """Makes it, the first time and if somebody has deleted it."""
-        self._path = folder.path / f"run-{self.run.instance}.json"
-        if self._file is not None:
+        """Makes the two files, the first time and if somebody has deleted one."""
+        self._path = folder.path / f"run-{self.instance}.json"
+        if self._lock is not None:
             with suppress(FileNotFoundError):
+                _lock_of(self._path).stat()
                 return os.utime(self._path)
-            self._file.close()
-            self._file = None
-        with staged_file(self._path.parent, self._content()) as staged:
-            file = staged.open("r+b", buffering=0)
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX)
+            self._lock.close()
+            self._lock = None
+        lock = open(os.open(_lock_of(self._path), os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0)  # noqa: SIM115
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with staged_file(folder.path, self._content()) as staged:
                 staged.rename(self._path)
-            except OSError:
-                file.close()
-                raise
-        _held.add(file)
-        self._file = file
+        except OSError:
+            lock.close()
+            delete_run(self._path)
+            raise
+        _held.add(lock)
+        self._lock = lock
         return None
 
     def update(self, **changes: Any) -> None:
         before, self.run = self.run, msgspec.structs.replace(self.run, **changes)
-        if self._file is not None and self.run != before:
-            os.pwrite(self._file.fileno(), self._content(), 0)
-            os.fsync(self._file.fileno())
+        if self._lock is not None and self.run != before:
+            with self._path.open("r+b", buffering=0) as file:
+                file.write(self._content())
+                os.fsync(file.fileno())
 
     def remove(self) -> None:
-        if self._file is not None:
-            with self._file:
-                self._path.unlink(missing_ok=True)
+        if self._lock is not None:
+            with self._lock:
+                delete_run(self._path)
 
     def _content(self) -> bytes:
         return msgspec.json.encode(self.run).ljust(_FILE_BYTES)
@@ -104,15 +126,17 @@ class RunFile:
 def find_runs(folder: HistoryFolder) -> list[FoundRun]:
     found = []
     for path in folder.files("run-*.json"):
-        with (
-            suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError),
-            path.open("rb") as file,
-        ):
-            is_locked = not try_lock(file.fileno(), fcntl.LOCK_SH)
-            run = msgspec.json.decode(file.read(_FILE_BYTES), type=Run)
-            # By path, after the lock: one that has stopped since we opened its file is left out.
+        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
+            run = msgspec.json.decode(path.read_bytes(), type=Run)
+            is_locked = _is_locked(path if run.max_bytes is None else _lock_of(path))
+            # After the lock: one that has stopped since we read its file is left out.
             found.append(FoundRun(run, path, path.stat().st_mtime, is_locked))
     return found
+
+
+def delete_run(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _lock_of(path).unlink(missing_ok=True)
 
 
 def boot_id() -> str:
@@ -120,6 +144,16 @@ def boot_id() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return os.uname().nodename
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_suffix(".lock")
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return not try_lock(file.fileno(), fcntl.LOCK_SH)
+    return False
 
 
 def _close_in_child() -> None:

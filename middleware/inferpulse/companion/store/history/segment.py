@@ -1,90 +1,94 @@
 """Adds rows to one segment. It blocks."""
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import astuple
+import msgspec
 
-from inferpulse.companion.store.history.database import as_json, connect, each_of, insert
-from inferpulse.companion.store.history.indexing import MAX_UNINDEXED_ROWS, update_indexes
-from inferpulse.companion.store.history.rows import NODE_COLUMN, TEXT_COLUMNS, Row, to_micro
-from inferpulse.companion.store.history.runs import Run
-from inferpulse.schema.event import Event
+from inferpulse.companion.store import format_1
+from inferpulse.companion.store.database import (
+    as_json,
+    connect,
+    each_of,
+    insert,
+    select,
+    version_of,
+)
+from inferpulse.companion.store.query.summing import save_summaries
+from inferpulse.companion.store.rows import EventRow, Row, Total, add_events, add_rows, add_totals
 
 # About what a row takes, with its indexes.
-ROW_BYTES = 400
-# Clients can invent texts, such as a model's name. One that was forgotten is stored again.
-_MAX_REMEMBERED_TEXTS = 4096
+ROW_BYTES = 500
 
 
 class Segment:
     """The connection lasts for one commit, so that a forked child never inherits one, and so
     that a file which was deleted or damaged is noticed."""
 
-    def __init__(self, path: Path, run: Run) -> None:
+    def __init__(self, path: Path, full_bytes: int) -> None:
         self.path = path
-        self._texts: dict[str | None, int | None] = {None: None}
+        self.full_bytes = full_bytes
+        self.size = path.stat().st_size
+        # The size at which its writer next makes room in the folder.
+        self.check_room_at = 0
         # What the table of that name holds.
         self._in_flight: dict[str, Row] = {}
         with connect(path, write=True) as db:
             db.execute("DELETE FROM in_flight")
-            added = db.execute("INSERT INTO nodes VALUES (NULL, ?, ?)", (run.node, run.node_id))
-            self._node = added.lastrowid
-            self._last_text = db.execute("SELECT max(number) FROM texts").fetchone()[0] or 0
-        self.size = path.stat().st_size
 
     @property
-    def size_of_ended(self) -> int:
-        return self.size - len(self._in_flight) * ROW_BYTES
+    def room(self) -> int:
+        """Rows in flight will leave it."""
+        return self.full_bytes - self.size + len(self._in_flight) * ROW_BYTES
 
     def write(
         self,
         ended: Sequence[Row],
         in_flight: Mapping[str, Row],
-        events: Sequence[Event] = (),
-        totals: Sequence[Sequence[Any]] = (),
-        *,
-        is_last: bool = False,
+        events: Sequence[EventRow],
+        totals: Collection[Total],
     ) -> None:
         """All of it or none. `in_flight` replaces what the file had."""
         stale = [key for key, row in self._in_flight.items() if in_flight.get(key) is not row]
-        fresh = [row for key, row in in_flight.items() if self._in_flight.get(key) is not row]
-        if not (ended or stale or fresh or events or totals or is_last):
+        fresh = [item for item in in_flight.items() if self._in_flight.get(item[0]) is not item[1]]
+        if not (ended or stale or fresh or events or totals):
             return
-        if len(self._texts) > _MAX_REMEMBERED_TEXTS:
-            self._texts = {None: None}
-        try:
-            with connect(self.path, write=True) as db:
-                if stale:
-                    sql = f"DELETE FROM in_flight WHERE id IN {each_of('ids')}"
-                    db.execute(sql, {"ids": as_json(stale)})
-                self._insert_rows(db, "requests", ended)
-                self._insert_rows(db, "in_flight", fresh)
-                insert(db, "events", [(self._node, to_micro(e.time), as_json(e)) for e in events])
-                insert(db, "totals", totals)
-                update_indexes(db, at_least=1 if is_last else MAX_UNINDEXED_ROWS)
-        except BaseException:
-            self._texts = {None: None}  # the newest were not stored
-            raise
+        with connect(self.path, write=True) as db:
+            if stale:
+                sql = f"DELETE FROM in_flight WHERE id IN {each_of('ids')}"
+                db.execute(sql, {"ids": as_json(stale)})
+            add_rows(db, ended)
+            insert(db, "in_flight", ((key, msgspec.msgpack.encode(row)) for key, row in fresh))
+            add_events(db, events)
+            add_totals(db, totals)
+            save_summaries(db, is_last=False)
         self._in_flight = dict(in_flight)
 
     def measure(self) -> None:
         self.size = self.path.stat().st_size
 
-    def _insert_rows(self, db: sqlite3.Connection, table: str, rows: Sequence[Row]) -> None:
-        texts, new_texts = self._texts, []
+    def finish(self) -> None:
+        with connect(self.path, write=True) as db:
+            db.execute("DELETE FROM in_flight")
+            save_summaries(db, is_last=True)
 
-        def as_stored(row: Row) -> list[Any]:
-            values = list(astuple(row))
-            for text in values[TEXT_COLUMNS]:
-                if text not in texts:
-                    texts[text] = self._last_text = self._last_text + 1
-                    new_texts.append((self._last_text, text))
-            values[NODE_COLUMN] = self._node
-            values[TEXT_COLUMNS] = map(texts.__getitem__, values[TEXT_COLUMNS])
-            return values
 
-        insert(db, table, map(as_stored, rows))
-        insert(db, "texts", new_texts)
+def read_in_flight(path: Path) -> list[Row]:
+    with connect(path) as db:
+        return format_1.rows_in_flight(db) if version_of(db) == 1 else _rows_in_flight(db)
+
+
+def close_in_flight(path: Path, *, keep: bool) -> None:
+    """For the segment of a process that has died."""
+    with connect(path, write=True) as db:
+        if keep and version_of(db) == 1:
+            db.execute("INSERT INTO requests SELECT * FROM in_flight")
+        elif keep:
+            add_rows(db, _rows_in_flight(db))
+        db.execute("DELETE FROM in_flight")
+
+
+def _rows_in_flight(db: sqlite3.Connection) -> list[Row]:
+    found = select(db, tuple[str], "SELECT hex(row) FROM in_flight")
+    return [msgspec.msgpack.decode(bytes.fromhex(row), type=Row) for (row,) in found]

@@ -1,42 +1,38 @@
-"""One process's writing to the history folder: which segment, and when to begin the next."""
+"""One process's writing to the history folder: which segments, and when to begin the next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from inferpulse.companion.store.history import database
-from inferpulse.companion.store.history.database import DamagedFile
-from inferpulse.companion.store.history.folder import HistoryFolder
-from inferpulse.companion.store.history.retention import delete_oldest
-from inferpulse.companion.store.history.rows import Row
-from inferpulse.companion.store.history.runs import RunFile, find_runs
+from inferpulse.companion.store import database
+from inferpulse.companion.store.database import DamagedFile
+from inferpulse.companion.store.history import retention
+from inferpulse.companion.store.history.folder import REFUSED, SERVED, HistoryFolder
+from inferpulse.companion.store.history.runs import FoundRun, RunFile, find_runs
 from inferpulse.companion.store.history.segment import ROW_BYTES, Segment
+from inferpulse.companion.store.rows import EventRow, Row, Total
 from inferpulse.companion.store.saved_files import FormatError
-from inferpulse.schema.event import Event
 
 # Rows are deleted a segment at a time, so this many make the steps small.
-SEGMENTS = 16
-MIN_SEGMENT_BYTES = 24 * 1024
-MAX_SEGMENT_BYTES = 256 * 2**20
+SEGMENTS = {SERVED: 16, REFUSED: 32}
+MIN_SEGMENT_BYTES = 64 * 1024
+MAX_SEGMENT_BYTES = 512 * 2**20
 # A disk that damages every file must not be filled with them.
 MAX_DAMAGED_FILES = 16
-_SMALL_SEGMENT_BYTES = 2**20
 _MAX_ROWS_AT_ONCE = 2048
 
 
 class Writer:
     """For one thread. Its methods block, and raise one of `FILE_ERRORS`."""
 
-    def __init__(self, folder: HistoryFolder, run_file: RunFile, max_bytes: int) -> None:
+    def __init__(self, folder: HistoryFolder, run_file: RunFile) -> None:
         self.folder = folder
         # What was wrong with each file that we have set aside, and where it is now.
         self.set_aside: list[str] = []
         self._run_file = run_file
-        self._max_bytes = max_bytes
-        self._segment: Segment | None = None
-        self._segment_bytes = MIN_SEGMENT_BYTES
-        self._check_room_at_size = 0
+        self._max_bytes = run_file.run.max_bytes or 0
+        # By kind.
+        self._segments: dict[str, Segment] = {}
 
     def announce(self) -> None:
         """Tells the others that this process is alive."""
@@ -45,110 +41,112 @@ class Writer:
 
     def write(
         self,
+        kind: str,
         ended: list[Row],
         in_flight: Mapping[str, Row],
-        events: list[Event],
-        totals: list[Sequence[Any]],
-    ) -> bool:
-        """Takes what was written out of the lists, also when it raises. Returns whether there
-        was anything to write."""
-        self.announce()
-        has_news = bool(ended or events or totals or in_flight)
+        events: list[EventRow],
+        totals: list[Total],
+    ) -> None:
+        """Takes what was written out of the lists, also when it raises."""
         while True:
             try:
-                self._write_some(ended, in_flight, events, totals)
+                self._write_some(kind, ended, in_flight, events, totals)
             except DamagedFile as damage:
                 self.set_aside_unless_in_use(damage)
             except FileNotFoundError:
-                if self._segment is None:
+                if self._segments.pop(kind, None) is None:  # or else somebody has deleted it
                     raise
-                self._segment = None  # somebody has deleted it
-            if not ended and self._segment is not None:
-                return has_news
+            if not ended and kind in self._segments:
+                return
+
+    def close(self) -> None:
+        with self.folder.locked():
+            for segment in self._segments.values():
+                retention.mark_newest(self.folder, segment.path, self._run_file.run)
 
     def set_aside_unless_in_use(self, damage: DamagedFile) -> None:
         """One that another process writes is left to it."""
         with self.folder.locked():
-            if self._segment is not None and self._segment.path == damage.path:
-                self._segment = None
-            if damage.path.name not in self._claims_of_others(only_alive=True):
+            if not any(
+                damage.path.name in one.run.segments for one in self._others() if one.is_alive
+            ):
                 self._set_aside(damage)
 
     def _write_some(
         self,
+        kind: str,
         ended: list[Row],
         in_flight: Mapping[str, Row],
-        events: list[Event],
-        totals: list[Sequence[Any]],
+        events: list[EventRow],
+        totals: list[Total],
     ) -> None:
-        segment = self._segment or self._open_segment()
-        if segment.size >= self._check_room_at_size:
-            self._make_room(segment)
-        room = min(self._segment_bytes - segment.size_of_ended, self._segment_bytes // 4)
+        segment = self._segments.get(kind) or self._open_segment(kind)
+        if segment.size >= segment.check_room_at:
+            self._make_room()
+            segment.check_room_at = segment.size + segment.full_bytes // 4
+        room = min(segment.room, segment.full_bytes // 4)
         rows = ended[: min(max(room // ROW_BYTES, 8), _MAX_ROWS_AT_ONCE)]
         segment.write(rows, in_flight, events, totals)
         del ended[: len(rows)], events[:], totals[:]
         segment.measure()
-        if segment.size_of_ended >= self._segment_bytes:
-            self._segment = None
-            segment.write((), {}, is_last=True)
+        if segment.room <= 0:
+            segment.finish()
+            del self._segments[kind]
+            with self.folder.locked():
+                retention.mark_newest(self.folder, segment.path, self._run_file.run)
 
-    def _open_segment(self) -> Segment:
+    def _open_segment(self, kind: str) -> Segment:
         """One that an earlier process left is filled first, so that restarts add no files."""
         with self.folder.locked():
-            claims = self._claims_of_others()
-            share = self._max_bytes // max(SEGMENTS, 2 * (len(claims) + 1))
-            self._segment_bytes = min(max(share, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES)
-            free = (path for path in self.folder.segments() if path.name not in claims)
-            path = next(filter(self._can_be_continued, free), None)
+            # A process that died keeps its segments until its incident is written.
+            others = self._others()
+            claims = {name for found in others for name in found.run.segments}
+            share = self._max_bytes // SEGMENTS[kind] * 8 // max(len(others) + 1, 8)
+            full_bytes = min(max(share, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES)
+            free = (path for path in self.folder.segments(kind) if path.name not in claims)
+            path = next((one for one in free if self._has_room(one, full_bytes * 3 // 4)), None)
             if path is None:
                 if len(self.folder.damaged()) >= MAX_DAMAGED_FILES:
                     where = f"{MAX_DAMAGED_FILES} damaged files are in {self.folder.path}"
                     raise OSError(f"{where}; check the disk, and move them away")
-                path = self.folder.new_segment()
-                database.create(path, small=self._segment_bytes < _SMALL_SEGMENT_BYTES)
-            self._run_file.update(segment=path.name)
-        self._segment = Segment(path, self._run_file.run)
-        self._check_room_at_size = 0
-        return self._segment
+                database.create(path := self.folder.new_segment(kind), full_bytes)
+            self._run_file.update(**{"segment" if kind == SERVED else "refused_segment": path.name})
+            retention.mark_newest(self.folder, path, self._run_file.run)
+        self._segments[kind] = segment = Segment(path, full_bytes)
+        return segment
 
-    def _can_be_continued(self, path: Path) -> bool:
+    def _has_room(self, path: Path, full_bytes: int) -> bool:
         try:
-            if path.stat().st_size >= self._segment_bytes * 3 // 4:
-                with database.connect(path):
+            with database.connect(path) as db:
+                if path.stat().st_size >= full_bytes or database.version_of(db) < database.VERSION:
                     return False
-            database.check_whole(path)
+                database.check_whole(db)
+            with database.connect(path, write=True) as db:  # raises if it is read-only
+                return not database.number(db, "SELECT counted_bytes FROM file")
         except DamagedFile as damage:
             self._set_aside(damage)
         except (FormatError, PermissionError):
             pass  # a later release's, or another user's
-        else:
-            return True
         return False
 
-    def _make_room(self, segment: Segment) -> None:
-        """Enough for what all the writers will add before they look again."""
+    def _make_room(self) -> None:
         with self.folder.locked():
-            claims = {*self._claims_of_others(), segment.path.name}
-            reserve = len(claims) * self._segment_bytes // 2
+            # What each writer will add before it looks again.
+            growth = {kind: one.full_bytes // 2 for kind, one in self._segments.items()}
             while True:
                 try:
-                    delete_oldest(self.folder, self._max_bytes - reserve, claims)
-                    break
+                    return retention.delete_oldest(self.folder, self._run_file.run, growth)
                 except DamagedFile as damage:
                     self._set_aside(damage)
-        self._check_room_at_size = segment.size + self._segment_bytes // 4
 
-    def _claims_of_others(self, *, only_alive: bool = False) -> set[str | None]:
-        """A process that died keeps its segment until its incident is written."""
-        return {
-            found.run.segment
-            for found in find_runs(self.folder)
-            if found.run.instance != self._run_file.run.instance
-            and (found.is_alive or not only_alive)
-        }
+    def _others(self) -> list[FoundRun]:
+        return [one for one in find_runs(self.folder) if one.instance != self._run_file.instance]
 
     def _set_aside(self, damage: DamagedFile) -> None:
+        self._segments = {k: one for k, one in self._segments.items() if one.path != damage.path}
+        if damage.path != self.folder.totals:
+            with suppress(FormatError, FileNotFoundError):  # the damage is often elsewhere
+                retention.keep_usage(self.folder, damage.path, self._max_bytes)
         with suppress(FileNotFoundError):
             target = self.folder.set_aside(damage.path)
             self.set_aside.append(f"{damage}. It is set aside as {target.name}")

@@ -37,6 +37,8 @@ _GENERATION_EVENTS: dict[Outcome, type[generation.GenerationInterrupted]] = {
 def lose(record: Record, at: float) -> None:
     """Nothing more will be heard of it, so it never gets an outcome."""
     record.ended_at = max(at, record.received_at)
+    if record.targets != NO_TARGETS:
+        record.met_targets, record.miss = False, "answer"
 
 
 def end(record: Record, ending: Ended) -> None:

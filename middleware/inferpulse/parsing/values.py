@@ -7,11 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator
-
-from inferpulse.schema.codes import FAULT_CONDITIONS, Condition
+from typing import Any
 
 _NUMBER_AND_UNIT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS_PER_UNIT = {
@@ -144,6 +140,12 @@ def _parse_method_and_route(value: object) -> str:
     return f"{found[1].upper()} {parse_route(found[2])}" if found else parse_route(value)
 
 
+def parse_token(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
+        raise ValueError("printable ASCII with no spaces, since it travels in a header")
+    return value
+
+
 def parse_folder(value: object) -> Path:
     if not isinstance(value, str | Path) or "\0" in str(value):
         raise ValueError("a folder's path")
@@ -180,38 +182,3 @@ def parse_pairs(value: object) -> dict[Any, Any]:
 
 def list_of(parse: Callable[[object], object]) -> Callable[[object], tuple[object, ...]]:
     return lambda value: () if is_none(value) else tuple(map(parse, split_list(value)))
-
-
-def with_none_as(result: object, parse: Callable[[object], object]) -> BeforeValidator:
-    def parse_or_none(value: object) -> object:
-        if is_none(value):
-            return result
-        try:
-            return parse(value)
-        except ValueError as error:
-            raise ValueError(f"{error}, or none") from None
-
-    return BeforeValidator(parse_or_none)
-
-
-def optional(parse: Callable[[object], object]) -> BeforeValidator:
-    return with_none_as(None, parse)
-
-
-def timeout(parse: Callable[[object], float]) -> BeforeValidator:
-    """For a setting that is always a number. `none` is infinity, which never fires."""
-    return with_none_as(math.inf, lambda value: value if value == math.inf else parse(value))
-
-
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-PositiveDuration = Annotated[float, BeforeValidator(parse_positive_duration)]
-Timeout = Annotated[float, timeout(parse_positive_duration)]
-Deadline = Annotated[float | None, optional(parse_positive_duration)]
-Switch = Annotated[bool, BeforeValidator(parse_switch)]
-Count = Annotated[int, BeforeValidator(whole_number(0))]
-Limit = Annotated[int | None, optional(whole_number(1))]
-Route = Annotated[str, BeforeValidator(parse_route)]
-Routes = Annotated[tuple[str, ...], BeforeValidator(parse_routes)]
-Folder = Annotated[Path | None, optional(parse_folder)]
-# A node that starts, drains or has stopped must not be restarted for it.
-Conditions = Annotated[tuple[Condition, ...], BeforeValidator(list_of(one_of(*FAULT_CONDITIONS)))]
