@@ -50,14 +50,17 @@ export function listingParameters({ since, until }) {
   };
 }
 
-// `node` is the name of the one that is shown.
-export function requestTest({ since, until }, node) {
+// `node` is the name of the one that is shown. `listed` has the ids that the node has chosen, by
+// rules of its own for long ids and names.
+export function requestTest({ since, until }, node, listed) {
   const isShown = SHOW.get(view.show)?.test ?? (() => true);
+  const hasNames = (one) =>
+    (!view.tenant || one.tenant === view.tenant) &&
+    (!view.runs || (one.node ?? node) === view.runs) &&
+    (!view.id || one.hasIdStarting(view.id));
   return (one) =>
     isShown(one) &&
     one.receivedAt >= (since ?? 0) &&
     one.receivedAt < (until ?? Infinity) &&
-    (!view.tenant || one.tenant === view.tenant) &&
-    (!view.runs || (one.node ?? node) === view.runs) &&
-    (!view.id || one.hasIdStarting(view.id));
+    (listed.has(one.id) || hasNames(one));
 }

@@ -4,7 +4,7 @@ import { view } from "./address.js";
 import { describe, query } from "./api.js";
 import { byId, el, setList, setText } from "./dom.js";
 import { hasRange, keyOf, timeRange } from "./filters.js";
-import { dateAndTime } from "./format.js";
+import { dateAndTime, plural } from "./format.js";
 import { drawLostTime } from "./lost_time.js";
 import { drawTenants } from "./tenants.js";
 import { Trends } from "./trends.js";
@@ -79,14 +79,14 @@ export class History {
     const oldest = Math.min(summary.oldest_at ?? until, until - SHORTEST_S);
     const first = range.since && range.until ? since : Math.max(since, oldest);
     const trend = await query("trend", { ...selection, since: first });
-    const runs = summary.nodes;
+    const { nodes: runs, total } = summary;
     this.tenants = usage.tenants.map(({ tenant }) => tenant);
     if (!view.runs) this.nodes = [state.node.name, ...runs.map(({ node }) => node)];
     this.#problems = [summary, usage, trend].flatMap(({ problems }) => problems ?? []);
-    this.#trends.draw(trend, runs);
-    drawTenants(usage, runs, isLive ? "last hour" : "in the range");
-    drawLostTime(runs, isLive ? "last hour" : "in the range");
-    this.onEvents(isLive ? [] : runs.flatMap(({ events }) => events));
+    this.#trends.draw(trend, total);
+    drawTenants(usage, total, view.tenant, isLive ? "last hour" : "in the range");
+    drawLostTime(total, isLive ? "last hour" : "in the range");
+    this.onEvents(isLive ? [] : total.events);
     const others = new Set(runs.map(({ node }) => node).filter((name) => name !== state.node.name));
     const begins = summary.oldest_at > since && dateAndTime(summary.oldest_at);
     const sentences = [
@@ -94,8 +94,7 @@ export class History {
       !isLive && begins && `History begins at ${begins}.`,
       others.size &&
         `Includes ended runs of ${[...others].join(", ")}, from the same state folder.`,
-      (trend.sampled || runs.some((run) => run.sampled)) &&
-        "Percentiles, time lost and the cost to others are estimates from a sample.",
+      summary.expired && `Of at least ${plural(summary.expired, "request")}, only usage is kept.`,
     ];
     setText(byId("range-note"), sentences.filter(Boolean).join(" "));
   }
@@ -108,7 +107,8 @@ export class History {
     const targets = (tenants.length ? tenants : [{ tenant: null, ...all }])
       .filter(({ tenant }) => !view.tenant || tenant === view.tenant)
       .map((row) => ({ ...row, misses: Object.fromEntries(row.misses.map(Object.values)) }));
-    drawTenants(usage, [{ targets, tenants: [] }], "since the start; targets in the last 5 min");
+    const period = "since the start; targets in the last 5 min";
+    drawTenants(usage, { targets, tenants: [], victims: [] }, view.tenant, period);
   }
 
   #drawNothing(note) {

@@ -9,6 +9,7 @@ import { Request } from "./request.js";
 import { MAX_REQUESTS, summaryOf } from "./requests.js";
 
 const RETRY_MS = 3000;
+const RECOUNT_MS = 3000;
 
 export class Listing {
   error = null;
@@ -17,6 +18,10 @@ export class Listing {
   // Null until the node has answered.
   #answer = null;
   #found = new Map();
+  #listed = new Set();
+  // More match than the list holds, so only the node can count them.
+  #isCut = false;
+  #counted = { at: 0, changes: 0 };
 
   constructor(requests) {
     this.requests = requests;
@@ -46,24 +51,27 @@ export class Listing {
     this.#askIfNeeded(range);
     if (!isFiltered()) return sorted(this.requests.all);
     if (range.error || !this.#answer) return [];
-    const matches = requestTest(range, node);
+    const matches = requestTest(range, node, this.#listed);
     for (const one of this.requests.all) {
       const listed = this.#found.get(one.id);
       one.responseId ??= listed?.responseId;
       if (listed || matches(one)) this.#found.set(one.id, one);
     }
-    const kept = sorted([...this.#found.values()].filter(matches)).slice(0, 2 * MAX_REQUESTS);
+    const all = sorted([...this.#found.values()].filter(matches));
+    const kept = all.slice(0, MAX_REQUESTS);
+    this.#isCut ||= all.length > kept.length;
+    if (this.#isCut) this.#recountIfDue(range);
     this.#found = new Map(kept.map((one) => [one.id, one]));
     return kept;
   }
 
   describeCount(shown) {
-    const { matched, listed } = (isFiltered() ? this.#answer : null) ?? {};
-    if (!(matched > listed)) return count(shown);
+    if (!isFiltered() || !this.#isCut) return count(shown);
+    const { matched, listed } = this.#answer;
     const which = view.order === "slowest" ? "slowest" : "newest";
     return view.show === "preempted"
       ? `${count(shown)} among the ${which} ${count(listed)}`
-      : `the ${which} ${count(shown)} of ${count(matched + Math.max(shown - listed, 0))}`;
+      : `the ${which} ${count(shown)} of ${count(Math.max(matched, shown))}`;
   }
 
   // The page lists again after it has lost events, and then this answer is out of date too.
@@ -75,15 +83,32 @@ export class Listing {
     if (key !== this.#key) this.error = range.error ?? null;
     [this.#key, this.#answer, this.#failedAt] = [key, null, null];
     this.#found.clear();
+    this.#isCut = false;
     if (isFiltered() && !range.error) this.#ask(key, range);
   }
 
+  async #recountIfDue(range) {
+    const [answer, { changes }] = [this.#answer, this.requests];
+    if (changes === this.#counted.changes || performance.now() - this.#counted.at < RECOUNT_MS)
+      return;
+    this.#counted = { at: performance.now(), changes };
+    try {
+      answer.matched = (await query("requests", { ...listingParameters(range), limit: 1 })).matched;
+    } catch {
+      this.#counted.changes = null; // the connection shows what is wrong
+    }
+  }
+
   async #ask(key, range) {
+    const { changes } = this.requests;
     try {
       const found = await query("requests", { ...listingParameters(range), limit: MAX_REQUESTS });
       if (key !== this.#key) return;
       this.#found = new Map(found.requests.map((one) => [one.id, Request.from(one)]));
+      this.#listed = new Set(this.#found.keys());
       this.#answer = summaryOf(found);
+      this.#isCut = Boolean(found.next);
+      this.#counted = { at: performance.now(), changes };
       this.error = null;
     } catch (error) {
       if (key !== this.#key) return;

@@ -2,15 +2,14 @@
 
 import { causeLabel } from "./delays.js";
 import { byId, el, setMessage, setText, update } from "./dom.js";
-import { NOT_KNOWN, count, duration, joined } from "./format.js";
+import { NOT_KNOWN, count, duration } from "./format.js";
 import { requestLink, tenantLink } from "./links.js";
-import { merged, table } from "./table.js";
+import { table } from "./table.js";
 
 const CULPRITS = 10;
-const SUMS = ["seconds", "requests"];
 const LOST = [
   ["Lost", "number", ({ seconds }) => duration(seconds)],
-  ["Requests", "number", ({ requests }) => count(requests, null)],
+  ["Requests", "number", ({ requests }) => count(requests)],
 ];
 const CAUSE_COLUMNS = [["Lost to", "", ({ cause }) => causeLabel(cause)], ...LOST];
 const CULPRIT_COLUMNS = [
@@ -19,17 +18,8 @@ const CULPRIT_COLUMNS = [
   ...LOST,
 ];
 
-// `runs` are those of a summary.
-export function drawLostTime(runs, period) {
-  const all = (name, key) =>
-    merged(
-      runs.flatMap((run) => run[name]),
-      key,
-      SUMS,
-    );
-  const [causes, culprits] = [all("causes", "cause"), all("culprits", "request_id")];
-  const isSampled = runs.some((run) => run.sampled);
-  setText(byId("lost-time-period"), joined(period, isSampled && "estimated from a sample"));
+export function drawLostTime({ causes, culprits }, period) {
+  setText(byId("lost-time-period"), period);
   update(byId("lost-time-body"), [
     causes.length ? table(CAUSE_COLUMNS, causes, Infinity) : null,
     causes[0]?.advice ? el("p", "muted", causes[0].advice) : null,

@@ -20,6 +20,8 @@ export class Requests {
   // Of the last listing, and how many there have been.
   answer = null;
   listings = 0;
+  // Rises when a request arrives or ends.
+  changes = 0;
   #inFlight = new Map();
   #ended = new Map();
   #lookingUp = false;
@@ -92,6 +94,7 @@ export class Requests {
   }
 
   #keep(request) {
+    this.changes += 1;
     if (request.outcome) this.#inFlight.delete(request.id);
     const group = request.outcome ? this.#ended : this.#inFlight;
     group.set(request.id, request);

@@ -15,18 +15,3 @@ export function table(columns, rows, most, missing) {
     rows.length > most ? el("caption", "muted", `and ${count(rows.length - most)} more`) : null;
   return el("table", "", rest, el("thead", "", head), el("tbody", "", ...body));
 }
-
-// Adds up the `fields` of the rows that have the same `key`. A sum with an unknown part is
-// unknown. Other fields are the first that is known.
-export function merged(rows, key, fields) {
-  const sums = new Map();
-  for (const row of rows) {
-    const sum = sums.get(row[key]);
-    if (!sum) sums.set(row[key], { ...row });
-    for (const [name, value] of sum ? Object.entries(row) : []) {
-      if (!fields.includes(name)) sum[name] ??= value;
-      else sum[name] = sum[name] === null || value === null ? null : sum[name] + value;
-    }
-  }
-  return [...sums.values()].sort((a, b) => b[fields[0]] - a[fields[0]]);
-}

@@ -3,7 +3,7 @@
 import { byId, el, setMessage, setText, update } from "./dom.js";
 import { NOT_KNOWN, count, duration, energy, joined, percent, words } from "./format.js";
 import { tenantLink } from "./links.js";
-import { merged, table } from "./table.js";
+import { table } from "./table.js";
 
 const SHOWN = 200;
 
@@ -17,26 +17,24 @@ const COLUMNS = [
   ["Output", "number", figure("output_tokens", count)],
   ["GPU time", "number", figure("gpu_seconds", duration)],
   ["Energy", "number", figure("energy_joules", energy)],
-  ["Cost others", "number", figure("seconds", duration)],
+  ["Cost others", "number", figure("costOthers", duration)],
+  ["Lost to others", "number", figure("lostToOthers", duration)],
   ["On target", "number", attainment],
-  ["Most misses", "", ({ most }) => most && `${words(most.cause)} (${count(most.requests)})`],
+  ["Most misses", "", ({ most }) => most && `${words(most[0])} (${count(most[1])})`],
 ];
 
-// `runs` are those of a summary.
-export function drawTenants(usage, runs, period) {
+// `chosen` is the tenant that the summary is of, if it is of one.
+export function drawTenants(usage, summary, chosen, period) {
   const rows = new Map(usage.tenants.map((row) => [row.tenant, { ...row }]));
   // One whose every request was refused has used nothing, and has still missed its targets.
   const add = (tenant, values) => rows.set(tenant, { tenant, ...rows.get(tenant), ...values });
-  const targets = runs.flatMap((run) => run.targets);
-  for (const { tenant, met, missed } of merged(targets, "tenant", ["met", "missed"])) {
-    const misses = targets
-      .filter((one) => one.tenant === tenant)
-      .flatMap((one) => Object.entries(one.misses))
-      .map(([cause, requests]) => ({ cause, requests }));
-    if (met + missed) add(tenant, { met, missed, most: merged(misses, "cause", ["requests"])[0] });
-  }
-  const costs = runs.flatMap((run) => run.tenants);
-  for (const { tenant, seconds } of merged(costs, "tenant", ["seconds"])) add(tenant, { seconds });
+  for (const { tenant, met, missed, misses } of summary.targets)
+    if (met + missed) add(tenant, { met, missed, most: Object.entries(misses)[0] });
+  for (const { tenant, seconds } of summary.victims) add(tenant, { lostToOthers: seconds });
+  if (chosen && summary.cost_others)
+    add(usage.tenants[0]?.tenant ?? chosen, { costOthers: summary.cost_others.seconds });
+  for (const { tenant, seconds } of chosen ? [] : summary.tenants)
+    add(tenant, { costOthers: seconds });
   setText(
     byId("tenants-period"),
     joined(period, usage.rounded && "older totals are rounded in time"),

@@ -19,8 +19,8 @@ export class Trends {
   #interval = 1;
   #plots = new Map();
 
-  // `runs` are those of a summary, which gives the figures for the whole range.
-  draw({ points, interval_s: interval, oldest_at: oldest }, runs) {
+  // `total` is the summary of the whole range.
+  draw({ points, interval_s: interval, oldest_at: oldest }, total) {
     this.#interval = interval;
     // Nothing is known of the time before history begins.
     const kept = points.filter(({ time }) => oldest !== null && time + interval > oldest);
@@ -39,13 +39,11 @@ export class Trends {
       barWidth: interval,
       ends: rangeEnds(start, end),
     };
-    const sum = (name) => kept.reduce((total, point) => total + point[name], 0);
-    const failed = sum("unsuccessful");
     const shown = [
       this.#drawOne(count, {}, axis, {
         title: "Ended requests",
-        value: count(sum("requests")),
-        note: joined(`per ${roughDuration(interval)}`, `${count(failed)} unsuccessful`),
+        value: count(total.requests),
+        note: joined(`per ${roughDuration(interval)}`, `${count(total.unsuccessful)} unsuccessful`),
         hasKey: true,
         blank: "None in this range",
         series: [
@@ -55,13 +53,13 @@ export class Trends {
       }),
     ];
     for (const [name, title] of Object.entries(MEASURES)) {
-      const values = runs.flatMap((run) => run.distributions[name].values);
-      const [p50, p90, p99] = [50, 90, 99].map((p) => `p${p} ${duration(percentile(values, p))}`);
+      const found = total.distributions[name];
+      const [p50, p90, p99] = Object.keys(PERCENTILES).map((p) => `${p} ${duration(found[p])}`);
       shown.push(
         this.#drawOne(duration, { isLog: true }, axis, {
           title,
-          value: values.length ? p50 : UNKNOWN,
-          note: values.length ? joined(p90, p99) : "",
+          value: found.count ? p50 : UNKNOWN,
+          note: found.count ? joined(p90, p99) : "",
           blank: "No completed request has one",
           hasKey: true,
           series: Object.entries(PERCENTILES).map(([p, style]) =>
@@ -70,13 +68,13 @@ export class Trends {
         }),
       );
     }
-    if (sum("met") + sum("missed")) {
+    if (total.met + total.missed) {
       const share = ({ met, missed }) => (met + missed ? met / (met + missed) : null);
       shown.push(
         this.#drawOne(percent, { max: 1 }, axis, {
           title: "Attainment",
-          value: percent(share({ met: sum("met"), missed: sum("missed") })),
-          note: `${count(sum("missed"))} missed a target`,
+          value: percent(share(total)),
+          note: `${count(total.missed)} missed a target`,
           series: [series("on target", "line", share)],
         }),
       );
@@ -98,12 +96,4 @@ export class Trends {
     const [since, until] = [Math.floor(from / step), Math.floor(to / step) + 1];
     go({ since: isoTime(since * step), until: isoTime(until * step) });
   }
-}
-
-// Each of `values` is [value, how many had it].
-function percentile(values, p) {
-  const sorted = [...values].sort((a, b) => a[0] - b[0]);
-  const rank = (sorted.reduce((total, [, weight]) => total + weight, 0) * p) / 100;
-  let below = 0;
-  return sorted.find(([, weight]) => (below += weight) >= rank)?.[0];
 }
