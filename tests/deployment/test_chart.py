@@ -11,15 +11,18 @@ from tests.deployment.programs import CHART, DASHBOARD, alert_rules, attempt, re
 
 pytestmark = pytest.mark.system("helm")
 
-GPU = {"image": {"repository": "inferpulse-vllm"}, "vllm": {"model": "my/model"}}
+UNDECIDED = {"image": {"repository": "inferpulse-vllm"}, "vllm": {"model": "my/model"}}
+GPU = {**UNDECIDED, "persistence": {"enabled": False}}
 CPU = {**GPU, "vllm": {"model": "my/model", "gpus": 0}, "persistence": {"enabled": True}}
 SGLANG = {
     "mode": "sglang",
+    "settings": {"history": "off"},
     "image": {"repository": "inferpulse-sglang"},
     "sglang": {"model": "my/model", "args": ["--tp-size", 2], "gpus": 2},
 }
 PROXY = {
     "mode": "proxy",
+    "persistence": {"enabled": False},
     "image": {"repository": "inferpulse-proxy"},
     "proxy": {"upstream": {"image": "server:1", "args": ["--port", "8080"]}},
 }
@@ -192,8 +195,8 @@ def state_volume_of(objects):
 def test_history_outlives_the_container_and_with_a_claim_the_pod():
     shared = {"enabled": True, "accessMode": "ReadWriteMany", "storageClass": "nfs", "size": "5Gi"}
     large = {"replicas": 3, "persistence": shared, "settings": {"history_max_bytes": "4.5GiB"}}
-    # An upgrade with --reuse-values has no `persistence`.
-    plain, existing = render({**GPU, "persistence": None}), render(EVERYTHING)
+    # An upgrade with --reuse-values may have no `persistence`.
+    plain, existing = render(GPU), render({**EVERYTHING, "persistence": None})
     alone, several = render(CPU), render({**GPU, **large})
     assert state_volume_of(plain)["emptyDir"] == {}
     assert state_volume_of(existing)["persistentVolumeClaim"] == {"claimName": "incidents"}
@@ -285,10 +288,12 @@ def refusal(values, *flags):
         (GPU, "proxy.upstream.image=server", "Set mode to proxy"),
         (GPU, "autoscaling.enabled=true,autoscaling.minReplicas=9", "is above"),
         (GPU, "replicas=2,settings.node_name=a", "every replica the same name"),
+        (UNDECIDED, "replicas=1", "persistence.enabled=false to lose it at each rollout"),
+        (UNDECIDED, "settings.history=true", "Choose where history"),
         (CPU, "stateClaim=mine", "not both"),
         (CPU, "replicas=2", "cannot share a ReadWriteOnce claim"),
         (CPU, "autoscaling.enabled=true", "cannot share a ReadWriteOnce claim"),
-        (CPU, "persistence.size=500Mi", "must hold history_max_bytes (256MiB)"),
+        (CPU, "persistence.size=700Mi", "must hold history_max_bytes (512MiB)"),
         (CPU, "settings.history_max_bytes=2000000000", "(2000000000) and 256Mi"),
         (PROXY, "proxy.upstream.image=", "Set proxy.upstream.image"),
         (PROXY, "proxy.upstreamPort=8000", "must differ"),

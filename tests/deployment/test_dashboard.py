@@ -56,6 +56,7 @@ def test_every_query_of_the_dashboard_and_the_autoscaler_returns_data(
             "image": {"repository": "a"},
             "vllm": {"model": "b"},
             "autoscaling": {"enabled": True},
+            "persistence": {"enabled": False},
         }
         (metric,) = render(values)["HorizontalPodAutoscaler"]["spec"]["metrics"]
         queries = [filled(target["expr"]) for target in targets]

@@ -78,6 +78,7 @@ def test_the_charts_proxy_leaves_an_incident_on_the_volume_as_any_user(
 ):
     values = {
         "mode": "proxy",
+        "persistence": {"enabled": True},
         "host": "127.0.0.1",
         "image": {"repository": "inferpulse-proxy"},
         "proxy": {"upstream": {"image": "server"}, "upstreamPort": upstream.port},
@@ -220,6 +221,7 @@ def test_the_charts_sglang_pod_is_hooked_and_finishes_a_stream_after_sigterm(
     )
     values = {
         "mode": "sglang",
+        "persistence": {"enabled": True},
         "host": "127.0.0.1",
         "image": {"repository": "inferpulse-sglang"},
         "sglang": {"model": "/model", "args": sglang_server.SCRIPTED, "gpus": 0},

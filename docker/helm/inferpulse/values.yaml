@@ -67,10 +67,12 @@ tenantSecret:
   key: tenant-secret
 
 # History and incidents outlive the container. With a claim, which all replicas share, they outlive
-# the pod too. This makes one, which stays when the release is uninstalled.
+# the pod too. You must choose: set `enabled`, or `stateClaim`, or `settings.history: false`.
 persistence:
-  enabled: false
-  # At least settings.history_max_bytes (256 MiB for all replicas together) and 256Mi for incidents.
+  # true makes a claim, which stays when the release is uninstalled. With false, each rollout deletes
+  # history, and with it the tenants' usage.
+  enabled: null
+  # At least settings.history_max_bytes (512 MiB for all replicas together) and 256Mi for incidents.
   size: 2Gi
   # Empty means the cluster's default. It must have working file locks.
   storageClass: ""

@@ -72,6 +72,12 @@
 {{- fail "settings.node_name would give every replica the same name. Without it, each has its pod's." -}}
 {{- end -}}
 
+{{- $isChosen := kindIs "bool" ($values.persistence | default dict).enabled -}}
+{{- $isOff := regexMatch "(?i)^ *(0|false|no|n|off) *$" (toString $values.settings.history) -}}
+{{- if not (or $isChosen $values.stateClaim $isOff) -}}
+{{- fail "Choose where history, and with it the tenants' usage, is kept. Set persistence.enabled=true for a new claim, stateClaim for one of yours, or persistence.enabled=false to lose it at each rollout." -}}
+{{- end -}}
+
 {{- with include "inferpulse.persistence" . | fromJson -}}
   {{- if $values.stateClaim -}}
   {{- fail "Set persistence.enabled for a new claim or stateClaim for an existing one, not both." -}}
@@ -79,7 +85,7 @@
   {{- if and (gt $mostPods 1) (include "inferpulse.hasSingleWriterClaim" $) -}}
   {{- fail (printf "Replicas on several machines cannot share a %s claim. Set persistence.accessMode to ReadWriteMany." .accessMode) -}}
   {{- end -}}
-  {{- $history := $values.settings.history_max_bytes | default "256MiB" -}}
+  {{- $history := $values.settings.history_max_bytes | default "512MiB" -}}
   {{- if lt (include "inferpulse.bytes" .size | int64) (add (include "inferpulse.bytes" $history) 268435456) -}}
   {{- fail (printf "persistence.size must hold history_max_bytes (%s) and 256Mi for incidents, and is %s." (include "inferpulse.text" $history) .size) -}}
   {{- end -}}
