@@ -1,12 +1,15 @@
 """Runs a page's commands against real nodes. Each port on the page becomes a free one."""
 
+import csv
 import os
 import re
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import yaml
 
+from inferpulse.parsing.times import parse_time
 from inferpulse.testing import ManualClock
 from inferpulse_app.exits import Exit
 from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_in_process
@@ -93,6 +96,8 @@ class Terminal:
             return dry_runs.serve(command)
         if name in ("proxy", "tail"):
             return getattr(self, f"_{name}")(command, arguments)
+        if given.get("price"):
+            return self._bill(given, arguments)
         if re.search("other_prefill|GPU SECONDS", command.shown):
             return self._after_a_long_prompt(command, given.get("any_id") or "chat")
         any_id, expected = given.get("any_id"), 0
@@ -121,6 +126,24 @@ class Terminal:
         result = run_in_process(*command.words[1:], "--url", engine.node.url, TZ="UTC")
         assert result.code == 0, result
         assert not labels_in(command.shown) - set(re.findall(r"\w+", result.out)), result.out
+
+    def _bill(self, given, arguments):
+        """Last month, a replica that still runs and one that is retired each served a request."""
+        (url,), (retired,) = given["urls"], given["files"]
+        clock = ManualClock(parse_time("last month", time.time()) + 2 * 86400)
+        gone, live = (
+            OwnEngine(self.serve, clock, state_dir=self.folder / name)
+            for name in (retired / "pod-1", "live")
+        )
+        for engine in (gone, live):
+            engine.send(output=3, tenant="chat")
+            engine.finish()
+        gone.node.close()
+        result = run_in_process("usage", *(live.node.url if w == url else w for w in arguments))
+        assert (result.code, "Idle" in result.out) == (0, True), result
+        with open(given["output"], encoding="utf-8-sig") as file:
+            (row,) = csv.DictReader(file)
+        assert (row["tenant"], row["requests"], float(row["cost"]) > 0) == ("chat", "2", True)
 
     def _play_requests(self, client_id):
         node = self.node
