@@ -65,6 +65,7 @@ def run() -> None:
 
 def measure(folder: Path, filled: Filled, max_bytes: int, *, with_streams: bool) -> None:
     target("bytes for each request", filled.bytes_each, 600)
+    row("written to the disk for each", f"{filled.written_each / 1e3:.0f} KB")
     command = [BIN / "uvicorn", "--factory", "benchmarks.variants:wrapped_app"]
     command += ["--port", "{port}", "--no-access-log"]
     with ProcessServer(command, folder, history_max_bytes=max_bytes, **SETTINGS) as server:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import psutil
 
 from benchmarks.report import percentile, row, target
 from inferpulse.companion.events.identity import NodeIdentity
@@ -38,6 +39,7 @@ LISTS = (
 class Filled(NamedTuple):
     requests: int
     bytes_each: float
+    written_each: float
     # A hundred of them.
     known: list[Timeline]
     # From this time on, with the times of those that completed since.
@@ -53,6 +55,7 @@ def fill(
     run_file, rng = RunFile(node, node.id, 1, max_bytes), random.Random(1)
     writer, began, count = Writer(folder, run_file), time.time() - DAY_S, last_day + month_before
     writer.announce()
+    written = psutil.Process().io_counters().write_bytes
     times = itertools.chain(
         (began - 30 * DAY_S * n / month_before for n in range(month_before, 0, -1)),
         (began + DAY_S * n / last_day for n in range(last_day)),
@@ -82,7 +85,8 @@ def fill(
     writer.close()
     run_file.remove()
     size = sum(path.stat().st_size for path in folder.path.iterdir())
-    return Filled(count, size / count, known, began, sorted(durations))
+    written = psutil.Process().io_counters().write_bytes - written
+    return Filled(count, size / count, written / count, known, began, sorted(durations))
 
 
 def time_queries(server: ProcessServer, filled: Filled) -> None:

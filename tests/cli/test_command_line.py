@@ -7,8 +7,10 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
+from inferpulse import Config
 from inferpulse_app.client.address import parse_address
 from inferpulse_app.client.token import TokenFinder
+from inferpulse_app.local_settings import SETTINGS
 from tests.cli.running import nothing_listening, run, run_in_process
 from tests.support.client import TOKEN
 from tests.support.servers import ThreadServer
@@ -169,3 +171,21 @@ def test_a_node_that_is_down():
     with nothing_listening() as address:
         for name in ("tail", "explain", "drain", "resume"):
             assert "connection refused" in run_in_process(name, "--url", address).failed(3)
+
+
+def test_the_commands_have_the_servers_defaults_for_the_settings_that_they_read():
+    for name, (_, default) in SETTINGS.items():
+        assert Config.model_fields[name].default == default
+
+
+def test_a_command_on_files_loads_neither_the_server_nor_a_client(tmp_path):
+    script = """
+import sys
+from inferpulse_app.cli import main
+assert main(["usage", "--file", sys.argv[1]], standalone_mode=False) == 0
+print(*sys.modules, file=sys.stderr)
+"""
+    (tmp_path / "history").mkdir()
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert (done.returncode, "sqlite3" in (loaded := set(done.stderr.split()))) == (0, True)
+    assert not loaded & {"inferpulse.server", "aiohttp", "pydantic", "numpy", "starlette"}
