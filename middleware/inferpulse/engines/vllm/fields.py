@@ -55,8 +55,9 @@ STEP_LOG: Fields = {
     "vllm.v1.core.sched.scheduler:Scheduler": (
         *("running", "waiting", "num_waiting_for_streaming_input"),
         *("max_num_running_reqs", "max_num_scheduled_tokens", "num_spec_tokens"),
-        *("cache_config", "scheduler_config"),
+        "scheduler_config",
     ),
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": ("allocate_slots",),
     "vllm.v1.core.sched.output:SchedulerOutput": (
         *("finished_req_ids", "preempted_req_ids", "scheduled_spec_decode_tokens"),
     ),

@@ -17,7 +17,7 @@ from inferpulse.engines.vllm.failure_hooks import FailureHooks
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.step_recorder import StepRecorder
 from inferpulse.engines.vllm.transport import Sender
-from inferpulse.engines.vllm.waiting import kv_usage
+from inferpulse.engines.vllm.waiting import WaitWatcher, kv_usage
 
 SAMPLE_INTERVAL_S = 0.2
 _COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
@@ -48,6 +48,7 @@ class SchedulerHooks:
         self._counts = (0, 0)
         self._load = CoreLoad(0, 0, 0.0)
         self.steps: StepRecorder | None = None
+        self._waits: WaitWatcher | None = None
 
         patcher = Patcher(self._on_error)
         self.missing = patcher.missing
@@ -76,7 +77,9 @@ class SchedulerHooks:
         if patcher.has_fields(fields.STEP_LOG) and patcher.wrap(
             scheduler, "add_request", ["request"], before=self._on_arrival
         ):
-            self.steps = StepRecorder(scheduler, getattr(core, "batch_queue", None), monotonic())
+            self._waits = waits = WaitWatcher(scheduler, patcher)
+            queue = getattr(core, "batch_queue", None)
+            self.steps = StepRecorder(scheduler, waits, queue, monotonic())
         pool = getattr(scheduler.kv_cache_manager, "block_pool", scheduler.kv_cache_manager)
         patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
         if scheduler.connector is not None:
@@ -105,6 +108,8 @@ class SchedulerHooks:
             self._note_changes(output)
         if steps is not None:
             steps.on_schedule(output, now)
+        if self._waits is not None and self._waits.last_seen is not None:
+            self._waits.reset()
         # A message of our own costs the API server more than all else, so news waits if it can.
         is_urgent = self._pending or (steps is not None and steps.is_urgent)
         if is_urgent and not (steps is not None and steps.is_behind_a_short_step):

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferpulse.engines.vllm.waiting import why_blocked
+from inferpulse.engines.vllm.waiting import WaitWatcher
 
 # As the companion's `steps/receiver.py` describes them.
 StepReport = tuple[Any, ...] | float
@@ -40,11 +40,12 @@ class StepRecorder:
     """Most steps only decode the same batch again. Those take the first few lines of `on_schedule`
     and `_end`, and allocate nothing."""
 
-    def __init__(self, scheduler: Any, batch_queue: Any, now: float) -> None:
+    def __init__(self, scheduler: Any, waits: WaitWatcher, batch_queue: Any, now: float) -> None:
         """`batch_queue` is the engine core's, if it has one: (future, scheduler's output, ...)."""
         # There is news that a reader should not wait for.
         self.is_urgent = False
         self._scheduler = scheduler
+        self._waits = waits
         self._requests = scheduler.requests
         self._batch_queue = batch_queue
         # Whether the worker has finished a step by the time that it has been handed it.
@@ -174,8 +175,8 @@ class StepRecorder:
         self.is_urgent |= not self._in_flight
 
     def _compare(self, output: Any, now: float) -> _Step:
-        running, waiting = counts = self._scheduler.get_request_counts()
-        blocked = why_blocked(self._scheduler, output, counts) if waiting else None
+        running, waiting = self._scheduler.get_request_counts()
+        blocked = self._waits.why_blocked(output, running) if waiting else None
         tokens, before = output.num_scheduled_tokens, self._tokens
         is_snapshot = now >= self._snapshot_due
         self._speculative_steps += bool(output.scheduled_spec_decode_tokens)

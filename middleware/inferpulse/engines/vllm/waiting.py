@@ -1,9 +1,8 @@
-"""Why vLLM's scheduler left requests waiting. It does not say, so this follows its own tests."""
+"""Why vLLM's scheduler left requests waiting, from what it did in its last `schedule`."""
 
 from typing import Any
 
-# Blocks are whole, and some are held back, so a prompt is refused before the cache is quite full.
-_KV_MARGIN = 0.05
+from inferpulse.engines.patching import Patcher
 
 
 def kv_usage(scheduler: Any) -> float:
@@ -11,31 +10,56 @@ def kv_usage(scheduler: Any) -> float:
     return float(read() if read else scheduler.kv_cache_manager.usage)
 
 
-def why_blocked(scheduler: Any, output: Any, counts: tuple[int, int]) -> str:
-    """Just after `schedule`, with the numbers of running and waiting requests."""
-    running, waiting = counts
-    if output.preempted_req_ids:
-        return "kv_full"
-    # Those that it passed over wait for a grammar, a LoRA slot or another node's blocks.
-    passed_over = getattr(scheduler, "deferred_waiting", getattr(scheduler, "skipped_waiting", ()))
-    if waiting <= len(passed_over):
-        return "other"
-    slots = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
-    if running + scheduler.num_waiting_for_streaming_input >= slots:
-        return "batch_full"
-    budget_left = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
-    if budget_left <= scheduler.num_spec_tokens:
-        return "token_budget"
-    if not scheduler.waiting:
-        return "other"
-    tokens, cache = scheduler.waiting.peek_request().num_tokens, scheduler.cache_config
-    capacity = getattr(cache, "kv_cache_size_tokens", None)
-    capacity = capacity or (cache.num_gpu_blocks or 0) * scheduler.block_size
-    free = (1 - kv_usage(scheduler) - _KV_MARGIN) * capacity
-    if tokens + scheduler.block_size > free:
-        return "kv_full"
-    # It cannot be cut, or only at a block's end.
-    is_cut = (
-        scheduler.scheduler_config.enable_chunked_prefill and budget_left >= scheduler.block_size
-    )
-    return "token_budget" if tokens > budget_left and not is_cut else "other"
+class WaitWatcher:
+    """Notes the last waiting request that the scheduler looked at, and a refusal by the cache.
+
+    The scheduler asks the cache for each running request at every step. So `allocate_slots` is
+    watched only from the first look at a waiting request until `schedule` has returned."""
+
+    def __init__(self, scheduler: Any, patcher: Patcher) -> None:
+        self.last_seen: Any = None
+        self._was_refused = False
+        self._scheduler = scheduler
+        self._cache = cache = scheduler.kv_cache_manager
+        self._plain = cache.allocate_slots
+        patcher.wrap(cache, "allocate_slots", after=self._on_allocation)
+        self._watched, cache.allocate_slots = cache.allocate_slots, self._plain
+        for queue in vars(scheduler).values():
+            if isinstance(queue, type(scheduler.waiting)):
+                patcher.wrap(queue, "peek_request", after=self._on_look)
+
+    def why_blocked(self, output: Any, running: int) -> str:
+        """Just after a `schedule` that left requests waiting, and before `reset`."""
+        scheduler, scheduled = self._scheduler, output.num_scheduled_tokens
+        if output.preempted_req_ids or self._was_refused:
+            return "kv_full"
+        slots = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
+        if running + scheduler.num_waiting_for_streaming_input >= slots:
+            return "batch_full"
+        budget_left = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
+        if budget_left <= scheduler.num_spec_tokens:
+            return "token_budget"
+        if (last := self.last_seen) is None or last.request_id in scheduled:
+            # It stopped before it reached one. A pipeline's step has only a part of the budget.
+            prompts = (scheduler.requests[key] for key in scheduled)
+            is_cut = any(one.num_computed_tokens < one.num_prompt_tokens for one in prompts)
+            return "token_budget" if is_cut else "other"
+        if last.status.name not in ("WAITING", "PREEMPTED"):  # for a grammar, or for its blocks
+            return "other"
+        # A prompt that cannot be cut, or only at a block's end, needs that much of the budget.
+        is_chunked = scheduler.scheduler_config.enable_chunked_prefill
+        least = min(last.num_tokens, scheduler.block_size) if is_chunked else last.num_tokens
+        return "token_budget" if least > budget_left else "other"
+
+    def reset(self) -> None:
+        self.last_seen, self._was_refused = None, False
+        if self._cache.allocate_slots is self._watched:
+            self._cache.allocate_slots = self._plain
+
+    def _on_look(self, request: Any) -> None:
+        if self._cache.allocate_slots is self._plain:
+            self._cache.allocate_slots = self._watched
+        self.last_seen = request
+
+    def _on_allocation(self, blocks: Any, *_: Any, **__: Any) -> None:
+        self._was_refused |= blocks is None
