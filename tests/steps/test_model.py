@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from inferpulse.companion.analysis.steps import history
-from inferpulse.companion.analysis.steps.model import StepTimeModel
+from inferpulse.companion.analysis.steps.model import PAUSE_S, StepTimeModel
 from inferpulse.schema.step_model import Work, attention_pairs
 from tests.support.step_times import TIMINGS
 
@@ -43,6 +43,32 @@ def test_a_lasting_change_of_speed_becomes_the_new_normal():
     model, card = StepTimeModel(), TIMINGS["card"]
     run(model, card, 2000)
     assert run(model, lambda rows: 2 * card(rows), 20_000, now=1000) < 0.06
+
+
+def pauses_among(model, steps, now):
+    """Each step is a list of prompts' (new tokens, context), and its time."""
+    paused = []
+    for prompts, seconds in steps:
+        tokens, pairs = sum(n for n, _ in prompts), sum(attention_pairs(*one) for one in prompts)
+        work = Work(tokens, len(prompts), 0, pairs, len(prompts))
+        estimate = model.estimate(work, Work())
+        model.learn(work, seconds, estimate, now := now + seconds)
+        paused.append(seconds > estimate.limit_s + PAUSE_S)
+    return paused
+
+
+@pytest.mark.parametrize("prompts", [[(5000, 0), (3192, 0)], [(4096, 2000), (4096, 2000)]])
+def test_a_make_up_that_keeps_taking_the_same_time_is_learnt(prompts):
+    model, long = StepTimeModel(), [([(8192, n * 8192)], 0.2 + n * 0.06) for n in range(3)]
+    pauses_among(model, long * 4, 0)
+    paused = pauses_among(model, [(prompts, 0.755), ([(1808, 3192), (5000, 0)], 0.17)] * 17, 5)
+    assert (any(paused[:8]), any(paused[8:])) == (True, False)
+
+
+def test_a_known_make_up_that_is_slow_for_a_while_is_not_learnt():
+    model, prompts = StepTimeModel(), [(8192, 0)]
+    pauses_among(model, [(prompts, 0.2)] * 20, 0)
+    assert pauses_among(model, [(prompts, 0.755)] * 17, 5) == [True] * 17
 
 
 def test_long_steps_follow_the_hosts_load_within_a_few_steps():

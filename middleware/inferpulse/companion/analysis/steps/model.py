@@ -22,6 +22,8 @@ ERROR_STEPS = 1000
 
 _LEAST_TOLERANCE = 0.3
 _RANGE_MARGIN = 1.5
+# Times, or counts, that differ by no more than this share are alike.
+_NEAR = 0.1
 # A step moves the drift by its share of this time, within those rates.
 _DRIFT_S = 0.15
 _LEAST_DRIFT_RATE, _MOST_DRIFT_RATE = 0.2, 0.6
@@ -40,14 +42,15 @@ class Estimate(NamedTuple):
 
 
 class _Bucket:
-    __slots__ = ("correction", "sampled_at", "samples", "slow_since", "slow_steps")
+    __slots__ = ("correction", "sampled_at", "samples", "slow", "slow_since")
 
     def __init__(self) -> None:
         self.samples: deque[tuple[Work, float]] = deque(maxlen=SAMPLES_PER_BUCKET)
         self.sampled_at = -math.inf
         # Measured time over the curve's, which lets the model follow shapes that the curve lacks.
         self.correction = 1.0
-        self.slow_steps = 0
+        # The latest steps, while they are all too slow.
+        self.slow: deque[tuple[Work, float]] = deque(maxlen=KNOWN_SAMPLES)
         self.slow_since = 0.0
 
 
@@ -106,12 +109,15 @@ class StepTimeModel:
             return
         bucket = self._bucket_for(work)
         if seconds > estimate.limit_s + PAUSE_S:
-            if not _is_lasting(bucket, now):
+            if not _is_lasting(bucket, work, seconds, now):
                 return
-            bucket.samples.clear()
+            # Only the steps that agree with this one stay, so that they soon outvote the curve.
+            agreeing = [s for s in (*bucket.samples, *bucket.slow) if _is_near(s[1], seconds)]
+            bucket.samples = deque(agreeing[:-1], SAMPLES_PER_BUCKET)
+            self._was_surprised, bucket.sampled_at = True, -math.inf
         elif self._fits:
             self._score(work, seconds, estimate)
-        bucket.slow_steps = 0
+        bucket.slow.clear()
         if len(bucket.samples) < SAMPLES_PER_BUCKET or now - bucket.sampled_at >= RESAMPLE_S:
             is_new = len(bucket.samples) < KNOWN_SAMPLES
             self._was_surprised |= is_new and abs(seconds - estimate.expected_s) > 0.05 * seconds
@@ -178,11 +184,23 @@ class StepTimeModel:
         self._fitted_at, self._has_new_samples, self._was_surprised = now, False, False
 
 
-def _is_lasting(bucket: _Bucket, now: float) -> bool:
-    """Counts a step that was too slow. Two in a row, where nothing was known, are no pause."""
-    if not bucket.slow_steps:
+def _is_lasting(bucket: _Bucket, work: Work, seconds: float, now: float) -> bool:
+    """Notes a step that was too slow. Two in a row, where nothing was known, are no pause. Nor are
+    prompts that keep taking one time, if the bucket knows only others of another make-up."""
+    if not bucket.slow:
         bucket.slow_since = now
-    bucket.slow_steps += 1
-    if len(bucket.samples) < KNOWN_SAMPLES:
-        return bucket.slow_steps >= 2
-    return bucket.slow_steps >= 3 and now - bucket.slow_since >= LASTING_S
+    bucket.slow.append((work, seconds))
+    times = [took for _, took in bucket.samples]
+    if times and _is_near(statistics.median_low(times), seconds):
+        return True  # the curve has yet to follow the samples
+    if len(times) < KNOWN_SAMPLES:
+        return len(bucket.slow) >= 2
+    if len(bucket.slow) < KNOWN_SAMPLES:
+        return False
+    is_new = not any(all(map(_is_near, work, other)) for other, _ in bucket.samples)
+    is_steady = all(_is_near(took, seconds) for _, took in bucket.slow)
+    return (work.prefills > 0 and is_new and is_steady) or now - bucket.slow_since >= LASTING_S
+
+
+def _is_near(one: float, other: float) -> bool:
+    return abs(one - other) <= _NEAR * max(one, other)
