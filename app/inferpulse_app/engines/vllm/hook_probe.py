@@ -50,7 +50,11 @@ def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
     pool = patcher.find("vllm.v1.core.block_pool", "BlockPool")
     scheduler.connector = scheduler.ec_connector = None
     scheduler.requests = {}
-    scheduler.kv_cache_manager = SimpleNamespace(block_pool=pool)
+    cache = patcher.find("vllm.v1.core.kv_cache_manager", "KVCacheManager")
+    allocate = getattr(cache, "allocate_slots", None)
+    scheduler.kv_cache_manager = SimpleNamespace(block_pool=pool, allocate_slots=allocate)
+    queue = patcher.find("vllm.v1.core.sched.request_queue", "FCFSRequestQueue")
+    scheduler.waiting = queue and queue()
     core.scheduler, core.output_queue = scheduler, Queue()
     hooks = SchedulerHooks(core, errors, MemoryErrorInbox())
     patcher.note_missing(*hooks.missing)
