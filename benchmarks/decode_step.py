@@ -49,7 +49,7 @@ def run_variant(name: str) -> None:
     )
     engine = LLMEngine.from_engine_args(arguments)
     core, spent = engine.engine_core.engine_core, [0.0]
-    core.output_queue = sent = queue.Queue[Any]()
+    core.output_queue = queue.Queue[Any]()
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, -1))
     if name == "hooked":
@@ -57,6 +57,12 @@ def run_variant(name: str) -> None:
         hooks.add_client(0)
     for method in HOOKED:
         setattr(core.scheduler, method, timed(getattr(core.scheduler, method), spent, 1))
+
+    def reports_so_far() -> int:
+        if name != "hooked" or hooks.steps is None:
+            return 0
+        number, reports = hooks.steps.take(0)
+        return number + len(reports)
 
     def between_timers(batch: int) -> float:
         ids = [str(number) for number in range(batch)]
@@ -66,11 +72,11 @@ def run_variant(name: str) -> None:
         for _ in range(10):
             engine.step()
         assert core.scheduler.get_request_counts() == (batch, 0)
-        spent[0], before = 0.0, sent.qsize()
+        spent[0], before = 0.0, reports_so_far()
         for _ in range(STEPS):
             engine.step()
         took = spent[0] / STEPS
-        assert (sent.qsize() > before) == (name == "hooked")
+        assert (reports_so_far() - before >= STEPS) == (name == "hooked")
         engine.abort_request(ids)
         engine.step()
         return took

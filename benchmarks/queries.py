@@ -98,6 +98,7 @@ def time_queries(server: ProcessServer, filled: Filled) -> None:
         line = [BIN / "inferpulse", *map(str, words)]
         return subprocess.run(line, env=settings, capture_output=True, check=True).stdout
 
+    get("summary?since=1s")  # which waits for the writer, so the start is over
     for name in ("id", "client_id", "response_id"):
         results = [_timed(get, f"requests/{getattr(one, name)}", tries=1) for one in filled.known]
         assert [answer["id"] for _, answer in results] == [one.id for one in filled.known]
