@@ -2,6 +2,7 @@
 
 import click
 
+from inferpulse_app.commands.cache import cache
 from inferpulse_app.commands.doctor import doctor
 from inferpulse_app.commands.drain import drain
 from inferpulse_app.commands.explain import explain
@@ -21,7 +22,7 @@ _EXIT_CODES = (
 
 
 @click.group(
-    commands=[serve, proxy, top, tail, explain, usage, trace, drain, resume, report, doctor],
+    commands=[serve, proxy, top, tail, explain, cache, usage, trace, drain, resume, report, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=_EXIT_CODES,
 )

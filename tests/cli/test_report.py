@@ -91,7 +91,8 @@ def test_percentiles_leave_out_what_is_not_known(crashed):
 
 def test_memory_does_not_grow_with_the_journal(crashed):
     peaks = []
-    for count in (500, 5000):
+    # By the first, Python's lists of freed objects are full.
+    for count in (2500, 7500):
         durations = (1 + n % 400 / 7 + n / 1e7 for n in range(count))
         lines = outcomes_of(completed_line(crashed), durations)
         receipt = next(line for line in crashed.lines if line["kind"] == "request_received")

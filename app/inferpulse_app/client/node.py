@@ -72,6 +72,7 @@ class NodeClient(Connection):
         query = {
             "id": ",".join(sorted(wanted.ids)) or None,
             "any_id": wanted.any_id,
+            "session": wanted.session,
             "outcome": ",".join(sorted(wanted.outcomes)) or None,
             "sort": "slowest" if wanted.slowest_first else None,
             "limit": wanted.limit,

@@ -65,7 +65,7 @@ limit_option = click.option(
     default=5,
     metavar="N",
     show_default=True,
-    help="Requests in each list.",
+    help="Entries in each list.",
 )
 
 
@@ -135,9 +135,9 @@ def parse_duration_option(name: str, text: str, *, shortest: float = 0) -> float
     return seconds
 
 
-def check_id(text: str) -> str:
+def check_id(text: str, what: str = "request id") -> str:
     if not text.strip():
-        raise CommandError(Exit.USAGE, "The request id is empty.")
+        raise CommandError(Exit.USAGE, f"The {what} is empty.")
     return _valid_text(text)
 
 

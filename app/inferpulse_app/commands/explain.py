@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from inferpulse_app.commands import common
-from inferpulse_app.exits import Exit
+from inferpulse_app.exits import CommandError, Exit
 
 
 @click.command(cls=common.OperatorCommand)
@@ -15,6 +15,7 @@ from inferpulse_app.exits import Exit
 @common.token_file_option
 @common.file_option("a state folder, a history file, a journal or an incident")
 @click.option("--events", "with_events", is_flag=True, help="Also list the request's events.")
+@click.option("--session", metavar="NAME", help="List that session's turns, and their cache use.")
 @common.since_option
 @common.until_option
 @common.tenant_option
@@ -26,6 +27,7 @@ def explain(
     token_file: Path | None,
     files: tuple[Path, ...],
     with_events: bool,
+    session: str | None,
     since: str | None,
     until: str | None,
     tenant: str | None,
@@ -42,7 +44,7 @@ def explain(
 
     If this machine's node is down, it reads the history in the state folder.
     """
-    from inferpulse_app.commands.explaining import explain_many, explain_one
+    from inferpulse_app.commands.explaining import explain_many, explain_one, explain_session
     from inferpulse_app.commands.time_range import parse_filter
     from inferpulse_app.sources.opening import Location
 
@@ -50,6 +52,12 @@ def explain(
         Location(urls, token_file, files),
         parse_filter(since, until, tenant, now=time.time()),
     )
+    if session is not None:
+        if any_id is not None:
+            raise CommandError(Exit.USAGE, "Give an ID or --session, not both.")
+        return explain_session(
+            location, common.check_id(session, "session"), wanted, limit, as_json=as_json
+        )
     if any_id is None:
         return explain_many(location, wanted, limit, as_json=as_json)
     any_id = common.check_id(any_id)

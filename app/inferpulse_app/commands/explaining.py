@@ -10,8 +10,9 @@ from inferpulse_app.records.totals import Totals
 from inferpulse_app.sources.group import SourceGroup
 from inferpulse_app.sources.opening import Location
 from inferpulse_app.sources.reports import report_incident
-from inferpulse_app.sources.requests import find_request, notable_requests
+from inferpulse_app.sources.requests import find_request, notable_requests, session_turns
 from inferpulse_app.sources.totals import add_up_requests
+from inferpulse_app.views.cache import session_lines
 from inferpulse_app.views.lines import Screen, print_json
 from inferpulse_app.views.overview import overview_lines
 from inferpulse_app.views.requests import attempt_lines, list_lines, timeline_lines
@@ -45,6 +46,21 @@ def explain_one(
         print_page(lines, source_lines(group) if origin.keys() & {"nodes", "read_from"} else ())
     group.print_warnings()
     return Exit.OK
+
+
+def explain_session(
+    location: Location, session: str, wanted: Selection, limit: int, *, as_json: bool
+) -> Exit:
+    turns, group = location.ask(lambda g: session_turns(g, session, wanted, limit), _FILE_HINT)
+    if not turns:
+        raise group.not_found("session", session)
+    shown, has_more = turns[:limit][::-1], len(turns) > limit
+    if as_json:
+        print_json({"requests": shown, "has_more": has_more, **group.to_json()})
+    else:
+        print_page(list(session_lines(shown, has_more=has_more)), source_lines(group, wanted))
+    group.print_warnings()
+    return group.code
 
 
 def explain_many(location: Location, wanted: Selection, limit: int, *, as_json: bool) -> Exit:

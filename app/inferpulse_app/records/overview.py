@@ -45,7 +45,7 @@ def overview_of(summary: Summary, limit: int) -> Overview | None:
         [Cause(one.cause, seconds=one.seconds, requests=one.requests) for one in summary.causes],
         summary.culprits[:limit],
         summary.tenants[:limit],
-        next((one.advice for one in summary.causes if one.advice), None),
+        summary.advice,
         targets,
         summary.sampled,
     )

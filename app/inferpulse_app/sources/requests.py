@@ -1,6 +1,6 @@
 """One request, or the notable ones, from whichever sources have them."""
 
-from inferpulse.companion.store.query.requests import best_first
+from inferpulse.companion.store.query.requests import best_first, distinct
 from inferpulse.companion.store.query.selection import MAX_LISTED, Selection, search_in
 from inferpulse.schema.timeline import Timeline
 from inferpulse_app.records.request_lists import (
@@ -29,6 +29,15 @@ async def find_request(
     records = [one for some in await group.ask(attempts_of) for one in some]
     found = best_first(sorted(records, key=lambda one: -len(one.events or ())), any_id)
     return FoundRequest(found[0], found[1:]) if found else None
+
+
+async def session_turns(
+    group: SourceGroup, session: str, wanted: Selection, limit: int
+) -> list[Timeline]:
+    """Newest first, with more than `limit` if there are more."""
+    search = search_in(wanted, session=session, limit=min(limit + 1, MAX_LISTED))
+    found = distinct(one for some in await group.ask(lambda s: s.requests(search)) for one in some)
+    return sorted(found, key=lambda one: -(one.received_at or 0))
 
 
 async def notable_requests(group: SourceGroup, wanted: Selection, limit: int) -> RequestLists:

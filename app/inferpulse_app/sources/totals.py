@@ -46,17 +46,22 @@ async def add_up_usage(group: SourceGroup, wanted: Selection, grouping: Grouping
     )
 
 
-async def add_up_requests(group: SourceGroup, wanted: Selection, limit: int) -> Totals:
-    """With no range, also what the requests in flight have lost so far."""
+async def add_up_ended(group: SourceGroup, wanted: Selection) -> Totals:
     answers = await group.ask(lambda source: source.summary(wanted))
     runs = _distinct_runs(run for answer in answers for run in answer.nodes)
+    oldest_at = min((one.oldest_at for one in answers if one.oldest_at is not None), default=None)
+    expired = max(one.expired for one in answers) if wanted.has_range else 0
+    return Totals(runs, group.labels, oldest_at, expired)
+
+
+async def add_up_requests(group: SourceGroup, wanted: Selection, limit: int) -> Totals:
+    """With no range, also what the requests in flight have lost so far."""
+    totals = await add_up_ended(group, wanted)
     if group.replicas and not wanted.has_range:
         running = search_in(wanted, outcomes=frozenset([IN_FLIGHT]), limit=MAX_LISTED)
         lists = await group.ask(lambda source: source.requests(running))
-        runs += summarize_listed(one for listed in lists for one in listed).nodes
-    oldest_at = min((one.oldest_at for one in answers if one.oldest_at is not None), default=None)
-    expired = max(one.expired for one in answers) if wanted.has_range else 0
-    totals = Totals(runs, group.labels, oldest_at, expired)
+        runs = totals.runs + summarize_listed(one for listed in lists for one in listed).nodes
+        totals = Totals(runs, group.labels, totals.oldest_at, totals.expired)
     # A culprit may have been in flight while its victims had ended, or the other way round.
     unknown = {c.request_id: c for c in totals.whole.culprits[:limit] if c.input_tokens is None}
     if unknown:

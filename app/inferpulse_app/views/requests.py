@@ -11,6 +11,7 @@ from inferpulse_app.records.labels import NO_LABELS, NodeLabels
 from inferpulse_app.records.request_lists import FoundRequest, RequestLists
 from inferpulse_app.records.schema import AffectedRequest
 from inferpulse_app.views import values
+from inferpulse_app.views.cache import request_line
 from inferpulse_app.views.events import event_line
 from inferpulse_app.views.lines import Part, heading, labelled, line, table
 
@@ -56,9 +57,13 @@ def timeline_lines(
         yield labelled(
             "Tenant", timeline.tenant, f", {timeline.priority} priority" if unusual else ""
         )
+    if timeline.session is not None:
+        yield labelled("Session", timeline.session)
     yield labelled("Model", timeline.model or values.UNKNOWN)
     tokens = timeline.input_tokens, timeline.cached_tokens, timeline.output_tokens
     yield labelled("Tokens", "{} in ({} cached), {} out".format(*map(values.count, tokens)))
+    if timeline.cache is not None:
+        yield request_line(timeline.cache)
     times = map(values.seconds, (timeline.ttft_s, timeline.duration_s))
     gap = timeline.longest_gap_s
     longest = "" if gap is None else f", longest gap {values.seconds(gap)}"

@@ -281,6 +281,7 @@ class Companion(Restorable):
             self.history.join(HISTORY_CLOSE_S)
 
     def _take_over(self, folder: Path) -> None:
+        self.attribution.caches.start_late(self.bus.clock.monotonic())
         try:
             unsaved = snapshot.restore(self, folder)
         except Exception as error:
@@ -323,6 +324,7 @@ class Companion(Restorable):
         ticker.each_tick(self.hardware.tick, self.faults.tick, self.attribution.tick)
         if self.history is not None:
             ticker.each_tick(self.history.tick)
+        ticker.each_second(self.attribution.report_evictions)
         ticker.each_second(
             self.incidents.update, health.report, self.exporters.report, self.bus_monitor.report
         )

@@ -29,7 +29,7 @@ class FactReader:
         apply = requests.apply
         self._handlers: dict[type, Callable[[Worker, Any], object]] = {
             facts.Received: lambda worker, f: requests.open(worker.context, f),
-            facts.BodyRead: lambda _, f: apply(f.request, http.body_read, f.at, f.model, f.stream),
+            facts.BodyRead: lambda _, f: apply(f.request, http.body_read, f.at, f),
             facts.PolicyChosen: lambda _, f: apply(
                 f.request, http.policy_known, f.at, f.tenant, f.priority, f.targets
             ),
@@ -48,6 +48,7 @@ class FactReader:
             facts.Bound: self._bound,
             facts.Steps: self._steps,
             facts.WholeStep: self._whole_step,
+            facts.CacheUsed: self._cache_used,
             facts.StepsTimed: self._steps_timed,
             facts.EngineDescribed: self._engine_described,
             facts.RanOutOfMemory: lambda _, f: companion.faults.ran_out_of_memory(
@@ -98,6 +99,7 @@ class FactReader:
         companion.workers.lost_facts += lost
         self._requests.lose(worker.instance, worker.heard_at, has_all_reports=False)
         companion.attribution.ranks.lose(worker.context.engine_id)
+        companion.attribution.caches.note_lost(worker.context.engine_id, worker.heard_at)
         companion.start()
         companion.tell(worker, Restate())
 
@@ -126,6 +128,9 @@ class FactReader:
             batch = WholeBatch(fact.at, fact.seconds, rows, fact.on_loop, *load)
         if self._companion.workers.speaks_for_engine(worker):
             self._companion.attribution.ranks.add_batch((context.engine_id, fact.rank), batch)
+
+    def _cache_used(self, worker: Worker, fact: facts.CacheUsed) -> None:
+        self._companion.attribution.caches.note(worker.context.engine_id, fact)
 
     def _steps_timed(self, worker: Worker, fact: facts.StepsTimed) -> None:
         if self._companion.workers.speaks_for_engine(worker):

@@ -59,7 +59,7 @@ class Bindings:
 
     def name_in_steps(self, binding: Binding, key: Key, sent_at: float) -> None:
         """The scheduler's steps call it by that key."""
-        self._link.record(Bound(sent_at, binding.state.id, key))
+        self._link.record(Bound(sent_at, binding.state.id, key, binding.prompt_index))
 
     def queued(self, binding: Binding, ahead: int | None, priority: int | None) -> None:
         """With a `priority`, it passes those that have a worse one."""

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from inferpulse.common.clock import on_event_loop
 from inferpulse.common.diagnosis import diagnose
+from inferpulse.engines.prefix_cache import PrefixCache
+from inferpulse.schema.cache import CacheKind, CacheShape
 from inferpulse.schema.catalogue import check_emitted
 from inferpulse.schema.codes import DelayCause
 from inferpulse.schema.devices import DeviceSelection, Diagnosis
@@ -151,6 +153,31 @@ class Engine:
     def step_log(self, rank: int = 0) -> StepLog:
         """In place of `step(batch=)`, for an adapter that reports only what changes."""
         return self._runtime().step_logs.of_rank(rank)
+
+    def prefix_cache(
+        self, capacity_tokens: int, block_size: int = 1, *, kind: CacheKind = "lru", rank: int = 0
+    ) -> PrefixCache:
+        """Call it once for each rank, to have misses explained. `block_size` is the unit in which
+        a prefix is reused. `kind` is `other_policy` unless the least recently used goes first,
+        `hybrid_cache` if some layers keep less than others, and `offload` with a second tier."""
+        if not (_count(capacity_tokens) and _count(block_size)):
+            sizes = f"{capacity_tokens!r} and {block_size!r}"
+            raise ValueError(f"A cache's sizes must be whole numbers above zero, not {sizes}.")
+        if kind not in get_args(CacheKind):
+            raise ValueError(f"kind must be one of {', '.join(get_args(CacheKind))}, not {kind!r}.")
+        self._explain_misses()
+        return PrefixCache(
+            CacheShape(int(capacity_tokens), int(block_size), kind),
+            rank,
+            lambda fact: self._runtime().link.send(fact),
+            lambda: self._runtime().clock.monotonic(),
+            lambda: self._runtime().errors.guard("engine_hook"),
+        )
+
+    def _explain_misses(self) -> None:
+        """From now on, the parts of each request's body are hashed."""
+        self._facts["reports_cache"] = True
+        self.describe()
 
     def set_advice(self, advice: Mapping[DelayCause, str]) -> None:
         """For each cause of delay, the engine's own setting that would help, as a sentence."""

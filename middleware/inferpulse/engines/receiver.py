@@ -49,15 +49,16 @@ class UpdateReceiver:
         self._bindings: Bindings | None = None
         # The ranks whose steps are passed on.
         self._logged: set[int] = set()
-        self._evicted_blocks = self._evicted_blocks_told = 0
 
     def follow(self, bindings: Bindings, handlers: Mapping[str, Handler] | None = None) -> None:
         """Until then, and after `stop_following`, events of sequences are ignored."""
         self._bindings = bindings
         self._handlers.update(handlers or {})
 
-    def log_steps(self, rank: int) -> None:
+    def log_steps(self, rank: int, *, with_cache: bool) -> None:
         """Before any step, or a request would be taken to wait for the only rank that has run."""
+        if with_cache:
+            self._engine._explain_misses()
         if rank not in self._logged:
             self._logged.add(rank)
             self._record_steps(rank, [])
@@ -71,7 +72,6 @@ class UpdateReceiver:
     def receive(self, rank: int, update: Update, offset: float = 0.0) -> None:
         """`offset` turns the scheduler's times into ours."""
         if update.load is not None:
-            self._evicted_blocks += update.evicted
             self._loads.report(update.load, rank=rank, durations=update.durations)
         bindings = self._bindings
         for name, key, at, *values in update.events:
@@ -88,12 +88,6 @@ class UpdateReceiver:
         if update.steps is not None and rank in self._logged:
             now = self._runtime.clock.monotonic()
             self._runtime.link.record(Steps(now, rank, update.steps, update.steps_before, offset))
-
-    def report_evictions(self) -> None:
-        """Call it once a second, on any thread."""
-        if blocks := self._evicted_blocks - self._evicted_blocks_told:
-            self._evicted_blocks_told += blocks
-            self._engine.report("cache_eviction", blocks=blocks)
 
     def _apply(
         self, bindings: Bindings, binding: Binding, name: Any, at: float, values: list[Any]

@@ -26,9 +26,8 @@ class CoreLoad(msgspec.Struct, array_like=True, gc=False):
 class Update(msgspec.Struct, array_like=True, gc=False):
     events: list[SchedulerEvent]
     load: CoreLoad | None = None
-    # Since the last load: each step that computed something, and the cached blocks evicted.
+    # Since the last load: each step that computed something.
     durations: list[float] = []
-    evicted: int = 0
     # For the step log, in MessagePack, and the number of reports before them. Only the companion
     # reads them.
     steps: bytes | None = None

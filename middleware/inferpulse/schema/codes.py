@@ -94,5 +94,6 @@ DelayCause = Literal[
     "server_busy",
     "gpu_throttled",
     "slow_client",
+    "cache_evicted",
     "unexplained",
 ]

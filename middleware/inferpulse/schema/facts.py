@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from inferpulse.schema.cache import CacheReport, Outline
 from inferpulse.schema.codes import Condition, Operation, Outcome, Reason, Source
 from inferpulse.schema.devices import DeviceSelection, Diagnosis
 from inferpulse.schema.engine import EngineFacts
@@ -56,12 +57,15 @@ class Received(_Fact):
     client_id: str | None
     tenant: str | None
     trace_parent: SpanId | None
+    session: str | None = None
 
 
 class BodyRead(_Fact):
     request: str
     model: str | None
     stream: bool | None
+    session: str | None = None
+    outline: Outline | None = None
 
 
 class PolicyChosen(_Fact):
@@ -134,6 +138,8 @@ class Bound(_Fact):
 
     request: str
     key: Key
+    # Choices of one prompt have the same.
+    prompt: int = 0
 
 
 class Steps(_Fact):
@@ -157,6 +163,15 @@ class WholeStep(_Fact):
     on_loop: bool
     waiting: int | None
     kv_usage: float | None
+
+
+class CacheUsed(_Fact):
+    """One call on a `PrefixCache`. A hooked scheduler's reports come among its `Steps` instead."""
+
+    rank: int
+    report: CacheReport
+    request: str | None
+    index: int
 
 
 class StepsTimed(_Fact):
@@ -293,6 +308,7 @@ Fact = (
     | Bound
     | Steps
     | WholeStep
+    | CacheUsed
     | StepsTimed
     | EngineDescribed
     | RanOutOfMemory

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
+from inferpulse.schema.cache_summary import CacheSummary, describe_cache, merge_caches
 from inferpulse.schema.timeline import Count, Number, SavedEvent, UnixTime
 
 K = TypeVar("K")
@@ -17,6 +18,14 @@ MEASURES = ("duration_s", "ttft_s", "time_per_output_token_s", "input_tokens", "
 MAX_CULPRITS = 100
 MAX_EVENTS = 100
 MAX_TENANTS = 10_000
+# With no targets, a loss deserves advice from this share of the requests' time.
+NOTABLE_SHARE = 0.05
+# With them, from this share of misses.
+_NOTABLE_MISSES = 0.01
+PROMPT_ADVICE = (
+    "Keep the start of a conversation's prompt the same, and put what changes, such as the time, "
+    "at its end."
+)
 # Each worker of an earlier release published the node's events.
 _SAME_EVENT_S = 2.0
 
@@ -89,8 +98,15 @@ class Summary(Struct, kw_only=True):
     culprits: list[Culprit]
     targets: list[Targets]
     events: list[SavedEvent]
+    cache: CacheSummary | None = None
+    # For what mattered most, if anything did.
+    advice: str | None = None
     # Every request is counted, however many there are.
     sampled: bool = False
+
+    def describe_cache(self) -> dict[str, Any]:
+        rejected = sum(self.outcomes.get("rejected", {}).values())
+        return describe_cache(self.cache, self.requests - rejected)
 
 
 class Losses(Generic[K]):
@@ -126,6 +142,7 @@ class SummaryBuilder:
         # By tenant: those that met their targets under `None`, and the others by cause.
         self.targets: defaultdict[str | None, Counter[str | None]] = defaultdict(Counter)
         self.events: list[SavedEvent] = []
+        self.caches: list[CacheSummary] = []
 
     def note_largest(self, measure: str, value: float) -> None:
         self.largest[measure] = max(self.largest.get(measure, value), value)
@@ -148,6 +165,7 @@ class SummaryBuilder:
             for cause, count in row.misses.items():
                 by_cause[cause] += count
         self.events += part.events
+        self.caches += filter(None, [part.cache])
         self._add_losses(part)
         return self
 
@@ -181,7 +199,21 @@ class SummaryBuilder:
             ],
             targets=targets,
             events=without_repeats(self.events)[-MAX_EVENTS:],
+            cache=merge_caches(self.caches),
+            advice=self._advice(),
         )
+
+    def _advice(self) -> str | None:
+        """For the commonest cause of a miss, or with no targets, for the largest loss."""
+        judged = sum(self.targets.values(), Counter[str | None]())
+        if total := judged.total():
+            cause, count = next(iter(_commonest_first(judged).items()), ("", 0))
+            advice = PROMPT_ADVICE if cause == "prompt_changed" else self.advice.get(cause)
+            return advice if total - judged[None] >= _NOTABLE_MISSES * total and count else None
+        for cause, lost in self.causes.largest(1):
+            if lost["seconds"] >= NOTABLE_SHARE * self.duration_s:
+                return self.advice.get(cause)
+        return None
 
     def _add_losses(self, part: Summary) -> None:
         for cause in part.causes:

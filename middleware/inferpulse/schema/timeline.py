@@ -49,6 +49,37 @@ class Delay(Struct, gc=False):
     tenant: str | None = None
 
 
+class MissedSeconds(Struct, gc=False):
+    """The time that it took to compute each kind of token."""
+
+    new: Seconds = 0.0
+    evicted: Seconds = 0.0
+    changed: Seconds = 0.0
+    other: Seconds = 0.0
+
+
+class Cache(Struct, gc=False):
+    """What became of a prompt in the prefix cache. The five counts add up to it."""
+
+    reused: Count = 0
+    new: Count = 0
+    evicted: Count = 0
+    changed: Count = 0
+    other: Count = 0
+    changed_at: str | None = None
+    other_reason: str | None = None
+    evicted_by: str | None = None
+    # How long before the lookup they went.
+    evicted_ago_s: Seconds | None = None
+    seconds: MissedSeconds | None = None
+    capacity_tokens: Count | None = None
+    # For each of `schema.cache.SIZES`, as far as that is known.
+    reused_by_size: list[Count] | None = None
+
+
+CACHE_COUNTS = ("reused", *MissedSeconds.__struct_fields__)
+
+
 class Timeline(Struct, kw_only=True):
     id: str
     client_id: str | None = None
@@ -56,6 +87,7 @@ class Timeline(Struct, kw_only=True):
     node: str | None = None
     node_id: str | None = None
     tenant: str | None = None
+    session: str | None = None
     priority: str | None = None
     received_at: UnixTime | None = None
     path: str | None = None
@@ -74,6 +106,7 @@ class Timeline(Struct, kw_only=True):
     input_tokens: Count | None = None
     output_tokens: Count | None = None
     cached_tokens: Count | None = None
+    cache: Cache | None = None
     chunks: Count | None = None
     preemptions: Count | None = None
     unparsed: str | None = None

@@ -47,12 +47,11 @@ def _try_engine_core(patcher: Patcher, errors: InternalErrors) -> bool:
     if core is None or scheduler is None or not patcher.has(client, "get_output_async"):
         return False
     StartupHooks(patcher, core)
-    pool = patcher.find("vllm.v1.core.block_pool", "BlockPool")
     scheduler.connector = scheduler.ec_connector = None
     scheduler.requests = {}
     cache = patcher.find("vllm.v1.core.kv_cache_manager", "KVCacheManager")
     allocate = getattr(cache, "allocate_slots", None)
-    scheduler.kv_cache_manager = SimpleNamespace(block_pool=pool, allocate_slots=allocate)
+    scheduler.kv_cache_manager = SimpleNamespace(enable_caching=False, allocate_slots=allocate)
     queue = patcher.find("vllm.v1.core.sched.request_queue", "FCFSRequestQueue")
     scheduler.waiting = queue and queue()
     core.scheduler, core.output_queue = scheduler, Queue()

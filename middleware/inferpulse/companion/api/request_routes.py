@@ -14,7 +14,7 @@ from inferpulse.companion.api.recent import RecentRequests
 from inferpulse.companion.api.request_queries import RequestQueries, needs_history
 from inferpulse.companion.api.trace import request_events
 from inferpulse.companion.store.query.selection import MAX_LISTED, Position, Search, Selection
-from inferpulse.companion.store.query.summary import summarize, trend
+from inferpulse.companion.store.query.summary import cache_report, summarize, trend
 from inferpulse.companion.store.query.usage import Grouping
 from inferpulse.parsing.times import parse_time
 from inferpulse.parsing.values import one_of, parse_duration, parse_positive_duration, whole_number
@@ -36,8 +36,8 @@ class RequestRoutes:
         self._now = now
 
     async def list_requests(self, params: QueryParams) -> Response:
-        filters = ("id", "any_id", "outcome", "model", "client_id", "min_duration", *_SELECTION)
-        query = Query(params, (*filters, "sort", "limit", "after"))
+        filters = ("id", "any_id", "outcome", "model", "client_id", "session", "min_duration")
+        query = Query(params, (*filters, *_SELECTION, "sort", "limit", "after"))
         search = Search(
             **asdict(self._selection(query)),
             ids=query.many("id", str),
@@ -45,6 +45,7 @@ class RequestRoutes:
             outcomes=query.many("outcome", one_of(IN_FLIGHT, *OUTCOMES, UNFINISHED)),
             model=query.one("model", str),
             client_id=query.one("client_id", str),
+            session=query.one("session", str),
             min_duration=query.one("min_duration", parse_duration) or 0,
             slowest_first=query.one("sort", one_of("newest", "slowest")) == "slowest",
             limit=query.one("limit", whole_number(1, MAX_LISTED)) or DEFAULT_LISTED,
@@ -86,6 +87,11 @@ class RequestRoutes:
         since = until - DEFAULT_TREND_S if selection.since is None else selection.since
         selection = _checked(replace(selection, since=since, until=until))
         return json_response(await self._queries.add_up(lambda r: trend(r, selection)))
+
+    async def cache(self, params: QueryParams) -> Response:
+        selection = self._selection(Query(params, _SELECTION))
+        self._require_history()
+        return await _as_json(await self._queries.add_up(lambda r: cache_report(r, selection)))
 
     async def trace(self, params: QueryParams) -> Response:
         query = Query(params, ("last", "tenant"))

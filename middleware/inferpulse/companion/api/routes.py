@@ -95,7 +95,13 @@ class Routes:
             case ["requests"]:
                 return await requests.list_requests(params)
             case [name]:
-                listed = requests.usage, requests.summary, requests.trend, requests.trace
+                listed = (
+                    requests.usage,
+                    requests.summary,
+                    requests.trend,
+                    requests.cache,
+                    requests.trace,
+                )
                 return await {route.__name__: route for route in listed}[name](params)
         raise LookupError(query.path)
 

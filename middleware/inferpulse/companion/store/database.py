@@ -58,15 +58,23 @@ CREATE INDEX labels_by_tenant ON labels (tenant, usage_tenant, model);
 CREATE TABLE requests (number INTEGER PRIMARY KEY, label INT, received_at INT, seq INT,
     duration INT, ttft INT, token_time INT, reason TEXT, met_targets INT, miss_cause TEXT,
     input_tokens INT, output_tokens INT, cached_tokens INT, gpu_time INT, energy INT,
-    uncounted INT, delay_count INT, id TEXT, client_id TEXT, response_id TEXT, detail BLOB);
+    uncounted INT, delay_count INT, id TEXT, client_id TEXT, response_id TEXT, session TEXT,
+    detail BLOB);
 CREATE INDEX requests_by_time ON requests (received_at, duration);
 CREATE INDEX requests_by_label ON requests (label, received_at, duration);
 CREATE INDEX requests_by_duration ON requests (duration, received_at, label);
 CREATE INDEX requests_by_id ON requests (id);
 CREATE INDEX requests_by_client_id ON requests (client_id) WHERE client_id NOT NULL;
 CREATE INDEX requests_by_response_id ON requests (response_id) WHERE response_id NOT NULL;
+CREATE INDEX requests_by_session ON requests (session, received_at) WHERE session NOT NULL;
 CREATE TABLE delays (number INT, place INT, cause TEXT, lost INT, start INT, culprit TEXT,
     culprit_tenant TEXT, PRIMARY KEY (number, place)) WITHOUT ROWID;
+-- For a request whose use of the prefix cache is known. `gains` is a JSON list of the further
+-- tokens that each size on the curve would hit. It leaves out its last zeros, or ends in a null
+-- from where that is not known.
+CREATE TABLE cache (number INTEGER PRIMARY KEY, reused INT, new INT, evicted INT, changed INT,
+    other INT, new_time INT, evicted_time INT, changed_time INT, other_time INT, changed_at TEXT,
+    other_reason TEXT, evicted_by TEXT, evicted_ago INT, capacity INT, gains TEXT);
 -- Whole rows, which go into `requests` if their process dies.
 CREATE TABLE in_flight (id TEXT, row BLOB);
 CREATE TABLE events (run INT, time INT, event TEXT);
@@ -100,7 +108,7 @@ FILE_ERRORS = (OSError, sqlite3.Error, FormatError)
 
 def create(path: Path, expected_bytes: int) -> None:
     """It appears whole or not at all. A small one has small pages, so that little is wasted."""
-    page_size = 1024 if expected_bytes < 2**20 else 4096
+    page_size = 512 if expected_bytes < 2**17 else 1024 if expected_bytes < 2**20 else 4096
     with staged_file(path.parent, b"") as staged:
         with closing(sqlite3.connect(staged, isolation_level=None)) as db:
             db.execute("SELECT json_array()")  # a SQLite without it gets no file to call damaged

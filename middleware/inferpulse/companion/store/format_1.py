@@ -7,6 +7,7 @@ import sqlite3
 
 import msgspec
 
+from inferpulse.companion.store.cache_rows import CACHE_COLUMNS
 from inferpulse.companion.store.database import as_json, select
 from inferpulse.companion.store.rows import (
     USAGE_COLUMNS,
@@ -59,7 +60,7 @@ CREATE TEMP VIEW requests AS SELECT rowid AS number,
     energy, input_tokens IS NULL OR (output_tokens IS NULL
         AND json_extract({_text("layout")}, '$[0][1]') != 'embeddings') AS uncounted,
     iif(delays IS NULL, 0, json_array_length(old_delays(delays, id, NULL))) AS delay_count,
-    id, client_id, response_id,
+    id, client_id, response_id, NULL AS session,
     old_detail({_text("layout")}, numbers, {_text("advice")}, delayed_others) AS detail
     FROM ROWS AS r;
 CREATE TEMP VIEW delays (number, place, cause, lost, start, culprit, culprit_tenant) AS
@@ -67,6 +68,7 @@ CREATE TEMP VIEW delays (number, place, cause, lost, start, culprit, culprit_ten
     FROM ROWS AS r, json_each(old_delays(r.delays, r.id, {_text("r.tenant")}));
 CREATE TEMP VIEW usage ({USAGE_COLUMNS}) AS {usage_by_period(0)};
 CREATE TEMP VIEW events (run, time, event) AS SELECT node, time, event FROM main.events;
+CREATE TEMP TABLE cache (number, {CACHE_COLUMNS});
 CREATE TEMP TABLE summaries (tenant, run, first_row, last_row, first_at, last_at, summary);
 CREATE TEMP TABLE whole_runs (run, last_row, summary);
 CREATE TEMP VIEW file (turn, writer, max_bytes, counted_bytes) AS SELECT 0, NULL, NULL, NULL

@@ -10,6 +10,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from inferpulse.companion.store.cache_rows import (
+    CACHE_COLUMNS,
+    CacheRow,
+    cache_from,
+    cache_row_from,
+)
 from inferpulse.companion.store.database import (
     BadValue,
     as_json,
@@ -94,6 +100,7 @@ class Columns(Struct, array_like=True, gc=False):
     id: str
     client_id: str | None
     response_id: str | None
+    session: str | None
 
 
 # The cause, the time lost, its start, and the culprit with its tenant.
@@ -106,6 +113,7 @@ class Row(Struct, array_like=True, gc=False):
     delays: list[DelayRow]
     # In history, a compressed `Detail`. In a temporary table, the whole timeline or nothing.
     detail: bytes
+    cache: CacheRow | None = None
 
 
 class Detail(Struct, array_like=True, gc=False):
@@ -180,8 +188,9 @@ def row_from(
         one.id,
         one.client_id,
         one.response_id,
+        one.session,
     )
-    return Row(label, columns, delays, detail)
+    return Row(label, columns, delays, detail, cache_row_from(one.cache) if one.cache else None)
 
 
 def total_of(row: Row) -> Total:
@@ -235,6 +244,7 @@ def timeline_from(row: Row) -> Timeline:
         node=label.node,
         node_id=label.node_id,
         tenant=label.tenant,
+        session=columns.session,
         priority=detail.priority,
         received_at=columns.received_at / 1e6,
         path=detail.path,
@@ -253,6 +263,7 @@ def timeline_from(row: Row) -> Timeline:
         input_tokens=columns.input_tokens,
         output_tokens=columns.output_tokens,
         cached_tokens=columns.cached_tokens,
+        cache=cache_from(row.cache) if row.cache else None,
         chunks=detail.chunks,
         preemptions=detail.preemptions,
         unparsed=detail.unparsed,
@@ -282,6 +293,8 @@ def add_rows(db: sqlite3.Connection, rows: Sequence[Row], *, with_usage: bool = 
     insert(db, f"requests (number, label, {_COLUMNS}, detail)", values)
     delays = ((n, place, *one) for n, row in numbered for place, one in enumerate(row.delays))
     insert(db, "delays (number, place, cause, lost, start, culprit, culprit_tenant)", delays)
+    caches = ((n, *astuple(row.cache)) for n, row in numbered if row.cache)
+    insert(db, f"cache (number, {CACHE_COLUMNS})", caches)
     if with_usage:
         add_usage(db, last)
 
@@ -326,11 +339,16 @@ def read_rows(db: sqlite3.Connection, numbers: Iterable[int]) -> list[Row]:
         WHERE {chosen} ORDER BY number, place"""
     for of_row, delay in select(db, tuple[int, DelayRow], sql, given):
         delays[of_row].append(delay)
+    sql = f"SELECT number, json_array({CACHE_COLUMNS}) FROM cache WHERE {chosen}"
+    caches = dict(select(db, tuple[int, CacheRow], sql, given))
     sql = f"""SELECT number, json_array({", ".join(Label._fields)}), json_array({_COLUMNS}),
         hex(detail) FROM requests CROSS JOIN labels USING (label) CROSS JOIN runs USING (run)
         WHERE {chosen} ORDER BY number"""
     found = select(db, tuple[int, Label, Columns, str], sql, given)
-    return [Row(label, cells, delays[n], bytes.fromhex(rest)) for n, label, cells, rest in found]
+    return [
+        Row(label, cells, delays[n], bytes.fromhex(rest), caches.get(n))
+        for n, label, cells, rest in found
+    ]
 
 
 def read_totals(db: sqlite3.Connection, tables: Iterable[str] = ("usage", "totals")) -> list[Total]:

@@ -62,8 +62,6 @@ class SglangAdapter(Adapter):
             parts = self._sequences, schedulers.receiver if schedulers else None
             unknown = [name for part in parts if part for name in part.unknown.copy()]
             self._changes.report(self._patcher.missing, unknown, self._version)
-            if schedulers is not None:
-                schedulers.receiver.report_evictions()
         registry = getattr(manager, "lora_registry", None)
         adapters = sorted(registry.get_all_adapters()) if registry is not None else []
         engine.set_models([manager.served_model_name], adapters)

@@ -19,7 +19,7 @@ from inferpulse.common.channel import Channel, accept, encode, frame, listen
 from inferpulse.engines.startup import StartupEvent
 from inferpulse.engines.updates import Update, decode_update
 
-PROTOCOL = 3
+PROTOCOL = 4
 CONNECT_TIMEOUT_S = 10.0
 # What a worker has not read waits in the scheduler. Past this, it is lost.
 MAX_BACKLOG_BYTES = 8 * 1024 * 1024
@@ -35,6 +35,7 @@ class Hello(msgspec.Struct):
     device: str | None = None
     # One rank of each data-parallel group does.
     reports_steps: bool = False
+    reports_cache: bool = False
     page_size: int = 1
     kv_tokens: int = 0
     batch_slots: int = 0

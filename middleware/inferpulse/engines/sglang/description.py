@@ -67,15 +67,14 @@ def _advice(slots: int, step_tokens: int) -> dict[Any, str]:
         prefill = f"Lower {chunk}"
     else:
         prefill = f"Set --enable-mixed-chunk (now off) and lower {chunk}"
-    more_kv = (
-        "Give the KV cache more room, with --mem-fraction-static or --kv-cache-dtype fp8_e4m3, or "
-        f"lower --max-running-requests (now {slots})."
-    )
+    room = "Give the KV cache more room, with --mem-fraction-static or --kv-cache-dtype fp8_e4m3"
+    more_kv = f"{room}, or lower --max-running-requests (now {slots})."
     caution = f"--schedule-conservativeness (now {schedule.schedule_conservativeness:g})"
     return {
         "other_prefill": f"{prefill}, so that decoding goes on between a long prompt's chunks.",
         "batch_full": f"Raise --max-running-requests (now {slots}), or add a replica.",
         "kv_full": more_kv,
+        "cache_evicted": f"{room}. `inferpulse cache` says how much would be enough.",
         "preempted": f"{more_kv} A higher {caution} makes requests wait instead.",
         "server_busy": "Raise --tokenizer-worker-num, or give the HTTP process more CPU.",
     }

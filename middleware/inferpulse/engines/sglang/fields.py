@@ -35,6 +35,12 @@ STEPS: Fields = {
         *("reqs", "forward_mode", "forward_iter", "extend_lens", "prefix_lens", "batch_is_full"),
     ),
 }
+PREFIX_CACHE: Fields = {
+    "sglang.srt.managers.req:Req": (
+        *("input_embeds", "extra_key", "return_logprob", "logprob_start_len"),
+    ),
+}
+CACHE_OF_SCHEDULER = ("is_hybrid_swa", "is_hybrid_ssm")
 SCHEDULER = (
     *("running_batch", "waiting_queue", "grammar_manager", "request_retirer", "tree_cache"),
     *("pool_stats_observer", "prefill_admission_no_token", "weight_updater", "spec_algorithm"),

@@ -5,6 +5,7 @@ from typing import Any
 
 import wrapt
 
+from inferpulse.common.hash_key import share_hash_key
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import hooks_are_enabled, show_warnings
@@ -31,6 +32,7 @@ def register() -> None:
             _hook_server(module, Patcher(errors.note))
 
     if hooks:
+        share_hash_key()
         wrapt.register_post_import_hook(hook_scheduler, "sglang.srt.managers.scheduler")
     if hooks or MIDDLEWARE_VARIABLE in os.environ:
         # Otherwise each of our checks of its /health would generate a token.

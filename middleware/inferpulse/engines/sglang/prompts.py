@@ -1,12 +1,15 @@
 """Hooks on what comes before the scheduler: templating, tokenizing and the length check."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 from inferpulse import current_request
 from inferpulse.engines.patching import Patcher
 
 _REPORTED = "_inferpulse_too_long"
+# A batch may be tokenized prompt by prompt, and then each would be counted twice.
+_in_batch = ContextVar("inferpulse_in_batch", default=False)
 
 
 def hook_prompts(
@@ -23,8 +26,16 @@ def hook_prompts(
         if not problem:
             started()
 
+    def batch_started(*_: Any, **__: Any) -> None:
+        _in_batch.set(True)
+        started()
+
+    def batch_completed(tokenized: Any, *_: Any, **__: Any) -> None:
+        _in_batch.set(False)
+        completed(tokenized)
+
     def completed(tokenized: Any, *_: Any, **__: Any) -> None:
-        if enabled():
+        if enabled() and not _in_batch.get():
             prompts = tokenized if isinstance(tokenized, list) else [tokenized]
             ids = [prompt.input_ids for prompt in prompts]
             known = all(one is not None for one in ids)
@@ -42,8 +53,9 @@ def hook_prompts(
 
     for handler in handlers:
         patcher.wrap(handler, "_validate_request", after=validated)
-    for name in ("_tokenize_one_request", "_batch_tokenize_and_process"):
-        patcher.wrap(manager, name, before=started, after=completed, failed=failed)
+    patcher.wrap(manager, "_tokenize_one_request", before=started, after=completed, failed=failed)
+    batch = "_batch_tokenize_and_process"
+    patcher.wrap(manager, batch, before=batch_started, after=batch_completed, failed=failed)
     patcher.wrap(manager, "_validate_one_request", ["obj", "input_ids"], failed=refused)
 
 

@@ -9,12 +9,13 @@ from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import diagnose
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import fields
+from inferpulse.engines.sglang.cache_hooks import CacheHooks
 from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
 from inferpulse.engines.sglang.step_recorder import StepRecorder
 from inferpulse.engines.updates import PEER_WAIT_INTERVAL_S, CoreLoad, Update
+from inferpulse.schema.cache import CacheReport
 
 SAMPLE_INTERVAL_S = 0.2
-_EVICTING = ("evict", "evict_for_alloc", "evict_pool_shortfalls")
 
 
 def fits(patcher: Patcher, scheduler: Any, retirer: Any) -> bool:
@@ -42,7 +43,6 @@ class SchedulerHooks:
         self._publisher = Publisher(hello)
         self._steps: StepRecorder | None = None
         self._in_step = self._is_idle = False
-        self._evicted_tokens = self._evictions_open = 0
         self._usage_before_retractions: float | None = None
         self._sample_due = self._peer_wait_due = 0.0
         # Running, waiting, compiling, and whether its memory is released; as last sent.
@@ -58,7 +58,15 @@ class SchedulerHooks:
             and fits(patcher, scheduler, scheduler.request_retirer)
         ):
             caches = not scheduler.tree_cache.disable
-            self._steps = StepRecorder(caches_prefixes=caches, decode_tokens=decode_tokens)
+            cache = None
+            if (
+                caches
+                and patcher.has_fields(fields.PREFIX_CACHE)
+                and patcher.has_set(scheduler, fields.CACHE_OF_SCHEDULER)
+            ):
+                cache = CacheHooks(scheduler, patcher, self._note_cache)
+            self._steps = StepRecorder(cache, caches_prefixes=caches, decode_tokens=decode_tokens)
+            self._hello.reports_cache = cache is not None
             self._wrap()
         self._hello.reports_steps = self._steps is not None
         self._hello.missing += patcher.missing
@@ -80,8 +88,10 @@ class SchedulerHooks:
         for name in ("release", "abort_retracted", "abandon"):
             wrap(retirer, name, ["req"], after=self._on_release)
         wrap(cache, "reset", after=self._on_reset)
-        for name in _EVICTING:
-            wrap(cache, name, before=self._before_eviction, after=self._after_eviction)
+
+    def _note_cache(self, report: CacheReport) -> None:
+        if self._steps is not None:
+            self._steps.reports.append(("cache", report))
 
     def _on_arrival(self, req: Any, *_: Any, **__: Any) -> None:
         if (steps := self._steps) is not None and req not in steps.sequences:
@@ -156,16 +166,7 @@ class SchedulerHooks:
 
     def _on_reset(self, *_: Any, **__: Any) -> None:
         if self._steps is not None:
-            self._steps.events.append(("reset", None, 0.0))
-
-    def _before_eviction(self, *_: Any, **__: Any) -> None:
-        self._evictions_open += 1
-
-    def _after_eviction(self, result: Any, *_: Any, **__: Any) -> None:
-        """These methods call one another, so only the outermost counts."""
-        self._evictions_open -= 1
-        if not self._evictions_open:
-            self._evicted_tokens += getattr(result, "num_tokens_evicted", 0)
+            self._steps.on_reset(monotonic())
 
     def _on_death(self, error: Exception, *_: Any, **__: Any) -> None:
         found = msgspec.to_builtins(diagnose(error))
@@ -196,9 +197,6 @@ class SchedulerHooks:
             running, waiting, compiling, _ = self._counts = counts
             update.load = CoreLoad(
                 running, waiting, self._kv_usage(), compiling, False, awaits_peer
-            )
-            update.evicted, self._evicted_tokens = divmod(
-                self._evicted_tokens, self._hello.page_size
             )
             update.durations, steps.durations = steps.durations, []
             self._sample_due = now + SAMPLE_INTERVAL_S

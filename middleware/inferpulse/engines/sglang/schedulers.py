@@ -54,8 +54,8 @@ class Schedulers:
         reporting = [one for one in self._subscriptions if one.hello.reports_steps]
         self._ranks = {one: rank for rank, one in enumerate(reporting)}
         self.receiver.follow(sequences.bindings, sequences.handlers)
-        for rank in self._ranks.values():
-            self.receiver.log_steps(rank)
+        for one, rank in self._ranks.items():
+            self.receiver.log_steps(rank, with_cache=one.hello.reports_cache)
             if not is_shared:  # nothing has been sent yet
                 self.loads.report(CoreLoad(0, 0, 0.0), rank=rank, durations=())
         sequences.start(self._catch_up, self.loads.count_requests if is_shared else None)

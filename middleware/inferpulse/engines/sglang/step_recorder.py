@@ -10,6 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferpulse.engines.sglang.cache_hooks import CacheHooks
 from inferpulse.engines.updates import SchedulerEvent
 
 # A worker whose step log is lost starts again from the next snapshot.
@@ -31,6 +32,7 @@ class _Sequence:
     is_running: bool = False
     # Its whole prompt has been launched.
     is_decoding: bool = False
+    prefilled: int = 0
 
 
 @dataclass(slots=True)
@@ -48,7 +50,9 @@ class _Step:
 
 
 class StepRecorder:
-    def __init__(self, *, caches_prefixes: bool, decode_tokens: int) -> None:
+    def __init__(
+        self, cache: CacheHooks | None, *, caches_prefixes: bool, decode_tokens: int
+    ) -> None:
         """`decode_tokens` is what a step computes for a decoding sequence."""
         # For the step log, and for the server.
         self.reports: list[Any] = []
@@ -57,6 +61,7 @@ class StepRecorder:
         self.running = 0
         self.sequences: dict[Any, _Sequence] = {}
         self.released: list[Any] = []
+        self._cache = cache
         self._caches_prefixes = caches_prefixes
         self._decode_tokens = decode_tokens
         # Keys differ between ranks too.
@@ -102,6 +107,8 @@ class StepRecorder:
     def on_launch(self, batch: Any, blocked: str | None, now: float) -> None:
         if self.released:
             self._remove_released(now)
+        if self._cache is not None and self._cache.evicted_tokens:
+            self._cache.report_evictions(now)
         step = _Step(batch.forward_iter, now, blocked, is_snapshot=now >= self._snapshot_due)
         self._speculative_steps += self._decode_tokens > 1
         is_same = batch.reqs == self._decode_requests and not self._prefills
@@ -131,6 +138,12 @@ class StepRecorder:
             self._remove_released(now)
         if not (self.running or self._unended):
             self._since = 0.0
+
+    def on_reset(self, now: float) -> None:
+        self._remove_released(now)
+        self.events.append(("reset", None, 0.0))
+        if self._cache is not None:
+            self._cache.on_reset(now)
 
     def on_idle(self, now: float) -> None:
         # In case SGLang ends a request in some way that has no hook.
@@ -189,7 +202,8 @@ class StepRecorder:
                 self._start(sequence, context, step.launched_at)
             kind = "prefill" if request.multimodal_inputs is None else "media"
             changes[sequence.key] = sequence.key, new_tokens, context, kind
-            step.prefills.append((sequence, context + new_tokens))
+            sequence.prefilled = context + new_tokens
+            step.prefills.append((sequence, sequence.prefilled))
             # After a retraction, its own output is prefilled again too.
             sequence.is_decoding = context + new_tokens >= _length(request)
         return decoding
@@ -203,6 +217,8 @@ class StepRecorder:
             external = request.cached_tokens_host + request.cached_tokens_storage
             counts = (cached, external) if self._caches_prefixes else (None, None)
             self.events.append(("scheduled", key, now, len(request.origin_input_ids), *counts))
+            if self._cache is not None:
+                self._cache.on_start(key, request, cached, now)
         sequence.is_running = sequence.was_scheduled = True
 
     def _begin(self, step: _Step, now: float) -> None:
@@ -251,6 +267,8 @@ class StepRecorder:
                 sequence.is_running = sequence.is_decoding = False
                 self._decoding.discard(sequence)
                 self._needs_lengths = True
+                if self._cache is not None:
+                    self._cache.on_release(sequence.key, request, sequence.prefilled, now)
                 self.reports.append(("removed", sequence.key, now))
         self.released.clear()
 

@@ -181,7 +181,7 @@ class VllmAdapter(Adapter):
         self._attached_cores = len(replies)
         for reply in replies:
             if reply["logs_steps"] and self._receiver is not None:
-                self._receiver.log_steps(reply["rank"])
+                self._receiver.log_steps(reply["rank"], with_cache=reply["logs_cache"])
         if any(reply["working"] and not reply["logs_steps"] for reply in replies):
             message = "delays in the engine are unexplained, and GPU time is unknown"
             self.engine.fall_back("step_log", f"{message}: {self._unsupported_message()} for that")
@@ -249,8 +249,6 @@ class VllmAdapter(Adapter):
             for name in part.unknown.copy()
         ]
         self._changes.report(self._patcher.missing, unknown, self._version)
-        if self._receiver is not None:
-            self._receiver.report_evictions()
 
     def _stop_following(self) -> None:
         if self._receiver is not None:

@@ -7,14 +7,13 @@ _SUGGESTED_CHUNK = 512
 
 def advice_for(config: Any) -> dict[Any, str]:
     scheduler = config.scheduler_config
-    more_kv = (
-        "Give the KV cache more room, with --gpu-memory-utilization or --kv-cache-dtype fp8, or "
-        f"lower --max-num-seqs (now {scheduler.max_num_seqs})."
-    )
+    room = "Give the KV cache more room, with --gpu-memory-utilization or --kv-cache-dtype fp8"
+    more_kv = f"{room}, or lower --max-num-seqs (now {scheduler.max_num_seqs})."
     return {
         "other_prefill": _for_prefill(scheduler),
         "batch_full": f"Raise --max-num-seqs (now {scheduler.max_num_seqs}), or add a replica.",
         "kv_full": more_kv,
+        "cache_evicted": f"{room}. `inferpulse cache` says how much would be enough.",
         "preempted": more_kv,
         "server_busy": "Raise --api-server-count, or give the API server more CPU.",
     }

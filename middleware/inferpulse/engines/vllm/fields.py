@@ -63,6 +63,17 @@ STEP_LOG: Fields = {
     ),
     "vllm.v1.request:Request": ("num_tokens",),
 }
+PREFIX_CACHE: Fields = {
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": ("block_pool", "coordinator"),
+    "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator": ("single_type_managers",),
+    "vllm.v1.core.block_pool:BlockPool": (
+        *("num_gpu_blocks", "get_num_free_blocks", "_maybe_evict_cached_block"),
+    ),
+    "vllm.v1.request:Request": (
+        *("prompt_token_ids", "all_token_ids", "prompt_embeds", "mm_features"),
+        *("cache_salt", "lora_request", "arrival_time"),
+    ),
+}
 KV_TRANSFERS: Fields = {
     "vllm.v1.outputs:ModelRunnerOutput": ("kv_connector_output",),
     "vllm.v1.core.sched.scheduler:Scheduler": ("recompute_kv_load_failures",),

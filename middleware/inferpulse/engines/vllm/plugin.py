@@ -4,13 +4,15 @@ import os
 import sys
 from typing import Any
 
+from inferpulse.common.hash_key import share_hash_key
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import hooks_are_enabled, show_warnings
 from inferpulse.engines.vllm import transport
+from inferpulse.engines.vllm.cache_hooks import reuse_unit
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox, watch_log
 from inferpulse.engines.vllm.orphans import exit_with_parent
-from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks, reuse_unit
+from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
 
 # Set by `inferpulse serve`.
@@ -31,6 +33,7 @@ def register() -> None:
             patcher.wrap(executor_class, "__init__", before=exit_with_parent)
     if hooks:
         with errors.guard("vllm_plugin"):
+            share_hash_key()
             _pass_on_to_ray()
             _install(errors)
 
@@ -69,6 +72,7 @@ def _install(errors: InternalErrors) -> None:
             **reply,
             "working": hooks.working,
             "logs_steps": hooks.steps is not None,
+            "logs_cache": hooks.cache is not None,
             "rank": getattr(core, "engine_index", 0),
             "missing": patcher.missing + hooks.missing,
             "startup": startup.events,

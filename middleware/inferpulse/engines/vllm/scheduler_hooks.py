@@ -13,6 +13,7 @@ from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.updates import CoreLoad, SchedulerEvent, Update
 from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm.cache_hooks import CacheHooks
 from inferpulse.engines.vllm.failure_hooks import FailureHooks
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
 from inferpulse.engines.vllm.step_recorder import StepRecorder
@@ -21,12 +22,6 @@ from inferpulse.engines.vllm.waiting import WaitWatcher, kv_usage
 
 SAMPLE_INTERVAL_S = 0.2
 _COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
-
-
-def reuse_unit(scheduler: Any) -> int:
-    """The tokens that a cache hit is a multiple of. A hybrid cache has several block sizes."""
-    coordinator = getattr(scheduler.kv_cache_manager, "coordinator", None)
-    return int(getattr(coordinator, "_cache_hit_alignment_tokens", scheduler.block_size))
 
 
 class SchedulerHooks:
@@ -39,7 +34,8 @@ class SchedulerHooks:
         self._prefilling: dict[str, tuple[Any, int]] = {}
         self._preempted: dict[str, Any] = {}
         self._broken: set[str] = set()
-        self._evicted = 0
+        # In the step that is being scheduled: each new request, with its cached tokens.
+        self._started: list[tuple[Any, int]] = []
         self._step_times: list[float] = []
         # When the step in progress began; 0 while the engine is idle.
         self._step_began = 0.0
@@ -48,6 +44,7 @@ class SchedulerHooks:
         self._counts = (0, 0)
         self._load = CoreLoad(0, 0, 0.0)
         self.steps: StepRecorder | None = None
+        self.cache: CacheHooks | None = None
         self._waits: WaitWatcher | None = None
 
         patcher = Patcher(self._on_error)
@@ -80,8 +77,11 @@ class SchedulerHooks:
             self._waits = waits = WaitWatcher(scheduler, patcher)
             queue = getattr(core, "batch_queue", None)
             self.steps = StepRecorder(scheduler, waits, queue, monotonic())
-        pool = getattr(scheduler.kv_cache_manager, "block_pool", scheduler.kv_cache_manager)
-        patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
+            if (
+                patcher.has_fields(fields.PREFIX_CACHE)
+                and scheduler.kv_cache_manager.enable_caching
+            ):
+                self.cache = CacheHooks(scheduler, patcher, self.steps.note_cache)
         if scheduler.connector is not None:
             lookup = "get_num_new_matched_tokens"
             patcher.wrap(scheduler.connector, lookup, ["request"], failed=self._on_lookup_error)
@@ -106,6 +106,10 @@ class SchedulerHooks:
         self._step_began = self._step_began or now
         if output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs:
             self._note_changes(output)
+        cache, finished = self.cache, output.finished_req_ids
+        if cache is not None and (self._started or finished or cache.evicted_blocks):
+            started, self._started = self._started, []
+            cache.on_schedule(finished, started, now)
         if steps is not None:
             steps.on_schedule(output, now)
         if self._waits is not None and self._waits.last_seen is not None:
@@ -136,6 +140,8 @@ class SchedulerHooks:
             cached, external = stats.num_cached_tokens, stats.num_external_cached_tokens
         self._note(request, "scheduled", request.num_prompt_tokens, cached, external)
         self._prefilling[request.request_id] = request, computed
+        if self.cache is not None and cached is not None:
+            self._started.append((request, cached))
 
     def _on_step(self, result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
         if scheduler_output.scheduled_encoder_inputs:
@@ -223,12 +229,10 @@ class SchedulerHooks:
         self._note(request, "preempted", kv_usage(self._scheduler))
         self._preempted[request.request_id] = request
 
-    def _on_eviction(self, evicted: bool, *_: Any, **__: Any) -> None:
-        if evicted:
-            self._evicted += 1
-
     def _on_reset(self, succeeded: bool, *_: Any, **__: Any) -> None:
         if succeeded:
+            if self.cache is not None:
+                self.cache.on_reset(monotonic())
             self._flush(monotonic())  # it may have freed a paused engine's blocks
             self._send_to_all("reset")
 
@@ -244,7 +248,7 @@ class SchedulerHooks:
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
-        self.steps = None
+        self.steps = self.cache = None
         self._prefilling.clear()
         self._preempted.clear()
         if target not in self._broken:
@@ -278,8 +282,7 @@ class SchedulerHooks:
             self._sample_due = now + SAMPLE_INTERVAL_S
             self._failures.note_working()
         steps_before, reports = (0, []) if self.steps is None else self.steps.take(now)
-        shared = load, times, self._evicted, encode(reports) if reports else None, steps_before
-        self._evicted = 0
+        shared = load, times, encode(reports) if reports else None, steps_before
         try:
             for client in self._clients:
                 update = Update(self._pending.get(client, []), *shared)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferpulse.engines.vllm.waiting import WaitWatcher
+from inferpulse.schema.cache import CacheReport
 
 # As the companion's `steps/receiver.py` describes them.
 StepReport = tuple[Any, ...] | float
@@ -96,6 +97,9 @@ class StepRecorder:
         if (key := request.request_id) not in self._arrivals:
             self._arrivals[key] = arrival = "queued", key, now, request.num_prompt_tokens, False
             self._reports.append(arrival)
+
+    def note_cache(self, report: CacheReport) -> None:
+        self._reports.append(("cache", report))
 
     def on_schedule(self, output: Any, now: float) -> None:
         if self._computes_in_call is not False and self._in_flight and self._is_computed():

@@ -15,7 +15,7 @@ from inferpulse.common.channel import encode
 from inferpulse.engines.updates import Update, decode_update
 
 EVENTS_REQUEST_ID = "__inferpulse__"
-PROTOCOL = 7
+PROTOCOL = 8
 ATTACH_METHOD = "inferpulse_attach"
 # Set on vLLM's client class once it takes our updates out, and on a client once they have a reader.
 _INSTALLED = "_inferpulse_installed"

@@ -89,9 +89,13 @@ class CacheTrim(Payload):
 
 @kind("state", "engine")
 class CacheEviction(Payload):
-    """Cached blocks were evicted, summed over about a second."""
+    """Cached blocks were evicted: one event for each `tenant` that had last used them, summed over
+    about a second. `evicted_by` is the tenant that has written most to the cache since."""
 
     blocks: int | None = None
+    tokens: int | None = None
+    tenant: str | None = None
+    evicted_by: str | None = None
 
 
 @kind("state", "engine")

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from inferpulse.common.clock import Timer, call_on
 from inferpulse.schema.codes import FailReason, Outcome, Reason, TimeoutReason
 from inferpulse.schema.facts import Admitted, BodyRead, Predicted, Queued
-from inferpulse.schema.text import clean_text, decode_header
+from inferpulse.schema.text import clean_name, clean_text, decode_header
 from inferpulse.server.admission.gateway import dropped_reason
 from inferpulse.server.admission.ticket import RequestDescription, Ticket
 from inferpulse.server.handles.served import ServedRequest
@@ -33,7 +33,13 @@ UPLOAD_TIMEOUT_S = 30.0
 UPLOAD_STEP_BYTES = 1024 * 1024
 # A disconnect stops vLLM and a cancel does not, so the app first gets time to act on that.
 CANCEL_AFTER_S = 1.0
-_WANTED_HEADERS = {b"x-request-id", b"origin", b"expect", b"endpoint-load-metrics-format"}
+_WANTED_HEADERS = {
+    b"x-request-id",
+    b"x-session-id",
+    b"origin",
+    b"expect",
+    b"endpoint-load-metrics-format",
+}
 
 
 class Exchange:
@@ -53,6 +59,7 @@ class Exchange:
         "_send",
         "_sender",
         "_services",
+        "_session",
         "_state",
         "_task",
         "_ticket",
@@ -85,13 +92,17 @@ class Exchange:
         self._own_response: asyncio.Task[None] | None = None
         self._cancelled_app = self._client_left = False
         self._outputs = 0
-        self._body: RequestBodyReader | None = RequestBodyReader(services.body_fields)
+        self._body: RequestBodyReader | None = RequestBodyReader(
+            services.body_fields, outlines=services.node.engine.reports_cache
+        )
         # The parsed body, kept for admission.
         self._read_body: RequestBodyReader | None = self._body
         self._ticket: Ticket | None = None
         self._receiver = ReceiveWrapper(receive, self, loop)
         named, trace_parent = self._headers.get(b"x-request-id"), None
         client_id = clean_text(decode_header(named)) if named else None
+        session = self._headers.get(b"x-session-id")
+        self._session = clean_name(decode_header(session)) if session else None
         if services.tracing is not None:
             try:
                 trace_parent = services.tracing.find_parent(scope.get("headers", ()))
@@ -100,7 +111,7 @@ class Exchange:
         self._caller = caller = Caller(services, scope) if services.has_policy else None
         tenant = None if caller is None else caller.tenant
         self._state = state = services.requests.open(
-            clean_text(path) or "/", route.operation, client_id, trace_parent, tenant
+            clean_text(path) or "/", route.operation, client_id, trace_parent, tenant, self._session
         )
         if caller is not None:
             caller.note_policy(state)
@@ -197,7 +208,8 @@ class Exchange:
             if state.status_code is None:
                 state.stream = streams
             now = services.clock.monotonic()
-            services.link.record(BodyRead(now, state.id, body.model, streams))
+            found = body.model, streams, body.session(self._session), body.outline
+            services.link.record(BodyRead(now, state.id, *found))
             if self._caller is not None:
                 self._caller.read_body(state, body)
 

@@ -59,6 +59,7 @@ class EngineState:
         self.is_busy: Callable[[], bool] = lambda: False
         # Other workers feed the same engine, so our having no work says nothing of its load.
         self.shared = False
+        self.reports_cache = False
         self.max_requests: int | None = None
         self.chunking = Chunking()
         # Set if it schedules by each request's own priority.
@@ -142,6 +143,7 @@ class EngineState:
 
     def describe(self, **facts: Any) -> None:
         self.shared = facts.pop("shared", self.shared)
+        self.reports_cache = facts.pop("reports_cache", self.reports_cache)
         self.max_requests = facts.pop("max_requests", self.max_requests)
         self.chunking = Chunking(
             facts.pop("step_tokens", self.chunking.step_tokens),

@@ -52,6 +52,7 @@ class OpenRequests:
         client_id: str | None,
         trace_parent: SpanId | None = None,
         tenant: str | None = None,
+        session: str | None = None,
     ) -> RequestState:
         link, now = self._link, self._now()
         # An odd multiplier scatters the counter without repeats, so ids differ at a glance.
@@ -62,7 +63,8 @@ class OpenRequests:
             self._received += 1
             for notify in self.on_received:
                 notify()
-            link.record(facts.Received(now, name, path, operation, client_id, tenant, trace_parent))
+            about = path, operation, client_id, tenant, trace_parent, session
+            link.record(facts.Received(now, name, *about))
         if link.is_asleep:
             link.wake()
         return state

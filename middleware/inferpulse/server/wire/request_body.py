@@ -1,12 +1,14 @@
-"""What we read from a request's body: the model, `stream`, its choices, and admission's fields."""
+"""What we read from a request's body: its model, choices, session and admission's fields."""
 
 import re
 from typing import Any
 
 import msgspec
 
-from inferpulse.schema.text import clean_text
+from inferpulse.schema.cache import Outline
+from inferpulse.schema.text import clean_name, clean_text
 from inferpulse.server.wire.decoding import BOM, decode_object
+from inferpulse.server.wire.outline import outline_of
 from inferpulse.server.wire.skimmer import Skimmer
 
 # A body up to this size is held and decoded at once. Of a larger one, only an outline is kept.
@@ -19,11 +21,18 @@ _STRING = rb'"(?:[^"\\]++|\\.)*"'
 _VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
 _FIELDS = rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%%b))*" % _STRING
 _WHOLE_FIELDS = re.compile(_FIELDS % (rb"%b|%b\s*+\}" % (_VALUE, _FIELDS % _VALUE)))
-_ALWAYS_READ = ("model", "stream", "n", "sampling_params")
+_ALWAYS_READ = (
+    *("model", "stream", "n", "sampling_params"),
+    *("session_id", "session_params", "vllm_xargs", "prompt_cache_key"),
+)
 # Each may hold one prompt or a list of them. They are large, so they are not decoded.
 _PROMPT_FIELDS = ("prompt", "text", "input_ids")
 _starts_list_of_prompts = re.compile(rb'\[\s*["\[]').match
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+# The Responses API has `instructions` and `input` for the first two.
+_CHAT_FIELDS = ("system", "messages", "instructions", "input", "tools")
+_CHAT_TYPES = {"messages": list[msgspec.Raw] | None}
+_starts_list_of_objects = re.compile(rb"\[\s*\{").match
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 _FOR_ADMISSION = ("priority", *_OUTPUT_LIMITS)
 
@@ -44,11 +53,13 @@ class BodyFields:
         # The attribute that holds the first part of the tenant's path.
         self.tenant_attribute = keys[tenant_path[0]] if tenant_path else ""
         self.prompt_fields = [name for name in _PROMPT_FIELDS if name not in keys]
+        self.chat_fields = [name for name in _CHAT_FIELDS if name not in keys]
         self.struct = msgspec.defstruct(
             "Fields",
             [
                 *((attribute, object, None) for attribute in keys.values()),
                 *((name, msgspec.Raw, None) for name in self.prompt_fields),
+                *((name, _CHAT_TYPES.get(name, msgspec.Raw), None) for name in self.chat_fields),
             ],
             rename={attribute: key for key, attribute in keys.items()},
             gc=False,
@@ -74,13 +85,15 @@ class RequestBodyReader:
     model: str | None = None
     stream: bool | None = None
     choices: int | None = None
+    outline: Outline | None = None
     # The parts themselves, so that a body which waits for a slot is in memory only once.
     _held: list[bytes] | None = None
     _size = 0
     _skimmer: Skimmer | None = None
     _outline_read = 0
 
-    def __init__(self, fields: BodyFields = _DEFAULT_FIELDS) -> None:
+    def __init__(self, fields: BodyFields = _DEFAULT_FIELDS, *, outlines: bool = False) -> None:
+        self._outlines = outlines
         self._fields = fields
         self._wanted: Any = fields.none
 
@@ -99,8 +112,15 @@ class RequestBodyReader:
     def tenant(self) -> object:
         value = getattr(self._wanted, self._fields.tenant_attribute, None)
         for key in self._fields.tenant_path[1:]:
-            value = value.get(key) if isinstance(value, dict) else None
+            value = _field(value, key)
         return value
+
+    def session(self, header: str | None) -> str | None:
+        """The engine's own field comes first, then `X-Session-ID`, and then OpenAI's."""
+        wanted = self._wanted
+        own = wanted.session_id or _field(wanted.session_params, "id")
+        name = own or header or _field(wanted.vllm_xargs, "session_id") or wanted.prompt_cache_key
+        return clean_name(name) if isinstance(name, str) else header
 
     def feed(self, part: bytes, *, last: bool) -> None:
         if self.done:
@@ -137,6 +157,11 @@ class RequestBodyReader:
                 setattr(wanted, name, None)  # it would keep the whole body in memory
                 if _starts_list_of_prompts(value):
                     self.prompts = len(_decode_items(value))
+        parts = {name: getattr(wanted, name) for name in self._fields.chat_fields}
+        for name in parts:
+            setattr(wanted, name, None)
+        if self._outlines:
+            self.outline = _outline(parts)
 
     def _skim(self, part: bytes) -> None:
         if self._held:
@@ -174,3 +199,16 @@ class RequestBodyReader:
         fields = decode_object(outline)
         self._take(self._fields.struct(*map((fields or {}).get, self._fields.keys)))
         return fields is not None
+
+
+def _field(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _outline(parts: dict[str, Any]) -> Outline | None:
+    messages = parts.get("messages") or ()
+    if not messages and (items := parts.get("input")) and _starts_list_of_objects(items):
+        messages = _decode_items(items)
+    return outline_of(
+        parts.get("system") or parts.get("instructions"), parts.get("tools"), messages
+    )

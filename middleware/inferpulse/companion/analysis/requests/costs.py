@@ -31,7 +31,7 @@ class Delay(msgspec.Struct, frozen=True, gc=False):
 class Costs(msgspec.Struct, frozen=True, gc=False):
     # Largest first.
     delays: tuple[Delay, ...] = ()
-    # What would shorten the largest.
+    # For the one that mattered, if any did.
     advice: str | None = None
     delayed_others_s: float | None = None
     gpu_seconds: float | None = None

@@ -8,6 +8,7 @@ from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.sequence import Sequence, Stage
 from inferpulse.companion.analysis.requests.targets import cause_of_miss
 from inferpulse.schema.codes import DelayCause, Reason
+from inferpulse.schema.timeline import MissedSeconds
 
 # A wait or a pause is mentioned if it is at least this long, and this share of the whole.
 NOTABLE_S = 0.005
@@ -49,12 +50,25 @@ _LOST_TO: dict[DelayCause, str] = {
     "other_prefill": "to other requests' prompts",
     "batch_full": "to a full batch",
     "kv_full": "to a full KV cache",
+    "cache_evicted": "to the recomputing of evicted prompts",
     "engine_pause": "to a pause in the engine",
     "server_busy": "to a blocked event loop in the server",
     "gpu_throttled": "to the GPU's clocks being held down",
     "slow_client": "because the client read slowly",
     "unexplained": "for a reason that is not known",
 }
+_PARTS = {"system": "the system prompt", "tools": "the tools"}
+_OTHER_MISSES = {
+    "partial_block": "only whole blocks are reused",
+    "reset": "it had been reset",
+    "being_computed": "another request was still computing them",
+    "bypassed": "the request did not allow their reuse",
+    "template": "the same messages were rendered differently",
+    "hybrid_cache": "a hybrid cache did not have all their state",
+    "offload": "none of its tiers had them",
+}
+# Nearly every prompt ends in a part of a block.
+_FEW = 64
 
 
 def explain(record: Record, now: float) -> str:
@@ -65,6 +79,7 @@ def explain(record: Record, now: float) -> str:
     clauses = [
         *_waiting(record, last, spent, total),
         *_computing(record, last, spent, now),
+        *_cache_misses(record),
         *_interruptions(record, last, spent, total),
         *_costs(record),
         *_missed_target(record),
@@ -130,6 +145,34 @@ def _computing(
         yield f"generated {_output(record)} in {format_seconds(spent['decode'])}"
 
 
+def _cache_misses(record: Record) -> Iterator[str]:
+    if (cache := record.cache_counts) is None:
+        return
+    least = NOTABLE_SHARE * (record.counts.prompt_size or 0)
+    seconds = cache.seconds or MissedSeconds()
+    if cache.evicted and (cache.evicted >= least or seconds.evicted >= NOTABLE_DELAY_S):
+        how = (
+            "had been evicted"
+            if cache.evicted_by is None
+            else f"tenant {cache.evicted_by} pushed out"
+        )
+        ago = "" if cache.evicted_ago_s is None else f" {_age(cache.evicted_ago_s)} earlier"
+        cost = f", which cost {format_seconds(seconds.evicted)}" if seconds.evicted else ""
+        yield f"recomputed {cache.evicted:,} tokens that {how}{ago}{cost}"
+    if cache.changed and (cache.changed >= least or seconds.changed >= NOTABLE_DELAY_S):
+        part = _PARTS.get(cache.changed_at or "", cache.changed_at)
+        cost = f" and {format_seconds(seconds.changed)}" if seconds.changed else ""
+        yield f"{part} changed, which cost {cache.changed:,} tokens{cost}"
+    if (why := _OTHER_MISSES.get(cache.other_reason or "")) and cache.other >= max(least, _FEW):
+        yield f"{cache.other:,} tokens missed the cache because {why}"
+
+
+def _age(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else format_seconds(seconds)
+
+
 def _interruptions(
     record: Record, last: Sequence | None, spent: dict[str, float], total: float
 ) -> Iterator[str]:
@@ -171,6 +214,8 @@ def _largest_loss(record: Record) -> Delay | None:
     """Without a step log, nothing can be added to what the phases and the longest pause say."""
     for delay in record.costs.delays:
         is_news = delay.cause != "unexplained" or record.account is not None
+        if delay.cause == "cache_evicted" and record.cache is not None:  # its own has a clause
+            is_news = delay.seconds - record.cache.seconds.get("evicted", 0) >= NOTABLE_DELAY_S
         if delay.seconds >= NOTABLE_DELAY_S and delay.cause in _LOST_TO and is_news:
             return delay
     return None
@@ -182,7 +227,9 @@ def _lost_to(delay: Delay) -> str:
         tenant = "" if delay.tenant is None else f", tenant {delay.tenant}"
         return f"to the {size}prompt of {delay.request_id}{tenant}"
     if delay.tenant is not None:
-        held = "" if delay.cause == "other_prefill" else "held most by "
+        held = {"other_prefill": "", "cache_evicted": "pushed out by "}.get(
+            delay.cause, "held most by "
+        )
         return f"{_LOST_TO[delay.cause]}, {held}tenant {delay.tenant}"
     if delay.is_garbage_collection:
         return "to garbage collection in the server"

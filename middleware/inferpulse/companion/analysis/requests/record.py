@@ -12,16 +12,19 @@ from inferpulse.companion.analysis.requests.costs import NO_COSTS, Costs
 from inferpulse.companion.analysis.requests.counts import TokenCounts, count_tokens
 from inferpulse.companion.analysis.requests.event_log import EventLog
 from inferpulse.companion.analysis.requests.phases import Phases
+from inferpulse.companion.analysis.requests.prompt_cache import PromptCache
 from inferpulse.companion.analysis.requests.sequence import Sequence, Stage
 from inferpulse.companion.analysis.requests.targets import Miss
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.identity import NodeIdentity
+from inferpulse.schema.cache import Outline
 from inferpulse.schema.codes import Operation, Outcome, Reason
 from inferpulse.schema.engine import EngineInfo
 from inferpulse.schema.intervals import Intervals
 from inferpulse.schema.response import SeenResponse
 from inferpulse.schema.telemetry import SpanId
 from inferpulse.schema.tenants import NO_TARGETS, Targets
+from inferpulse.schema.timeline import Cache
 
 
 class RequestStage(Enum):
@@ -71,6 +74,8 @@ class HttpState(Struct, gc=False):
     # The requests before it, if it had to wait for admission.
     ahead: int | None = None
     admitted_at: float | None = None
+    # Until its prompt has been looked up in the cache.
+    outline: Outline | None = None
 
 
 class EngineReports(Struct, gc=False):
@@ -132,6 +137,7 @@ class Record(Struct, eq=False):
     events: EventLog = field(default_factory=EventLog)
 
     tenant: str | None = None
+    session: str | None = None
     priority: str | None = None
     targets: Targets = NO_TARGETS
     predicted_ttft_s: float | None = None
@@ -150,9 +156,10 @@ class Record(Struct, eq=False):
     ended_at: float | None = None
     final_counts: TokenCounts | None = None
 
-    # `steps/` owns these two, and brings `costs` up to date for whoever is about to read it.
+    # `steps/` owns these, and brings `costs` up to date for whoever is about to read it.
     costs: Costs = NO_COSTS
     account: object = None
+    cache: PromptCache | None = None
 
     def duration(self, now: float) -> float:
         """So far, for a request in flight."""
@@ -190,6 +197,27 @@ class Record(Struct, eq=False):
 
     def set_account(self, account: object) -> None:
         self.account = account
+
+    def take_outline(self) -> Outline | None:
+        outline, self.http.outline = self.http.outline, None
+        return outline
+
+    def open_cache(self) -> PromptCache:
+        self.cache = self.cache or PromptCache()
+        return self.cache
+
+    @property
+    def changed_s(self) -> float:
+        """The time that it took to compute the tokens that a change in its prompt had cost."""
+        return 0.0 if self.cache is None else self.cache.seconds.get("changed", 0.0)
+
+    @property
+    def cache_counts(self) -> Cache | None:
+        """Bring `costs` up to date first."""
+        if self.cache is None:
+            return None
+        is_timed = self.costs.gpu_seconds is not None
+        return self.cache.for_timeline(self.counts.prompt_size, is_timed=is_timed)
 
     def output_times(self) -> OutputTimes | None:
         """Of the longest sequence, or else of the chunks. Any thread may ask."""

@@ -90,7 +90,7 @@ class RequestStore(Restorable):
         about = fact.request, fact.path, fact.operation, fact.client_id
         record = Record(context, *about, fact.at, self._bus.unix_offset, fact.trace_parent, phases)
         self._in_flight[record.id] = record
-        http.received(record, fact.at, fact.tenant)
+        http.received(record, fact.at, fact.tenant, fact.session)
 
     def apply(
         self, request_id: str, transition: Callable[..., object], at: float, *values: Any

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, get_args
 
+from inferpulse.companion.analysis.requests.costs import Costs
 from inferpulse.schema.codes import DelayCause
 from inferpulse.schema.fault import classify_failure
 
@@ -10,7 +11,13 @@ if TYPE_CHECKING:
 
 # What a request that was owed an answer did not get.
 Miss = Literal["first_token", "token_time", "answer"]
-MISS_CAUSES: tuple[str, ...] = (*get_args(DelayCause), "own_work", "refused", "failed")
+MISS_CAUSES: tuple[str, ...] = (
+    *get_args(DelayCause),
+    "prompt_changed",
+    "own_work",
+    "refused",
+    "failed",
+)
 _CALLERS_OWN = (
     *("bad_request", "unauthorized", "not_found", "redirected", "context_length"),
     "upload_timeout",
@@ -35,17 +42,22 @@ def judge(record: "Record", token_time_s: float | None) -> tuple[bool | None, Mi
     return (True if record.outcome == "completed" else None), None
 
 
-def cause_of_miss(record: "Record") -> str | None:
-    """Its largest delay, `own_work` if it had none, or else why it got no answer."""
+def cause_of_miss(record: "Record", costs: Costs | None = None) -> str | None:
+    """Its largest delay, a change in its prompt, `own_work`, or else why it got no answer."""
     if record.miss is None:
         return None
     if record.outcome == "rejected":
         return "refused"
     if record.outcome in ("failed", None):
         return "failed"
-    delays = record.costs.delays
+    delays = (costs or record.costs).delays
     if record.miss == "first_token":  # what began later cannot have held that up
         delays = tuple(d for d in delays if record.ttft_s is None or d.start_s < record.ttft_s)
+        # It must have made the difference, or else taken most of the time.
+        first_s = record.ttft_s or record.duration(0)
+        enough_s = min(first_s - (record.targets[0] or 0), first_s / 2)
+        if record.changed_s >= max(enough_s, delays[0].seconds if delays else 0, 1e-9):
+            return "prompt_changed"
     return delays[0].cause if delays else "own_work"
 
 

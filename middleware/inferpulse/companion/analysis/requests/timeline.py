@@ -18,6 +18,7 @@ def brief_timeline(record: Record, now: float) -> Timeline:
         node=node.name,
         node_id=node.id,
         tenant=record.tenant,
+        session=record.session,
         priority=record.priority,
         received_at=record.unix_offset + record.received_at,
         path=record.path,
@@ -46,6 +47,7 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> Timeline:
         one.preemptions = sum(sequence.preemptions for sequence in sequences)
     one.phases = record.phases.for_timeline(record.received_at, now)
     one.longest_gap_s = record.longest_gap_s(now)
+    one.cache = record.cache_counts
     one.delays = [delay.for_timeline() for delay in costs.delays]
     one.delayed_others_s = costs.delayed_others_s
     one.gpu_seconds, one.energy_joules = costs.gpu_seconds, costs.energy_joules

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 
 from inferpulse.companion.analysis.requests.costs import Delay
+from inferpulse.companion.analysis.requests.prompt_cache import PromptCache
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.steps.tally import Tally
 from inferpulse.companion.analysis.steps.usage import TenantUsage
@@ -59,6 +60,9 @@ class EngineSequence:
     account: Account
     rank: "Rank"
     queued_at: float
+    # Its place among its request's sequences, and which of that request's prompts it has.
+    place: int = 0
+    prompt: int = 0
     started_at: float = math.inf
     decoding_at: float = math.inf
     removed_at: float = math.inf
@@ -74,3 +78,7 @@ class EngineSequence:
     # Its share of the steps since `charged_until`.
     seconds: float = 0.0
     charged_until: float = math.inf
+
+    @property
+    def cache(self) -> PromptCache | None:
+        return None if self.account.record is None else self.account.record.cache

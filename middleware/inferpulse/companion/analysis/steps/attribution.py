@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from inferpulse.companion.analysis.requests.costs import NO_COSTS, NOTABLE_DELAY_S, Costs, Delay
+from msgspec.structs import replace
+
+from inferpulse.companion.analysis.cache.caches import Caches
+from inferpulse.companion.analysis.requests.costs import NO_COSTS, Costs, Delay
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.store import RequestStore
 from inferpulse.companion.analysis.steps.account import Account
 from inferpulse.companion.analysis.steps.accounts import Accounts, account_of
-from inferpulse.companion.analysis.steps.advice import ADVICE, FOR_GARBAGE_COLLECTION
+from inferpulse.companion.analysis.steps.advice import ADVICE, cause_worth_advice
 from inferpulse.companion.analysis.steps.attainment import RecentCounts
 from inferpulse.companion.analysis.steps.delays import DelayInputs, LoopLag
 from inferpulse.companion.analysis.steps.energy import EnergyShares
@@ -87,6 +90,7 @@ class Attribution(Restorable):
         self._energy = EnergyShares()
         self._accounts = Accounts(self.usage, self._energy)
         self.ranks = Ranks(self._accounts)
+        self.caches = Caches(requests.get)
         self._bus = bus
         self._requests = requests
         self._gpu_state = gpu_state
@@ -134,6 +138,12 @@ class Attribution(Restorable):
                         self._finalizer.open_account(record)
                 self._finalizer.tally_all(inputs, now - TALLY_EVERY_S)
             self._share_energy(now)
+
+    def report_evictions(self) -> None:
+        with self.mutex:
+            events = self.caches.take_evictions()
+        for event in events:
+            self._bus.publish(event, "engine")
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
         """Runs one of the blocking methods below, for a caller on an event loop."""
@@ -217,7 +227,7 @@ class Attribution(Restorable):
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
         now, around = self._bus.clock.monotonic(), self._gpu_state()
         try:
-            self.ranks.apply_reports(now, around.clocks, self._requests.get)
+            self.ranks.apply_reports(now, around.clocks, self._requests.get, self.caches)
         except Exception as error:
             self._bus.errors.note("step_log", error)
         if around.has_neighbour:
@@ -239,8 +249,10 @@ class Attribution(Restorable):
         return inputs
 
     def _count_delays(self, record: Record, delays: tuple[Delay, ...]) -> None:
-        if delays or record.costs is not NO_COSTS:
-            record.set_costs(self._costs(record, account_of(record), delays))
+        if delays or record.cache or record.costs is not NO_COSTS:
+            self._set_costs(record, account_of(record), delays)
+        if (cache := record.cache_counts) is not None:
+            self.usage.count_cache(record, cache)
         if delays or record.miss:
             self.usage.count_delays(record, delays)
 
@@ -275,32 +287,27 @@ class Attribution(Restorable):
         for record in records:
             account = finalizer.open_account(record) if record in in_flight else account_of(record)
             if account is not None and account.final_delays is not None:
-                record.set_costs(self._costs(record, account, account.final_delays))
+                self._set_costs(record, account, account.final_delays)
             elif account is not None or (record in in_flight and record.ended_at is None):
                 delays = finalizer.delays_so_far(record, inputs)
-                record.set_costs(self._costs(record, account, delays))
+                self._set_costs(record, account, delays)
 
-    def _costs(self, record: Record, account: Account | None, delays: tuple[Delay, ...]) -> Costs:
-        advice = self._advice_for(delays)
-        if account is None or _was_missed(record, account):
-            return Costs(delays, advice)
-        for sequence in account.sequences:
-            self._accounts.charge(sequence)
-        if account.misses_steps:
-            return Costs(delays, advice, account.delayed_others_s or None)
-        return Costs(delays, advice, account.delayed_others_s, *self._used(record, account))
+    def _set_costs(
+        self, record: Record, account: Account | None, delays: tuple[Delay, ...]
+    ) -> None:
+        costs = Costs(delays)
+        if account is not None and not _was_missed(record, account):
+            for sequence in account.sequences:
+                self._accounts.charge(sequence)
+            others_s = account.delayed_others_s or (None if account.misses_steps else 0.0)
+            costs = Costs(delays, None, others_s, *self._used(record, account))
+        cause = cause_worth_advice(record, costs, self._bus.clock.monotonic())
+        record.set_costs(replace(costs, advice=self._advice.get(cause or "")) if cause else costs)
 
     def _used(self, record: Record, account: Account | None) -> Used:
         if account is None or _was_missed(record, account) or account.misses_steps:
             return None, None
         return account.gpu_seconds, self._energy.energy_of(account, len(self.ranks.all()))
-
-    def _advice_for(self, delays: tuple[Delay, ...]) -> str | None:
-        if not delays or (largest := delays[0]).seconds < NOTABLE_DELAY_S:
-            return None
-        if largest.is_garbage_collection:
-            return FOR_GARBAGE_COLLECTION
-        return self._advice.get(largest.cause)
 
     def _charge_all(self) -> None:
         for sequence in self.ranks.sequences():

@@ -24,6 +24,14 @@ class _Decoding:
         self.context += sign * sequence.context
 
 
+def prompt_weight(curve: Curve, work: Work, new_tokens: int, context: int) -> float:
+    """In proportion to what those tokens add to a step of that work."""
+    pairs = attention_pairs(new_tokens, context)
+    if per_token := curve.for_tokens(work.tokens) / work.tokens:
+        return per_token * new_tokens + curve.per_pair * pairs
+    return Work(new_tokens, pairs=pairs).size
+
+
 class Batch:
     def __init__(self) -> None:
         # Of steps that decoded.
@@ -77,12 +85,8 @@ class Batch:
 
     def prefill_shares(self, curve: Curve, work: Work) -> list[tuple[EngineSequence, float]]:
         """How the time that its prompts add to a step divides among them."""
-        per_token, sequences = curve.for_tokens(work.tokens) / work.tokens, list(self._prefills)
-        sizes = [(m.new_tokens, attention_pairs(m.new_tokens, m.context)) for m in sequences]
-        if per_token:
-            weights = [per_token * tokens + curve.per_pair * pairs for tokens, pairs in sizes]
-        else:
-            weights = [Work(tokens, pairs=pairs).size for tokens, pairs in sizes]
+        sequences = list(self._prefills)
+        weights = [prompt_weight(curve, work, m.new_tokens, m.context) for m in sequences]
         total = sum(weights)
         return [
             (sequence, weight / total) for sequence, weight in zip(sequences, weights, strict=True)

@@ -1,11 +1,13 @@
 """One engine's steps: who was in each, what it should have taken, and who lost time to whom."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
+from inferpulse.companion.analysis.requests.prompt_cache import MissKind
 from inferpulse.companion.analysis.steps.account import Account, EngineSequence
-from inferpulse.companion.analysis.steps.batch import Batch
+from inferpulse.companion.analysis.steps.batch import Batch, prompt_weight
 from inferpulse.companion.analysis.steps.history import LoggedChange, LoggedStep, StepHistory
 from inferpulse.companion.analysis.steps.losses import Loss, LossLog
 from inferpulse.companion.analysis.steps.model import PAUSE_S, Estimate, StepTimeModel
@@ -67,9 +69,10 @@ class Rank:
             return len(self.batch) > 0
         return any(m.new_tokens and m.account.record for m in self.sequences.values())
 
-    def add(self, key: Hashable, account: Account, queued_at: float) -> None:
+    def add(self, key: Hashable, account: Account, queued_at: float, prompt: int = 0) -> None:
         self.remove(key, queued_at)
-        sequence = self.sequences[key] = EngineSequence(key, account, self, queued_at)
+        sequence = EngineSequence(key, account, self, queued_at, len(account.sequences), prompt)
+        self.sequences[key] = sequence
         account.is_logged = True
         if account.request_id is not None and account.final_delays is None:
             account.sequences.append(sequence)
@@ -119,7 +122,9 @@ class Rank:
         parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=throttled)
         prefills = self._divide_prefill(work, parts)
         if prefills or parts.excess or self._blocked:
-            self._add_losses(self.losses, end, parts, prefills)
+            self._add_losses(self.losses, end, work, parts, prefills)
+        for sequence, prefill_s in prefills:
+            self._charge_misses(sequence, prefill_s, work)
         excess_s = seconds - parts.decode_s - parts.prefill_s
         is_modelled = not (work.prefills and batch.has_media)
         batch.finish_step(self.model.curve, decode, parts.decode_s, prefills, excess_s)
@@ -159,7 +164,7 @@ class Rank:
         work, decode = self.batch.work()
         estimate = self._estimate(work, decode, clocks)
         parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=False)
-        self._add_losses(losses, now, parts, self._divide_prefill(work, parts))
+        self._add_losses(losses, now, work, parts, self._divide_prefill(work, parts))
         return losses
 
     def _set(
@@ -192,6 +197,7 @@ class Rank:
         self,
         losses: Losses,
         end: float,
+        work: Work,
         parts: StepParts,
         prefills: list[tuple[EngineSequence, float]],
     ) -> None:
@@ -201,7 +207,8 @@ class Rank:
         if blocked == "token_budget" and parts.prefill_s:
             at, scale = start, (work_end - start) / parts.prefill_s
             for sequence, seconds in prefills:
-                losses.waiting.add(self._prefill_loss(sequence, at, at := at + seconds * scale))
+                for loss in self._prompt_losses(sequence, work, at, at := at + seconds * scale):
+                    losses.waiting.add(loss)
         elif blocked == "other":
             losses.waiting.add(Loss(start, work_end, "unexplained"))
         elif blocked is not None:
@@ -212,12 +219,36 @@ class Rank:
         at = start + parts.decode_s
         for sequence, seconds in prefills:
             for log in losses if blocked is None else (losses.running,):
-                log.add(self._prefill_loss(sequence, at, at + seconds))
+                for loss in self._prompt_losses(sequence, work, at, at + seconds):
+                    log.add(loss)
             at += seconds
         for cause, seconds in parts.excess:
             for log in losses:
                 log.add(Loss(at, at + seconds, cause))
             at += seconds
+
+    def _miss_shares(self, sequence: EngineSequence, work: Work) -> list[tuple[MissKind, float]]:
+        """How its chunk's time divides among the reasons why those tokens were not cached."""
+        if not (missing := sequence.cache and sequence.cache.missing.get(sequence.place)):
+            return []
+        chunk = sequence.context, sequence.context + sequence.new_tokens
+        return list(missing.shares(*chunk, partial(prompt_weight, self.model.curve, work)))
+
+    def _charge_misses(self, sequence: EngineSequence, seconds: float, work: Work) -> None:
+        if (cache := sequence.cache) is not None and sequence.place in cache.missing:
+            for kind, share in self._miss_shares(sequence, work):
+                cache.seconds[kind] = cache.seconds.get(kind, 0) + share * seconds
+            cache.missing[sequence.place].advance(sequence.context + sequence.new_tokens)
+
+    def _prompt_losses(
+        self, sequence: EngineSequence, work: Work, start: float, end: float
+    ) -> Iterator[Loss]:
+        """Computing evicted tokens again is a loss to the request itself too, and not its doing."""
+        shares = self._miss_shares(sequence, work)
+        if (evicted := sum(n for kind, n in shares if kind == "evicted")) and sequence.cache:
+            by = sequence.cache.missing[sequence.place].evicted_by
+            yield Loss(start, start := start + evicted * (end - start), "cache_evicted", None, by)
+        yield self._prefill_loss(sequence, start, end)
 
     def _prefill_loss(self, sequence: EngineSequence, start: float, end: float) -> Loss:
         account = sequence.account

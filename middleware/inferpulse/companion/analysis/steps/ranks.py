@@ -4,6 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
+from inferpulse.companion.analysis.cache.caches import Asker, Caches, RankId
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.steps.account import EngineSequence
 from inferpulse.companion.analysis.steps.accounts import Accounts
@@ -11,6 +14,7 @@ from inferpulse.companion.analysis.steps.rank import Rank
 from inferpulse.companion.analysis.steps.receiver import BoundSequences, StepReceiver, Waiting
 from inferpulse.companion.analysis.steps.split import Clocks
 from inferpulse.companion.analysis.steps.whole_batches import WholeBatch, WholeBatches
+from inferpulse.schema.cache import CacheReport, LookedUp
 
 # The id of an engine that several workers feed. Any other engine has its worker's.
 SHARED = ""
@@ -20,8 +24,6 @@ _ROWS_PER_BATCH = 4
 # A shared engine's report of a sequence can overtake the worker that sent the sequence.
 _BOUND_WAIT_S = 0.25
 
-# The engine's id, and the rank's number in it.
-RankId = tuple[str, int]
 FindRecord = Callable[[str], Record | None]
 
 
@@ -96,13 +98,14 @@ class Ranks:
         """Once its last reports have been applied."""
         self._gone.append(engine)
 
-    def apply_reports(self, now: float, clocks: Clocks, find: FindRecord) -> None:
+    def apply_reports(self, now: float, clocks: Clocks, find: FindRecord, caches: Caches) -> None:
         """An error leaves that rank's log lost, and is raised."""
         gone = [self._gone.popleft() for _ in range(len(self._gone))]
+        caches.apply_noted()
         for rank_id, receiver in list(self._receivers.items()):
             rank, waiting = self._rank(rank_id, reports_step_start=True), receiver.waiting
             try:
-                while waiting and self._apply(rank, waiting[0], now, clocks, find):
+                while waiting and self._apply(rank, waiting[0], now, clocks, find, caches):
                     waiting.popleft()
             except Exception:
                 waiting.clear()
@@ -117,9 +120,11 @@ class Ranks:
             self._rows_taken += len(batch.rows) + _ROWS_PER_BATCH
             if (reader := self._readers.get(rank_id)) is None:
                 reader = self._readers[rank_id] = WholeBatches(rank, self._accounts.of_record)
+            caches.apply_noted()  # its lookups may have arrived with it, just now
             reader.apply(batch, clocks)
         for engine in gone:
             self._forget(engine, now)
+            caches.drop(engine)
 
     def sequences(self) -> list[EngineSequence]:
         return [sequence for rank in self.all() for sequence in rank.sequences.values()]
@@ -145,7 +150,13 @@ class Ranks:
                 table.pop((engine, rank.number), None)
 
     def _apply(
-        self, rank: Rank, waiting: Waiting, now: float, clocks: Clocks, find: FindRecord
+        self,
+        rank: Rank,
+        waiting: Waiting,
+        now: float,
+        clocks: Clocks,
+        find: FindRecord,
+        caches: Caches,
     ) -> bool:
         """Returns false if the report has to wait."""
         report, offset, bound = waiting
@@ -153,6 +164,7 @@ class Ranks:
             case float():
                 rank.end_step(report + offset, clocks)
             case "began", at, changes, blocked, prefill_only:
+                caches.apply_noted()
                 rank.begin_step(at + offset, changes, blocked, prefill_only=prefill_only)
             case "queued", key, at, prompt_tokens, is_exact if key not in rank.sequences:
                 at += offset
@@ -164,12 +176,24 @@ class Ranks:
                 if prompt_tokens is not None:
                     account.prompt_tokens = max(prompt_tokens, account.prompt_tokens or 0)
                 # An engine takes arrivals in between steps.
-                rank.add(key, account, at if is_exact or bound is None else min(bound.at, at))
+                at = at if is_exact or bound is None else min(bound.at, at)
+                rank.add(key, account, at, bound.prompt if bound else 0)
+            case "cache", fields:
+                one: CacheReport = msgspec.convert(fields, CacheReport)
+                one.at += offset
+                caches.apply((rank.engine, rank.number), one, _asker(rank, one))
             case "removed", key, at:
                 rank.remove(key, at + offset)
             case ("lost",):
                 rank.lose(now)
+                caches.lose((rank.engine, rank.number), now)
             case "restart", kept:
                 for key in rank.sequences.keys() - kept:
                     rank.remove(key, now)
         return True
+
+
+def _asker(rank: Rank, report: CacheReport) -> Asker:
+    if not (sequence := isinstance(report, LookedUp) and rank.sequences.get(report.key)):
+        return Asker()
+    return Asker(sequence.account.record, sequence.account.tenant, sequence.place, sequence.prompt)

@@ -106,7 +106,7 @@ class Tally:
                 self._move((cause, culprit, tenant), (cause, None, tenant))
         by_tenant = [item for item in self._entries.items() if not item[0][1] and item[0][2]]
         for place, (key, entry) in enumerate(_largest_first(by_tenant)):
-            if place >= MAX_NAMED or entry.seconds < least_s:
+            if place >= MAX_NAMED or (entry.seconds < least_s and key[0] != "cache_evicted"):
                 self._move(key, (key[0], None, None))
 
     def _move(self, source: _Key, target: _Key) -> None:

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import asdict
+
 from inferpulse.companion.analysis.requests.costs import Delay
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.targets import cause_of_miss
 from inferpulse.companion.analysis.steps.attainment import RecentAttainment
 from inferpulse.schema.codes import DelayCause
-from inferpulse.schema.timeline import is_uncounted
+from inferpulse.schema.timeline import CACHE_COUNTS, Cache, is_uncounted
 
 # Besides the listed tenants: those with a row of their own, and the first of them, with a label.
 MAX_UNLISTED = 1000
@@ -39,6 +41,11 @@ class TenantUsage:
     # The output tokens of those that met them.
     good_tokens: int | None = None
     misses: Counter[str] = field(default_factory=Counter)
+    # By each of the five counts: its prompts' tokens, and the time to compute them.
+    cache_tokens: Counter[str] = field(default_factory=Counter)
+    cache_s: dict[str, float] = field(default_factory=dict)
+    # The tokens that were computed again, by any tenant, because this one had pushed them out.
+    pushed_out_tokens: int = 0
 
 
 class UsageTable:
@@ -93,6 +100,14 @@ class UsageTable:
             row.lost_s[delay.cause] = row.lost_s.get(delay.cause, 0) + delay.seconds
             if delay.tenant is not None:
                 self.row(delay.tenant, trusted=True).delayed_others_s += delay.seconds
+
+    def count_cache(self, record: Record, cache: Cache) -> None:
+        row = self._row_of(record)
+        row.cache_tokens.update({name: getattr(cache, name) for name in CACHE_COUNTS})
+        for name, seconds in asdict(cache.seconds).items() if cache.seconds else ():
+            row.cache_s[name] = row.cache_s.get(name, 0) + seconds
+        if cache.evicted:
+            self.row(cache.evicted_by, trusted=True).pushed_out_tokens += cache.evicted
 
     def count_request(self, record: Record) -> None:
         row = self._row_of(record)

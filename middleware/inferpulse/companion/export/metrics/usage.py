@@ -52,6 +52,29 @@ UNCOUNTED = Metric(
     "",
     "Ended requests whose input or output tokens are not known. Rejected ones are left out.",
 )
+CACHE_TOKENS = Metric(
+    "inferpulse.prefix_cache_tokens",
+    "counter",
+    "",
+    "Prompt tokens of ended requests: `reused`, `new`, `evicted`, `changed` or `other`.",
+    ("result",),
+)
+CACHE_TIME = Metric(
+    "inferpulse.prefix_cache_miss_time",
+    "counter",
+    "s",
+    "The time that it took to compute those that were not reused.",
+    ("result",),
+)
+TENANT_CACHE_TOKENS = _by_tenant(
+    "prefix_cache_tokens", "", "Its prompt tokens, by the same results.", "result"
+)
+TENANT_CACHE_TIME = _by_tenant(
+    "prefix_cache_miss_time", "s", "The time to compute its own.", "result"
+)
+PUSHED_OUT = _by_tenant(
+    "pushed_out_tokens", "", "Tokens that were computed again because it had evicted them."
+)
 TENANT_UNCOUNTED = _by_tenant("uncounted_requests", "", "Its requests whose tokens are not known.")
 TENANT_JUDGED = _by_tenant("target_requests", "", "Its ended requests that had a target.", "result")
 TENANT_MISSES = _by_tenant("target_misses", "", "Its misses, by their largest delay.", "cause")
@@ -71,8 +94,10 @@ _OF_NODE = {
     TENANT_MISSES: MISSES,
     TENANT_GOOD_TOKENS: GOOD_TOKENS,
     TENANT_UNCOUNTED: UNCOUNTED,
+    TENANT_CACHE_TOKENS: CACHE_TOKENS,
+    TENANT_CACHE_TIME: CACHE_TIME,
 }
-_ALL = (*_OF_NODE.values(), REQUESTS, TOKENS, GPU_TIME, ENERGY, CAUSED_TIME, *_OF_NODE)
+_ALL = (*_OF_NODE.values(), REQUESTS, TOKENS, GPU_TIME, ENERGY, CAUSED_TIME, PUSHED_OUT, *_OF_NODE)
 
 
 def collect_usage(attribution: Attribution, *, has_targets: bool) -> list[Series]:
@@ -116,4 +141,7 @@ def _points(row: TenantUsage) -> list[tuple[Metric, Labels, float | None]]:
         (ENERGY, (), row.energy_joules),
         *((TENANT_LOST_TIME, (cause,), s) for cause, s in row.lost_s.copy().items()),
         (CAUSED_TIME, (), row.delayed_others_s),
+        *((TENANT_CACHE_TOKENS, (name,), n) for name, n in dict(row.cache_tokens).items()),
+        *((TENANT_CACHE_TIME, (name,), s) for name, s in row.cache_s.copy().items()),
+        (PUSHED_OUT, (), row.pushed_out_tokens if row.cache_tokens else None),
     ]

@@ -44,6 +44,9 @@ def plan_spans(record: Record, provider: str) -> list[PlannedSpan]:
         # The largest has attributes of its own, by which traces can be searched.
         attributes.update(flatten(msgspec.structs.asdict(delays[0]), "inferpulse.delay."))
         attributes["inferpulse.delays"] = msgspec.json.encode(delays).decode()
+    if (cache := record.cache_counts) is not None:
+        counts = msgspec.to_builtins(msgspec.structs.replace(cache, reused_by_size=None))
+        attributes.update(flatten(counts, "inferpulse.cache."))
     request = PlannedSpan("request", at(record.received_at), at(ended_at), attributes, [])
     if record.outcome in ("failed", "timed_out"):
         request.error = record.reason or ""
@@ -92,6 +95,7 @@ def _attributes(
             "inferpulse.request.id": record.id,
             "inferpulse.request.client_id": record.client_id,
             "inferpulse.tenant": record.tenant,
+            "gen_ai.conversation.id": record.session,
             "inferpulse.priority": record.priority,
             "inferpulse.met_targets": record.met_targets,
             "inferpulse.predicted_ttft_s": record.predicted_ttft_s,

@@ -131,6 +131,7 @@ class Backlog:
             return self._row(record, timeline)
         row = self._row(record, timeline, before.detail)
         row.delays, row.columns.delay_count = before.delays, before.columns.delay_count
+        row.cache = before.cache
         return row
 
     def _rows_of(self, records: Sequence[Record]) -> Iterator[Row]:

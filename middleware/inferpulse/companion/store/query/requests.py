@@ -11,7 +11,7 @@ from inferpulse.companion.store.database import as_json, each_of, number, select
 from inferpulse.companion.store.query.reader import Filter, Reader, Tables
 from inferpulse.companion.store.query.selection import NO_LIMIT, Position, Search
 from inferpulse.companion.store.rows import read_rows
-from inferpulse.schema.text import clean_text, kept_forms
+from inferpulse.schema.text import clean_name, clean_text, kept_forms
 from inferpulse.schema.timeline import Count, Timeline
 
 _ID_COLUMNS = ("id", "client_id", "response_id")
@@ -115,7 +115,7 @@ def _with_id(rows: Filter, columns: Iterable[str], typed: str) -> Filter:
 
 
 def _has_id(wanted: Search) -> bool:
-    return bool(wanted.ids or wanted.any_id or wanted.client_id)
+    return bool(wanted.ids or wanted.any_id or wanted.client_id or wanted.session)
 
 
 def _labels(reader: Reader, wanted: Search) -> Filter:
@@ -137,6 +137,9 @@ def _filter(labels: Filter, wanted: Search, *, by_duration: bool) -> Filter:
         rows = _with_id(rows, _ID_COLUMNS, wanted.any_id)
     if wanted.client_id is not None:
         rows = _with_id(rows, ["client_id"], wanted.client_id)
+    if wanted.session:
+        sql = "number IN (SELECT number FROM requests WHERE session = :session)"
+        rows = rows.also(sql, session=clean_name(wanted.session))
     if wanted.min_duration:
         sql = f"{'' if by_duration else '+'}duration >= :shortest"
         rows = rows.also(sql, shortest=round(wanted.min_duration * 1e6))

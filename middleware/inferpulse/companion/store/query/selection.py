@@ -73,6 +73,7 @@ class Search(Selection, kw_only=True):
     outcomes: frozenset[str] = frozenset()
     model: str | None = None
     client_id: str | None = None
+    session: str | None = None
     min_duration: float = 0.0
     slowest_first: bool = False
     after: Position | None = None

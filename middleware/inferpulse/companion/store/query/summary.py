@@ -15,6 +15,7 @@ from inferpulse.companion.store.query.requests import find_all
 from inferpulse.companion.store.query.selection import Selection
 from inferpulse.companion.store.query.summing import PERIODS_S, Question, add_up
 from inferpulse.companion.store.query.usage import count_without_rows
+from inferpulse.schema.cache_summary import hit_ratios
 from inferpulse.schema.summary import (
     MAX_EVENTS,
     MEASURES,
@@ -88,6 +89,18 @@ def trend(reader: Reader, selection: Selection) -> dict[str, Any]:
     }
 
 
+def cache_report(reader: Reader, selection: Selection) -> dict[str, Any]:
+    """What `/pulse/cache` serves."""
+    about = reader.runs(selection.node), selection.tenant, selection.microseconds
+    parts = _parts(reader, Question(*about, with_losses=False, with_measures=False))
+    return {
+        **merge(part for _, _, part in parts).describe_cache(),
+        "oldest_at": oldest_at(reader),
+        "expired": count_without_rows(reader, selection),
+        **({"problems": reader.problems} if reader.problems else {}),
+    }
+
+
 def oldest_at(reader: Reader) -> float | None:
     sql = "SELECT min(received_at) FROM requests"
     found = (reader.read(tables, select, tuple[int | None], sql) for tables in reader.tables)
@@ -123,4 +136,5 @@ def _point(summary: Summary) -> dict[str, Any]:
             name: {f"p{p}": getattr(one, f"p{p}") for p in PERCENTILES} if one.count else None
             for name, one in found
         },
+        "cache": hit_ratios(summary.cache),
     }

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from inferpulse.companion.store.cache_rows import add_up_cache
 from inferpulse.companion.store.database import BadValue, as_json, each_of, insert, number, select
 from inferpulse.companion.store.query.reader import Filter
 from inferpulse.companion.store.query.selection import NO_LIMIT
 from inferpulse.companion.store.rows import read_rows, timeline_from
-from inferpulse.schema.summary import MAX_CULPRITS, Losses, Summary, SummaryBuilder
+from inferpulse.schema.summary import MAX_CULPRITS, PROMPT_ADVICE, Losses, Summary, SummaryBuilder
 
 SUMMED_AT_ONCE = 8192
 # Each divides the next, so a saved summary never straddles two longer periods.
@@ -51,7 +52,7 @@ class Question(NamedTuple):
     times: range
     # Each period of this many microseconds gets a summary of its own.
     period: int = NO_LIMIT
-    # Without these, only outcomes, targets and times are sure to be there.
+    # Without these, only outcomes, targets, times and the cache are sure to be there.
     with_losses: bool = True
     with_measures: bool = True
 
@@ -191,6 +192,8 @@ def _add_up_rows(db: sqlite3.Connection, parts: list[Filter], question: Question
         )
     if number(db, "SELECT max(rowid) FROM chosen"):
         _add_outcomes(db, builders)
+        for key, cache in add_up_cache(db).items():
+            builders[key].caches.append(cache)
         if question.with_measures:
             _add_measures(db, builders, 5 if question.with_losses else 3)
         if question.with_losses:
@@ -261,12 +264,13 @@ def _add_losses(db: sqlite3.Connection, builders: Builders) -> None:
     found = select(db, tuple[int, int, str, str | None, int, int], sql)
     for run, period, culprit, tenant, lost, count in found:
         builders[run, period].culprits.add((culprit, tenant), lost / 1e6, count)
-    # A request's advice is for its largest delay. SQLite takes `number` from the row with the most.
-    sql = (
-        "SELECT run, period, cause, number, max(lost) FROM losses WHERE place = 0 GROUP BY 1, 2, 3"
-    )
-    worst = sorted(select(db, tuple[int, int, str, int, int], sql), key=lambda one: one[3])
+    # A request's advice is for the cause of its miss, or with no target for its largest delay.
+    # SQLite takes `number` from the row that lost the largest share of its time.
+    sql = """SELECT run, period, ifnull(miss_cause, cause), number,
+        max(1.0 * lost / max(duration, 1)) FROM chosen CROSS JOIN delays USING (number)
+        WHERE delay_count > 0 AND place = 0 AND met_targets IS NOT 1 GROUP BY 1, 2, 3"""
+    worst = sorted(select(db, tuple[int, int, str, int, float], sql), key=lambda one: one[3])
     rows = read_rows(db, [one[3] for one in worst])
     for (run, period, cause, _, _), row in zip(worst, rows, strict=False):
-        if (advice := timeline_from(row).advice) is not None:
+        if (advice := timeline_from(row).advice) and advice != PROMPT_ADVICE:
             builders[run, period].advice[cause] = advice

@@ -3,6 +3,7 @@
 from inferpulse.companion.analysis.requests.record import Record, RequestStage
 from inferpulse.companion.analysis.requests.transitions.publishing import emit, publish_progress
 from inferpulse.companion.analysis.requests.transitions.table import advance_request
+from inferpulse.schema.facts import BodyRead
 from inferpulse.schema.kinds import generation, prefill
 from inferpulse.schema.kinds.request import (
     RequestAdmitted,
@@ -17,8 +18,8 @@ from inferpulse.schema.tenants import Targets
 ENGINE_REPORT_WAIT_S = 0.25
 
 
-def received(record: Record, at: float, tenant: str | None) -> None:
-    record.tenant = tenant
+def received(record: Record, at: float, tenant: str | None, session: str | None) -> None:
+    record.tenant, record.session = tenant, session
     event = RequestReceived(record.path, record.operation, record.client_id, tenant)
     emit(record, event, "wire", at)
 
@@ -33,10 +34,11 @@ def predicted(record: Record, at: float, ttft_s: float) -> None:
     record.predicted_ttft_s = ttft_s
 
 
-def body_read(record: Record, at: float, model: str | None, stream: bool | None) -> None:
-    record.http.requested_model = model
+def body_read(record: Record, at: float, body: BodyRead) -> None:
+    record.http.requested_model, record.http.outline = body.model, body.outline
+    record.session = body.session
     if record.http.status_code is None:
-        record.http.stream = stream
+        record.http.stream = body.stream
 
 
 def queued(record: Record, at: float, ahead: int) -> None:
