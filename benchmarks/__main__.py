@@ -12,6 +12,8 @@ BENCHMARKS = (
     "loop_calls",
     "decode_step",
     "attribution",
+    "prefix_cache",
+    "prompt_cost",
     "real_model_steps",
     "step_log_memory",
     "sharing",

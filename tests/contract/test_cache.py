@@ -212,3 +212,13 @@ def test_a_session_groups_its_turns(server):
     assert [one["cache"] for one in json.loads(shown.out)["requests"]] == [
         t["cache"] for t in turns
     ]
+
+
+def test_a_new_companion_does_not_call_a_prompt_new_that_it_may_have_missed(server):
+    """It comes last, since the doubt lasts."""
+    server.replace_companion()
+    wait_until(lambda: server.ended(server.chat(max_tokens=1).id)["cache"], 60, "the step log")
+    tokens = prompt(640)
+    unknown = ask(server, "team", prompt=tokens)["cache"]
+    assert (unknown["new"], unknown["other_reason"]) == (0, "forgotten")
+    assert ask(server, "team", prompt=tokens + [5] * 160)["cache"]["new"] == 160

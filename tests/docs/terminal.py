@@ -12,6 +12,7 @@ import yaml
 from inferpulse.parsing.times import parse_time
 from inferpulse.testing import ManualClock
 from inferpulse_app.exits import Exit
+from tests.cache import own_engine
 from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_in_process
 from tests.docs import dry_runs
 from tests.proxy.tiny_model import write_model
@@ -98,6 +99,10 @@ class Terminal:
             return getattr(self, f"_{name}")(command, arguments)
         if given.get("price"):
             return self._bill(given, arguments)
+        if re.search("EVICTED|evicted by", command.shown):
+            node = own_engine.start(self.serve, clock := ManualClock(), first_token_target=0.1)
+            own_engine.evict_and_change(node, clock, given.get("session"))
+            return self._shows_the_same(command, node)
         if re.search("other_prefill|GPU SECONDS", command.shown):
             return self._after_a_long_prompt(command, given.get("any_id") or "chat")
         any_id, expected = given.get("any_id"), 0
@@ -123,7 +128,10 @@ class Terminal:
         engine.step(60)
         engine.run_until_done(engine.send(28_000, 1, "batch"))
         engine.finish()
-        result = run_in_process(*command.words[1:], "--url", engine.node.url, TZ="UTC")
+        self._shows_the_same(command, engine.node)
+
+    def _shows_the_same(self, command, node):
+        result = run_in_process(*command.words[1:], "--url", node.url, TZ="UTC")
         assert result.code == 0, result
         assert not labels_in(command.shown) - set(re.findall(r"\w+", result.out)), result.out
 

@@ -112,6 +112,24 @@ def test_a_listed_batch_is_charged_its_steps(block, serve, clock):
     assert node.usage()[None]["gpu_seconds"] == pytest.approx(1)
 
 
+@covers("pulse.engine.prefix_cache(", "docs/engines.md")
+def test_a_reported_cache_explains_a_miss(block, serve):
+    app, prompt = FastAPI(), list(range(64))
+
+    @app.post("/v1/completions")
+    async def complete():
+        request = inferpulse.current_request()
+        request.prefill_started(64, 0)
+        names = {"request": request, "prompt": prompt, "output": [7], "cached_tokens": 0}
+        block.execute(pulse=node.pulse, dropped_tokens=16, **names)
+        request.finished("stop")
+        return {"choices": [{"index": 0, "text": "word", "finish_reason": "stop"}]}
+
+    node = serve(app)
+    first, second = (node.ended(node.post("/v1/completions"))["cache"] for _ in range(2))
+    assert (first["new"], second["new"], second["other"]) == (64, 0, 64)
+
+
 @covers("class MyAdapter", "docs/engines.md")
 def test_an_adapter_hooks_its_engine_and_no_other(block):
     pulse, app = inferpulse.Pulse(), FastAPI()

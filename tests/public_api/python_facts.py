@@ -16,7 +16,7 @@ MODULES = (
     "inferpulse.transformers",
 )
 # The docs say where to get one of these, and never to make one.
-HANDED_OUT = ("StepLog",)
+HANDED_OUT = ("PrefixCache", "StepLog")
 
 
 def python_facts():

@@ -69,7 +69,9 @@ def cache_from(row: CacheRow) -> Cache:
     )
 
 
-def add_up_cache(db: sqlite3.Connection) -> dict[tuple[int, int], CacheSummary]:
+def add_up_cache(
+    db: sqlite3.Connection, *, with_misses: bool
+) -> dict[tuple[int, int], CacheSummary]:
     """Of the rows in the temporary table `chosen`, by run and period. It blocks."""
     found: defaultdict[tuple[int, int], CacheSummary] = defaultdict(CacheSummary)
     rows, tokens = "chosen CROSS JOIN cache USING (number)", " + ".join(CACHE_COUNTS)
@@ -82,7 +84,7 @@ def add_up_cache(db: sqlite3.Connection) -> dict[tuple[int, int], CacheSummary]:
         summary = found[run, period]
         summary.tenants.append(row)
         summary.latest = max(summary.latest, (at / 1e6, capacity))
-    if not found:
+    if not (found and with_misses):
         return found
     kinds = [
         f"""SELECT run, period, json_array('{kind}', tenant, {detail}, count(*), sum({kind}),

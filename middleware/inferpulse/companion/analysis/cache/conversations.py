@@ -12,10 +12,12 @@ from inferpulse.schema.cache import BLOCK_BYTES, Outline
 
 MAX_BYTES = 16 * 2**20
 # Besides its parts and blocks, with its place in the index.
-_TURN_BYTES = 1000
+_TURN_BYTES = 1400
 # A client may rewrite this many messages at the end of a turn, as when it moves a cache marker.
 _REWRITTEN = 3
 _CANDIDATES = 4
+# This many messages in the same places are no chance, if they have this many bytes.
+_MANY, _MANY_BYTES = 4, 1024
 # Less than this is in common by chance, or is a template's own ending.
 LEAST_TOKENS = 32
 _LEAST_SHARED_BYTES = 256
@@ -75,8 +77,8 @@ class Conversations:
         return Change(tokens, change.part)
 
     def _candidates(self, turn: Turn, openings: list[int]) -> Iterator[Turn]:
-        """The latest first: those that opened as it does, and those that ended with one of its
-        messages."""
+        """The latest first: those that opened as it does, and those that are known by one of
+        its messages."""
         names = [] if turn.session is None else [hash((openings[0], turn.session))]
         for opening, message in zip(reversed(openings), reversed(turn.messages), strict=False):
             names += opening, hash((message, openings[0]))
@@ -87,7 +89,9 @@ class Conversations:
         if earlier is not None and len(earlier.messages) < count:
             self._forget(earlier)
         turn.names = [openings[n] for n in (count, max(count - _REWRITTEN, 2)) if 0 < n <= count]
-        turn.names += (hash((last, openings[0])) for last in messages[-2:])
+        turn.names += (
+            hash((last, openings[0])) for last in (*messages[-2:], *messages[_MANY - 1 : _MANY])
+        )
         if turn.session is not None:
             turn.names.append(hash((openings[0], turn.session)))
         self._index.update(dict.fromkeys(turn.names, turn))
@@ -116,14 +120,20 @@ def _is_earlier(old: Turn, new: Turn) -> bool:
     opening = max(len(before) - _REWRITTEN, 2) if len(now) > len(before) else len(before)
     if before and (before == now[: len(before)] or before[:opening] == now[:opening]):
         return True
-    # An earlier message was edited, or dropped.
+    sizes = dict(zip(before, old.sizes[old.dialogue :], strict=True))
+    most = sum(sizes.values()) / 2
+    # Much of it is in the same place, as when a message was edited or the user went back.
+    unmoved = [sizes[one] for one in {a for a, b in zip(before, now, strict=False) if a == b}]
+    if len(unmoved) >= (2 if len(now) > len(before) else 3) and sum(unmoved) >= most:
+        return True
+    if len(unmoved) >= _MANY and sum(unmoved) >= _MANY_BYTES:
+        return True
+    # Its last message is there, and others too, as when the first ones were dropped.
     if not before or before[-1] not in now:
         return False
-    sizes, present = dict(zip(before, old.sizes[old.dialogue :], strict=True)), set(now)
-    shared = [size for message, size in sizes.items() if message in present]
+    shared = [sizes[message] for message in sizes.keys() & now]
     has_grown = before[-1] != now[-1]
-    enough = _LEAST_SHARED_BYTES if has_grown else sum(sizes.values()) / 2
-    return len(shared) >= 2 and sum(shared) >= enough
+    return len(shared) >= 2 and sum(shared) >= (_LEAST_SHARED_BYTES if has_grown else most)
 
 
 def _shared(old: Turn, new: Turn) -> int:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from inferpulse.schema.cache import MARK_BYTES, PIECE
 
-MAX_USES = 65_536
+MAX_USES = 32_768
 # Each holds the first mark of a use that was forgotten, until another takes its place.
 _TRACES = 2**20
 

@@ -48,7 +48,8 @@ def summarize(reader: Reader, selection: Selection) -> SummaryAnswer:
     for run, _, part in _parts(reader, question):
         by_run[run].add(part)
     if selection.tenant is not None:
-        for run, _, part in _parts(reader, question._replace(tenant=None, with_measures=False)):
+        of_all = question._replace(tenant=None, with_measures=False, with_misses=False)
+        for run, _, part in _parts(reader, of_all):
             for loss in (one for one in part.tenants if one.tenant == selection.tenant):
                 by_run[run].cost_others.add(None, loss.seconds, loss.requests)
     for tables in reader.tables:
@@ -75,7 +76,8 @@ def trend(reader: Reader, selection: Selection) -> dict[str, Any]:
     interval = next((s for s in PERIODS_S if s >= least), math.ceil(least / day) * day)
     about = reader.runs(selection.node), selection.tenant, selection.microseconds
     by_number: defaultdict[int, SummaryBuilder] = defaultdict(SummaryBuilder)
-    for _, number, part in _parts(reader, Question(*about, interval * 10**6, with_losses=False)):
+    question = Question(*about, interval * 10**6, with_losses=False, with_misses=False)
+    for _, number, part in _parts(reader, question):
         by_number[number].add(part)
     numbers = range(math.floor(since / interval), math.ceil(until / interval))
     return {

@@ -18,6 +18,7 @@ from inferpulse.companion.store.database import BadValue, as_json, each_of, inse
 from inferpulse.companion.store.query.reader import Filter
 from inferpulse.companion.store.query.selection import NO_LIMIT
 from inferpulse.companion.store.rows import read_rows, timeline_from
+from inferpulse.schema.cache_summary import CacheSummary
 from inferpulse.schema.summary import MAX_CULPRITS, PROMPT_ADVICE, Losses, Summary, SummaryBuilder
 
 SUMMED_AT_ONCE = 8192
@@ -52,9 +53,11 @@ class Question(NamedTuple):
     times: range
     # Each period of this many microseconds gets a summary of its own.
     period: int = NO_LIMIT
-    # Without these, only outcomes, targets, times and the cache are sure to be there.
+    # Without these, only outcomes, targets, times and each tenant's cache counts are sure to be
+    # there.
     with_losses: bool = True
     with_measures: bool = True
+    with_misses: bool = True
 
 
 class _Saved(NamedTuple):
@@ -156,6 +159,8 @@ def _decode(in_hex: str, question: Question) -> Summary:
     summary = msgspec.json.decode(content, type=Summary)
     if not question.with_losses:
         summary.causes, summary.tenants, summary.victims, summary.culprits = [], [], [], []
+    if summary.cache is not None and not question.with_misses:
+        summary.cache = CacheSummary(summary.cache.tenants)
     if not question.with_measures:
         summary.distributions, summary.culprits = {}, []
     return summary
@@ -192,7 +197,7 @@ def _add_up_rows(db: sqlite3.Connection, parts: list[Filter], question: Question
         )
     if number(db, "SELECT max(rowid) FROM chosen"):
         _add_outcomes(db, builders)
-        for key, cache in add_up_cache(db).items():
+        for key, cache in add_up_cache(db, with_misses=question.with_misses).items():
             builders[key].caches.append(cache)
         if question.with_measures:
             _add_measures(db, builders, 5 if question.with_losses else 3)
