@@ -1,7 +1,7 @@
 // What the page shows is in its address, so that a link, a reload and Back all work. It is all in
 // the fragment, which no server or proxy sees.
 
-export const FILTERS = ["since", "until", "tenant", "runs", "show", "order", "id"];
+export const FILTERS = ["since", "until", "tenant", "runs", "show", "order", "id", "session"];
 const KEYS = ["request", "incident", "node", ...FILTERS];
 // A token may hold an & that nobody escaped, so it ends only at one of our own keys.
 const TOKEN = new RegExp(`(?:^|&)token=(.*?)(?=&(?:${KEYS.join("|")})=|$)`);

@@ -10,6 +10,7 @@ const CAUSES = new Map([
   ["other_prefill", "another prompt"],
   ["batch_full", "a full batch"],
   ["kv_full", "a full KV cache"],
+  ["cache_evicted", "a cache eviction"],
   ["admission", "admission"],
   ["preempted", "preemption"],
   ["engine_pause", "an engine pause"],
@@ -18,7 +19,13 @@ const CAUSES = new Map([
   ["slow_client", "a slow client"],
   ["unexplained", "an unknown cause"],
 ]);
+// How a delay's tenant is to blame, unless it is by holding most of something.
+const BLAME = new Map([
+  ["other_prefill", "tenant"],
+  ["cache_evicted", "pushed out by tenant"],
+]);
 
+export const isEviction = ({ cause }) => cause === "cache_evicted";
 export const causeLabel = (cause) => CAUSES.get(cause) ?? words(cause);
 
 const lostTo = ({ seconds, cause }) => `${duration(seconds)} to ${causeLabel(cause)}`;
@@ -28,6 +35,7 @@ function mark(delay, offset, span) {
   const { request_id: id, tenant } = delay;
   const node = place(el("i", "delay"), offset + delay.start_s, delay.seconds, span);
   node.title = joined(`Lost ${lostTo(delay)}`, id, tenant && `tenant ${tenant}`);
+  node.classList.toggle("evicted", isEviction(delay));
   if (!id && !tenant) return node;
   node.classList.add("caused");
   return leadingTo(id ? toRequest(id) : { tenant }, node);
@@ -39,11 +47,11 @@ export function delayMarks(delays, offset, span) {
 }
 
 // An incident from an earlier release has no delays.
-export function delayLanes({ delays, advice, duration_s: total }) {
+export function delayLanes({ delays, duration_s: total }) {
   if (!delays?.length) return null;
   const lanes = delays.map((delay) => {
     const { request_id: id, tenant, cause } = delay;
-    const whose = cause === "other_prefill" ? "tenant" : "held most by tenant";
+    const whose = BLAME.get(cause) ?? "held most by tenant";
     const culprit = [
       ...(id ? [" · ", requestLink(id)] : []),
       ...(tenant ? [` · ${whose} `, tenantLink(tenant)] : []),
@@ -57,6 +65,5 @@ export function delayLanes({ delays, advice, duration_s: total }) {
     el("h3", "", "Time lost"),
     el("ol", "delays", ...lanes),
     el("p", "muted note", "A bar starts where its loss began, and sums its parts."),
-    advice ? el("p", "", advice) : null,
   );
 }

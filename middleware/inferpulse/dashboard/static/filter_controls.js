@@ -8,6 +8,7 @@ import { localTime, zone } from "./format.js";
 const TYPING_MS = 200;
 const HOUR_S = 3600;
 const PRESETS = ["", "15m", "1h", "6h", "24h", "7d", "0"];
+const TYPED = ["id", "session"];
 
 export class FilterControls {
   #tenants = new Set();
@@ -18,12 +19,7 @@ export class FilterControls {
     this.now = now;
     for (const key of ["tenant", "runs", "show", "order"])
       byId(key).addEventListener("change", () => go({ [key]: byId(key).value }));
-    let typing;
-    byId("id-filter").addEventListener("input", ({ target }) => {
-      clearTimeout(typing);
-      const id = target.value.trim();
-      typing = setTimeout(() => go({ id }, { replace: Boolean(view.id) }), TYPING_MS);
-    });
+    for (const key of TYPED) followTyping(key);
     byId("range").addEventListener("change", ({ target }) => this.#choose(target.value));
     byId("custom-range").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -45,7 +41,10 @@ export class FilterControls {
       byId(key).value = view[key];
       if (byId(key).selectedIndex < 0) byId(key).selectedIndex = 0;
     }
-    if (byId("id-filter").value.trim() !== view.id) byId("id-filter").value = view.id;
+    for (const key of TYPED) {
+      const field = byId(`${key}-filter`);
+      if (field.value.trim() !== view[key]) field.value = view[key];
+    }
     const isPreset = !view.until && PRESETS.includes(view.since);
     const range = timeRange(this.now());
     byId("range").value = isPreset ? view.since : "custom";
@@ -68,6 +67,15 @@ export class FilterControls {
     drawMenu("tenant", "All tenants", this.#tenants, 1);
     drawMenu("runs", "Runs of all nodes", this.#nodes, 2);
   }
+}
+
+function followTyping(key) {
+  let typing;
+  byId(`${key}-filter`).addEventListener("input", ({ target }) => {
+    clearTimeout(typing);
+    const changes = { [key]: target.value.trim() };
+    typing = setTimeout(() => go(changes, { replace: Boolean(view[key]) }), TYPING_MS);
+  });
 }
 
 function drawMenu(key, everything, known, fewest) {

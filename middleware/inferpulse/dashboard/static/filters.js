@@ -45,16 +45,18 @@ export function listingParameters({ since, until }) {
     tenant: view.tenant,
     node: view.runs,
     any_id: view.id,
+    session: view.session,
     outcome: SHOW.get(view.show)?.outcome,
     sort: view.order === "slowest" ? "slowest" : "",
   };
 }
 
 // `node` is the name of the one that is shown. `listed` has the ids that the node has chosen, by
-// rules of its own for long ids and names.
+// rules of its own for long ids and names. No event names a session, so only the node can match one.
 export function requestTest({ since, until }, node, listed) {
   const isShown = SHOW.get(view.show)?.test ?? (() => true);
   const hasNames = (one) =>
+    !view.session &&
     (!view.tenant || one.tenant === view.tenant) &&
     (!view.runs || (one.node ?? node) === view.runs) &&
     (!view.id || one.hasIdStarting(view.id));

@@ -1,7 +1,8 @@
-// Reads the trend, the summary and the usage of the time range, and keeps them current.
+// Reads the trend, summary, usage and prefix cache of the time range, and keeps them current.
 
 import { view } from "./address.js";
 import { describe, query } from "./api.js";
+import { CachePanel } from "./cache_panel.js";
 import { byId, el, setList, setText } from "./dom.js";
 import { hasRange, keyOf, timeRange } from "./filters.js";
 import { dateAndTime, plural } from "./format.js";
@@ -15,12 +16,14 @@ const REFRESH_MS = 3000;
 const IDLE_REFRESH_MS = 60_000;
 // A page rests this many times as long as its last answers took, to spare a large history.
 const REST_FACTOR = 20;
+const PANELS = ["trends", "tenants", "lost-time", "cache"];
 
 export class History {
   // The names in the range.
   tenants = [];
   nodes = [];
   #trends = new Trends();
+  #cache = new CachePanel();
   #key = null;
   #isReading = false;
   #read = { totals: null, at: 0, tookMs: 0, isFinal: false };
@@ -80,12 +83,15 @@ export class History {
     const first = range.since && range.until ? since : Math.max(since, oldest);
     const trend = await query("trend", { ...selection, since: first });
     const { nodes: runs, total } = summary;
+    const cache = total.cache ? await query("cache", selection) : null;
     this.tenants = usage.tenants.map(({ tenant }) => tenant);
     if (!view.runs) this.nodes = [state.node.name, ...runs.map(({ node }) => node)];
-    this.#problems = [summary, usage, trend].flatMap(({ problems }) => problems ?? []);
+    this.#problems = [summary, usage, trend, cache].flatMap((one) => one?.problems ?? []);
     this.#trends.draw(trend, total);
-    drawTenants(usage, total, view.tenant, isLive ? "last hour" : "in the range");
-    drawLostTime(total, isLive ? "last hour" : "in the range");
+    const period = isLive ? "last hour" : "in the range";
+    drawTenants(usage, total, view.tenant, period);
+    drawLostTime(total, period);
+    this.#cache.draw(cache, trend, period, state.node.id);
     this.onEvents(isLive ? [] : total.events);
     const others = new Set(runs.map(({ node }) => node).filter((name) => name !== state.node.name));
     const begins = summary.oldest_at > since && dateAndTime(summary.oldest_at);
@@ -114,7 +120,7 @@ export class History {
   #drawNothing(note) {
     this.#problems = [];
     setText(byId("range-note"), note);
-    for (const id of ["trends", "tenants", "lost-time"]) byId(id).hidden = true;
+    for (const id of PANELS) byId(id).hidden = true;
     this.onEvents([]);
   }
 
@@ -135,5 +141,5 @@ export class History {
 
 // What is shown is still of the range before.
 function setBusy(isBusy) {
-  for (const id of ["trends", "tenants", "lost-time"]) byId(id).setAttribute("aria-busy", isBusy);
+  for (const id of PANELS) byId(id).setAttribute("aria-busy", isBusy);
 }

@@ -60,7 +60,7 @@ export class Listing {
     const all = sorted([...this.#found.values()].filter(matches));
     const kept = all.slice(0, MAX_REQUESTS);
     this.#isCut ||= all.length > kept.length;
-    if (this.#isCut) this.#recountIfDue(range);
+    if (this.#isCut || view.session) this.#recountIfDue(range);
     this.#found = new Map(kept.map((one) => [one.id, one]));
     return kept;
   }
@@ -87,13 +87,18 @@ export class Listing {
     if (isFiltered() && !range.error) this.#ask(key, range);
   }
 
+  // A session's new turns are found in this way too, and then it is listed again.
   async #recountIfDue(range) {
-    const [answer, { changes }] = [this.#answer, this.requests];
+    const [key, answer, { changes }] = [this.#key, this.#answer, this.requests];
     if (changes === this.#counted.changes || performance.now() - this.#counted.at < RECOUNT_MS)
       return;
     this.#counted = { at: performance.now(), changes };
     try {
-      answer.matched = (await query("requests", { ...listingParameters(range), limit: 1 })).matched;
+      const found = await query("requests", { ...listingParameters(range), limit: 1 });
+      const hasNews =
+        found.matched !== answer.matched || found.requests.some(({ id }) => !this.#listed.has(id));
+      answer.matched = found.matched;
+      if (view.session && hasNews && key === this.#key) await this.#ask(key, range);
     } catch {
       this.#counted.changes = null; // the connection shows what is wrong
     }

@@ -18,13 +18,13 @@ const CULPRIT_COLUMNS = [
   ...LOST,
 ];
 
-export function drawLostTime({ causes, culprits }, period) {
+export function drawLostTime({ causes, culprits, advice }, period) {
   setText(byId("lost-time-period"), period);
   update(byId("lost-time-body"), [
     causes.length ? table(CAUSE_COLUMNS, causes, Infinity) : null,
-    causes[0]?.advice ? el("p", "muted", causes[0].advice) : null,
+    advice ? el("p", "muted", advice) : null,
     culprits.length ? table(CULPRIT_COLUMNS, culprits, CULPRITS, NOT_KNOWN) : null,
   ]);
-  setMessage(byId("no-lost-time"), causes.length ? null : "No delay was recorded.");
+  setMessage(byId("no-lost-time"), causes.length || advice ? null : "No delay was recorded.");
   byId("lost-time").hidden = false;
 }

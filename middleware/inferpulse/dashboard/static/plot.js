@@ -1,6 +1,6 @@
 // One small time plot. Unknown values and missed readings are breaks in the line.
 
-import { el, percentWidth, setList, setText, update } from "./dom.js";
+import { el, percentWidth, setList, setMessage, setText, update } from "./dom.js";
 import { UNKNOWN, count, joined, roundUp, shortTime } from "./format.js";
 
 export const WINDOW_S = 300;
@@ -20,6 +20,8 @@ export class Plot {
   #ends = [el("span"), el("span")];
   #blank = el("span", "blank");
   #cursor = el("span", "cursor");
+  #mark = el("span", "mark");
+  #area = el("div", "area");
   #svg = document.createElementNS(SVG, "svg");
   // As shares of the width: where the pointer is, and where it was pressed.
   #pointer = null;
@@ -33,7 +35,8 @@ export class Plot {
     this.#svg.setAttribute("viewBox", `0 0 ${SIZE} ${SIZE}`);
     this.#svg.setAttribute("preserveAspectRatio", "none");
     this.#svg.setAttribute("aria-hidden", "true");
-    const area = el("div", "area", this.#ticks, this.#svg, this.#blank, this.#cursor);
+    const area = this.#area;
+    area.append(this.#ticks, this.#mark, this.#svg, this.#blank, this.#cursor);
     const header = el("header", "", this.#title, this.#value);
     const ends = el("div", "ends", ...this.#ends);
     this.node = el("article", "card plot", header, this.#note, area, ends, this.#key);
@@ -62,7 +65,20 @@ export class Plot {
     });
   }
 
-  // Each of `series` is {style, label, points}, and each point {time, value}.
+  // Lets the plot take the focus, and the arrow keys move from point to point.
+  withKeys() {
+    Object.assign(this.#area, { tabIndex: 0, role: "group" });
+    this.#area.addEventListener("keydown", (event) => this.#step(event));
+    this.#area.addEventListener("focus", () => (this.#note.ariaLive = "polite"));
+    this.#area.addEventListener("blur", () => {
+      this.#note.ariaLive = this.#pointer = null;
+      this.draw(this.#view);
+    });
+    return this;
+  }
+
+  // Each of `series` is {style, label, points}, and each point {time, value}. On an axis that is
+  // not of time, a point also has a `name`. A `mark` is {time, label}.
   draw(view) {
     this.#view = view;
     const { title, value, note, blank = "", series, now, span, breakAfter = BREAK_S } = view;
@@ -82,6 +98,9 @@ export class Plot {
       one.style.includes("columns") ? columns(one, place, width) : paths(one, place, breakAfter);
     update(this.#svg, shown.flatMap(draw));
     setText(this.#title, title);
+    if (this.#area.role) this.#area.ariaLabel = title;
+    setMessage(this.#mark, view.mark?.label);
+    if (view.mark) this.#mark.style.left = percentWidth(x(view.mark.time));
     setText(this.#value, value);
     this.#value.classList.toggle("muted", value === UNKNOWN);
     const marks = ticks.map((tick) => [percentWidth(1 - y(tick)), this.#tickLabel(tick)]);
@@ -91,7 +110,7 @@ export class Plot {
       return tick;
     });
     const key = view.hasKey ? series.map(({ style, label }) => [style, label]) : [];
-    setList(this.#key, key, ([style, label]) => el("span", "", el("i", style), label));
+    setList(this.#key, key, ([style, label]) => el("span", "clip", el("i", style), label));
     setText(this.#blank, values.length ? "" : blank);
     (view.ends ?? [`${span / 60} min ago`, "now"]).forEach((end, at) =>
       setText(this.#ends[at], end),
@@ -105,6 +124,22 @@ export class Plot {
   // The ticks of a logarithmic scale are round in seconds, and would not be in minutes.
   #tickLabel(value) {
     return this.scale.isLog && value >= 1 ? `${count(value)} s` : this.format(value);
+  }
+
+  #step(event) {
+    const { series, now, span } = this.#view;
+    const known = series.flatMap(({ points }) => points.filter(({ value }) => value != null));
+    const shares = known.map(({ time }) => 1 - (now - time) / span).sort((a, b) => a - b);
+    const moves = {
+      ArrowLeft: shares.findLast((share) => share < (this.#pointer ?? Infinity)),
+      ArrowRight: shares.find((share) => share > (this.#pointer ?? -Infinity)),
+      Home: shares[0],
+      End: shares.at(-1),
+    };
+    if (!(event.key in moves) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    this.#pointer = moves[event.key] ?? this.#pointer;
+    this.draw(this.#view);
   }
 
   #drawCursor(nearest) {
@@ -129,7 +164,7 @@ export class Plot {
     const readings = known
       .filter((point) => point.time === nearest.time)
       .map(({ label = "", value }) => `${label} ${this.format(value)}`.trim());
-    const when = shortTime(nearest.labelTime ?? nearest.time);
+    const when = nearest.name ?? shortTime(nearest.labelTime ?? nearest.time);
     return { time: nearest.time, text: joined(when, ...readings) };
   }
 }

@@ -8,8 +8,10 @@ import { table } from "./table.js";
 const SHOWN = 200;
 
 const figure = (name, format) => (row) => (row[name] == null ? null : format(row[name]));
+export const tenantName = ({ tenant }) =>
+  tenant ? tenantLink(tenant) : el("span", "muted", "none");
 const COLUMNS = [
-  ["Tenant", "name", ({ tenant }) => (tenant ? tenantLink(tenant) : el("span", "muted", "none"))],
+  ["Tenant", "name", tenantName],
   ["Requests", "number", figure("requests", count)],
   ["Uncounted", "number", figure("uncounted_requests", count)],
   ["Input", "number", figure("input_tokens", count)],

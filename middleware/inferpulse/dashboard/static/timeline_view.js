@@ -1,6 +1,7 @@
 // One request in full: where its time went, its facts and its events.
 
 import { drawBars, outcomeTone, phaseLabel, swatch } from "./bars.js";
+import { promptCache } from "./cache_counts.js";
 import { delayLanes } from "./delays.js";
 import { el } from "./dom.js";
 import { eventLine } from "./event_line.js";
@@ -51,6 +52,8 @@ export function timelineView(timeline, attempts) {
     el("p", "explanation", timeline.explanation),
     el("div", "sequences", ...sequences(timeline)),
     delayLanes(timeline) ?? el("div"),
+    promptCache(timeline) ?? el("div"),
+    el("p", "advice", timeline.advice),
     attemptList(timeline, attempts) ?? el("div"),
     factList({
       "First token": duration(timeline.ttft_s),
@@ -68,6 +71,7 @@ export function timelineView(timeline, attempts) {
       Energy: optional(timeline.energy_joules, energy),
       "Delayed others": optional(timeline.delayed_others_s || null, duration),
       Tenant: optional(timeline.tenant, tenantLink),
+      Session: optional(timeline.session, (session) => listLink({ session }, session)),
       Priority: timeline.priority,
       "Predicted first token": optional(timeline.predicted_ttft_s, duration),
       Targets: optional(timeline.met_targets, (met) =>
@@ -97,6 +101,12 @@ function optional(value, show) {
   return value == null ? null : show(value);
 }
 
+// It drops the filters that could hide some of the requests.
+function listLink(filter, text) {
+  const everything = { id: "", session: "", show: "", tenant: "", since: "", until: "" };
+  return link({ ...everything, ...filter }, "", text);
+}
+
 function attemptList(timeline, attempts) {
   if (!(attempts?.matched > 1)) return null;
   const { anyId, matched, requests } = attempts;
@@ -107,7 +117,7 @@ function attemptList(timeline, attempts) {
     const when = el("span", "muted", shortTime(one.received_at));
     return el("li", "subject", id, when, outcomePill(isThis ? timeline : one));
   });
-  const all = link({ id: anyId, show: "", tenant: "", since: "", until: "" }, "", "List them all");
+  const all = listLink({ id: anyId }, "List them all");
   return el(
     "div",
     "attempts",

@@ -1,14 +1,11 @@
 // Requests, percentiles and attainment over the time range.
 
-import { go } from "./address.js";
 import { byId, setChildren } from "./dom.js";
-import { isoTime } from "./filters.js";
-import { UNKNOWN, count, duration, joined, percent, rangeEnds, roughDuration } from "./format.js";
+import { UNKNOWN, count, duration, joined, percent, roughDuration } from "./format.js";
 import { Plot } from "./plot.js";
+import { TrendAxis } from "./trend_axis.js";
 
 const PERCENTILES = { p50: "line", p90: "dashed other", p99: "dotted third" };
-// A line goes on across intervals with no requests, up to this share of the range.
-const LONGEST_GAP = 0.1;
 const MEASURES = {
   ttft_s: "First-token time",
   time_per_output_token_s: "Time per token",
@@ -16,34 +13,19 @@ const MEASURES = {
 };
 
 export class Trends {
-  #interval = 1;
+  #axis = new TrendAxis();
   #plots = new Map();
 
   // `total` is the summary of the whole range.
-  draw({ points, interval_s: interval, oldest_at: oldest }, total) {
-    this.#interval = interval;
-    // Nothing is known of the time before history begins.
-    const kept = points.filter(({ time }) => oldest !== null && time + interval > oldest);
-    const series = (label, style, read) => ({
-      label,
-      style,
-      points: kept
-        .map((one) => ({ time: one.time + interval / 2, labelTime: one.time, value: read(one) }))
-        .filter(({ value }) => value != null),
-    });
-    const [start, end] = [points[0]?.time ?? 0, (points.at(-1)?.time ?? 0) + interval];
-    const axis = {
-      now: end,
-      span: end - start,
-      breakAfter: Math.max(interval * 1.5, (end - start) * LONGEST_GAP),
-      barWidth: interval,
-      ends: rangeEnds(start, end),
-    };
+  draw(trend, total) {
+    this.#axis.set(trend);
+    const series = (...how) => this.#axis.series(...how);
+    const interval = roughDuration(trend.interval_s);
     const shown = [
-      this.#drawOne(count, {}, axis, {
+      this.#drawOne(count, {}, {
         title: "Ended requests",
         value: count(total.requests),
-        note: joined(`per ${roughDuration(interval)}`, `${count(total.unsuccessful)} unsuccessful`),
+        note: joined(`per ${interval}`, `${count(total.unsuccessful)} unsuccessful`),
         hasKey: true,
         blank: "None in this range",
         series: [
@@ -56,7 +38,7 @@ export class Trends {
       const found = total.distributions[name];
       const [p50, p90, p99] = Object.keys(PERCENTILES).map((p) => `${p} ${duration(found[p])}`);
       shown.push(
-        this.#drawOne(duration, { isLog: true }, axis, {
+        this.#drawOne(duration, { isLog: true }, {
           title,
           value: found.count ? p50 : UNKNOWN,
           note: found.count ? joined(p90, p99) : "",
@@ -71,7 +53,7 @@ export class Trends {
     if (total.met + total.missed) {
       const share = ({ met, missed }) => (met + missed ? met / (met + missed) : null);
       shown.push(
-        this.#drawOne(percent, { max: 1 }, axis, {
+        this.#drawOne(percent, { max: 1 }, {
           title: "Attainment",
           value: percent(share(total)),
           note: `${count(total.missed)} missed a target`,
@@ -83,17 +65,11 @@ export class Trends {
     byId("trends").hidden = false;
   }
 
-  #drawOne(format, scale, axis, view) {
+  #drawOne(format, scale, view) {
     if (!this.#plots.has(view.title))
-      this.#plots.set(view.title, new Plot(format, scale, (from, to) => this.#zoom(from, to)));
+      this.#plots.set(view.title, new Plot(format, scale, (from, to) => this.#axis.zoom(from, to)));
     const plot = this.#plots.get(view.title);
-    plot.draw({ ...axis, ...view });
+    plot.draw({ ...this.#axis.view, ...view });
     return plot.node;
-  }
-
-  #zoom(from, to) {
-    const step = this.#interval;
-    const [since, until] = [Math.floor(from / step), Math.floor(to / step) + 1];
-    go({ since: isoTime(since * step), until: isoTime(until * step) });
   }
 }

@@ -2,6 +2,7 @@
 
 import { go, view } from "./address.js";
 import { legend } from "./bars.js";
+import { isEviction } from "./delays.js";
 import { byId, el, percentWidth, setChildren, setList, setMessage, setText } from "./dom.js";
 import { isFiltered } from "./filters.js";
 import { count, duration, roundUp, shortTime, withoutDate } from "./format.js";
@@ -20,6 +21,7 @@ export class Waterfall {
   node = null;
   #list = byId("rows");
   #updatePause = new UpdatePause(this.#list);
+  #evictionKey = el("span", "", el("i", "delay swatch evicted"), "lost to a cache eviction");
   #order = [];
   #rows = new Map();
   #selected = null;
@@ -33,6 +35,7 @@ export class Waterfall {
     byId("legend").append(
       ...legend(),
       el("span", "", el("i", "delay swatch caused"), "lost to a culprit"),
+      this.#evictionKey,
       el("span", "", el("i", "delay swatch"), "other time lost"),
       el("span", "", "– unknown"),
     );
@@ -92,6 +95,7 @@ export class Waterfall {
     setText(byId("request-count"), isReady ? this.listing.describeCount(shown.size) : "");
     setMessage(byId("no-requests"), shown.size ? null : this.#whyEmpty());
     setList(byId("list-problems"), this.listing.problems, (text) => el("li", "banner warn", text));
+    this.#evictionKey.hidden = !this.#order.some(({ delays }) => delays.some(isEviction));
     this.#drawLabelHeadings();
     this.#drawRows();
   }
