@@ -71,7 +71,7 @@ def _expected(document: object) -> Reading:
 
 
 def _read(body: bytes, cuts: list[int], peek: bool = False) -> Reading:
-    reader = request_body.RequestBodyReader(_FIELDS)
+    reader = request_body.RequestBodyReader(_FIELDS, outlines=True)
     for start, end in itertools.pairwise([0, *cuts]):
         reader.feed(body[start:end], last=False)
         if peek:

@@ -123,6 +123,23 @@ def test_a_time_stamp_in_a_system_prompt_is_found_with_no_session(server):
     )
 
 
+def test_a_change_is_found_through_the_other_official_clients(server):
+    def through_messages(system, messages):
+        create = server.anthropic().messages.with_raw_response.create
+        return create(model=MODEL, system=system, messages=messages, max_tokens=2)
+
+    def through_responses(system, messages):
+        create = server.openai().responses.with_raw_response.create
+        return create(model=MODEL, instructions=system, input=messages, max_output_tokens=2)
+
+    for send in (through_messages, through_responses):
+        rules = text(600, send.__name__)
+        answers = [send(f"Day {n}. {rules}", conversation(send.__name__, n)) for n in (1, 2)]
+        first, second = map(server.ended, answers)
+        assert second["cache"]["changed_at"] == "system"
+        assert second["cache"]["changed"] == pytest.approx(first["input_tokens"], rel=0.05)
+
+
 def test_the_advice_for_a_changed_prompt_works(server):
     def turn(number, *, stamp_first):
         stamp, rules = f"The time is 10:{number}3. ", text(14_000, f"rules {stamp_first}")
@@ -197,7 +214,7 @@ def test_choices_count_their_prompt_once_and_a_batch_counts_each(server):
 def test_a_session_groups_its_turns(server):
     turns = [
         ask(server, "team", {"x-session-id": "s/1 é".encode()}, messages=conversation("s", 1)),
-        ask(server, "team", messages=conversation("s", 2), prompt_cache_key="s/1 é"),
+        ask(server, "team", messages=conversation("s", 2), prompt_cache_key=" s/1 é "),
         ask(
             server,
             "team",

@@ -23,8 +23,7 @@ class CacheHooks:
         self._pool = pool = scheduler.kv_cache_manager.block_pool
         self._block_size = block = reuse_unit(scheduler)
         margin = block if scheduler.num_spec_tokens else 0
-        # One block is a placeholder, and never holds tokens.
-        shape = CacheShape((pool.num_gpu_blocks - 1) * block, block, _kind(scheduler), margin)
+        shape = CacheShape(pool.num_gpu_blocks * block, block, _kind(scheduler), margin)
         self._recorder = PrefixRecorder(shape, report)
         self._running: dict[str, Any] = {}
         patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)

@@ -120,7 +120,7 @@ class RequestBodyReader:
         wanted = self._wanted
         own = wanted.session_id or _field(wanted.session_params, "id")
         name = own or header or _field(wanted.vllm_xargs, "session_id") or wanted.prompt_cache_key
-        return clean_name(name) if isinstance(name, str) else header
+        return clean_name(name.strip()) if isinstance(name, str) else header
 
     def feed(self, part: bytes, *, last: bool) -> None:
         if self.done:
