@@ -53,14 +53,18 @@ def describe_schedulers(engine: Engine, hellos: list[Hello]) -> None:
             batch_slots=slots,
             step_tokens=ranks[0].step_tokens,
         )
-        engine.set_advice(_advice(slots, ranks[0].step_tokens))
+        engine.set_advice(_advice(slots, ranks[0]))
 
 
-def _advice(slots: int, step_tokens: int) -> dict[Any, str]:
-    from sglang.srt.runtime_context import get_schedule
+def _advice(slots: int, rank: Hello) -> dict[Any, str]:
+    from sglang.srt.runtime_context import get_parallel, get_schedule
 
-    schedule = get_schedule()
-    chunk = f"--chunked-prefill-size (now {step_tokens})"
+    schedule, more_slots = get_schedule(), f"--max-running-requests (now {slots})"
+    # Unless it is given, a microbatch's size follows the slots.
+    size = get_parallel().pp_max_micro_batch_size
+    if size and size * get_parallel().pp_size < rank.batch_slots:
+        more_slots = f"--pp-max-micro-batch-size (now {size})"
+    chunk = f"--chunked-prefill-size (now {rank.step_tokens})"
     if (schedule.chunked_prefill_size or 0) <= 0:
         prefill = "Set --chunked-prefill-size (now off) and --enable-mixed-chunk"
     elif schedule.enable_mixed_chunk:
@@ -68,13 +72,12 @@ def _advice(slots: int, step_tokens: int) -> dict[Any, str]:
     else:
         prefill = f"Set --enable-mixed-chunk (now off) and lower {chunk}"
     room = "Give the KV cache more room, with --mem-fraction-static or --kv-cache-dtype fp8_e4m3"
-    more_kv = f"{room}, or lower --max-running-requests (now {slots})."
-    caution = f"--schedule-conservativeness (now {schedule.schedule_conservativeness:g})"
+    more_kv = f"{room}, or add a replica."
     return {
         "other_prefill": f"{prefill}, so that decoding goes on between a long prompt's chunks.",
-        "batch_full": f"Raise --max-running-requests (now {slots}), or add a replica.",
+        "batch_full": f"Raise {more_slots}, or add a replica.",
         "kv_full": more_kv,
         "cache_evicted": f"{room}. `inferpulse cache` says how much would be enough.",
-        "preempted": f"{more_kv} A higher {caution} makes requests wait instead.",
+        "preempted": more_kv,
         "server_busy": "Raise --tokenizer-worker-num, or give the HTTP process more CPU.",
     }

@@ -8,7 +8,7 @@ _SUGGESTED_CHUNK = 512
 def advice_for(config: Any) -> dict[Any, str]:
     scheduler = config.scheduler_config
     room = "Give the KV cache more room, with --gpu-memory-utilization or --kv-cache-dtype fp8"
-    more_kv = f"{room}, or lower --max-num-seqs (now {scheduler.max_num_seqs})."
+    more_kv = f"{room}, or add a replica."
     return {
         "other_prefill": _for_prefill(scheduler),
         "batch_full": f"Raise --max-num-seqs (now {scheduler.max_num_seqs}), or add a replica.",

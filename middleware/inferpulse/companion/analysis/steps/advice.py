@@ -9,7 +9,7 @@ from inferpulse.schema.summary import NOTABLE_SHARE, PROMPT_ADVICE
 ADVICE: dict[str, str] = {
     "other_prefill": "Have the engine prefill long prompts in smaller chunks.",
     "batch_full": "Give the engine more batch slots.",
-    "kv_full": "Give the engine a larger KV cache, or run fewer requests at once.",
+    "kv_full": "Give the engine a larger KV cache, or add a replica.",
     "preempted": "Give the engine a larger KV cache, or set max_kv_usage.",
     "cache_evicted": "Give the engine a larger KV cache. `inferpulse cache` says how much.",
     "prompt_changed": PROMPT_ADVICE,
