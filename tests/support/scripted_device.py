@@ -3,7 +3,8 @@
 It stands in for GPU hardware and model arithmetic. It never ends a sequence by itself, and it is
 steered through files in the folder SCRIPTED_WORKER_DIR: see `engine_server.Controls`. A step takes
 SCRIPTED_STEP_MS, or with SCRIPTED_TIMING a time that depends on its make-up: see `step_times`.
-With SCRIPTED_OVERLAP too, it runs beside the scheduler as a GPU does, and not in its calls.
+With SCRIPTED_OVERLAP too, it runs beside the scheduler as a GPU does, and not in its calls. The
+file `launch_hold` then keeps a call with a prompt from returning until that share of it has run.
 """
 
 import json
@@ -48,6 +49,9 @@ class ScriptedDevice:
         self.note_step(began, pause_s, request_ids, rows)
         if not self.overlaps:
             time.sleep(max(self.ready_at - time.monotonic(), 0))
+        elif any(is_prefill for _, _, is_prefill in rows) and (held := self.read("launch_hold")):
+            returns_at = self.ready_at - (1 - float(held)) * self.timing(rows)
+            time.sleep(max(returns_at - time.monotonic(), 0))
 
     def take_pause(self, rows):
         """Seconds to add to this step alone: the next one, or the next that has a prompt."""

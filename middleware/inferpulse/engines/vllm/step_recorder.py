@@ -5,6 +5,7 @@ when it is scheduled, and reported once that one has ended.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,12 +42,21 @@ class StepRecorder:
     """Most steps only decode the same batch again. Those take the first few lines of `on_schedule`
     and `_end`, and allocate nothing."""
 
-    def __init__(self, scheduler: Any, waits: WaitWatcher, batch_queue: Any, now: float) -> None:
-        """`batch_queue` is the engine core's, if it has one: (future, scheduler's output, ...)."""
+    def __init__(
+        self,
+        scheduler: Any,
+        waits: WaitWatcher,
+        watch_launch: Callable[[], None],
+        batch_queue: Any,
+        now: float,
+    ) -> None:
+        """`watch_launch` asks for one call of `on_launch_returned`. `batch_queue` is the engine
+        core's, if it has one: (future, scheduler's output, ...)."""
         # There is news that a reader should not wait for.
         self.is_urgent = False
         self._scheduler = scheduler
         self._waits = waits
+        self._watch_launch = watch_launch
         self._requests = scheduler.requests
         self._batch_queue = batch_queue
         # Whether the worker has finished a step by the time that it has been handed it.
@@ -114,10 +124,18 @@ class StepRecorder:
         if not total:
             self._plain_size, self._since = -1, self._since if self._in_flight else 0.0
             return
+        follows_a_prompt = bool(self._prefilling)
         self._news[id(output)] = step = self._compare(output, now)
         self._in_flight.append(output)
         if len(self._in_flight) == 1:
             self._begin(step, now)
+        elif len(self._in_flight) == 2 and follows_a_prompt and step.has_prefill:
+            self._watch_launch()
+
+    def on_launch_returned(self, now: float) -> None:
+        """Launching a prompt's kernels can hold the engine core past the end of the step before."""
+        if len(self._in_flight) == 2 and (step := self._news.get(id(self._in_flight[1]))):
+            self._reports.append(("launched", step.scheduled_at, now))
 
     def on_output(self, output: Any, now: float, running: int) -> None:
         in_flight = self._in_flight

@@ -20,6 +20,11 @@ from inferpulse.schema.step_model import Work
 # Steps are reported in groups, so a shorter silence says nothing.
 REPORT_LAG_S = 0.5
 _CAPPED_STEPS = 3
+# A result that is read within this share of the next launch's time was not waited for.
+_UNWAITED_SHARE = 0.25
+# In a run of steps whose ends are seen late, each gives back this share of its time, so that the
+# errors of their estimates cannot add up.
+_GIVEN_BACK = 0.1
 
 
 class Losses(NamedTuple):
@@ -27,6 +32,14 @@ class Losses(NamedTuple):
 
     running: LossLog
     waiting: LossLog
+
+
+class _Launch(NamedTuple):
+    began: float
+    returned: float
+
+    def held_until(self, seen: float) -> bool:
+        return seen - self.returned <= _UNWAITED_SHARE * (self.returned - self.began)
 
 
 class Rank:
@@ -61,6 +74,10 @@ class Rank:
         self._blocked: Blocked | None = None
         self._changes: list[LoggedChange] = []
         self._slow_steps = 0
+        # Of the step after the present one.
+        self._launch: _Launch | None = None
+        # If the last step's end was seen late, it was taken to have come this much earlier.
+        self._early_s: float | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -93,7 +110,8 @@ class Rank:
         prefill_only: bool = False,
     ) -> None:
         """Not needed for a step that follows the last at once, and is like it."""
-        start = self._started_at = max(at, self.logged_until)
+        start = self.logged_until if self._early_s else max(at, self.logged_until)
+        self._started_at = start
         self._blocked = blocked
         self.batch.hold_decoding(prefill_only)
         if self.lost_since is not None or start - self.logged_until > PAUSE_S:
@@ -111,12 +129,18 @@ class Rank:
                 if kind == "decode":
                     sequence.decoding_at = min(sequence.decoding_at, start)
 
+    def note_launch(self, began: float, returned: float) -> None:
+        self._launch = _Launch(began, returned)
+
     def end_step(self, at: float, clocks: Clocks) -> None:
         if self.lost_since is not None or not self.batch.computed:
+            self._launch = self._early_s = None
             return
-        batch, start, end = self.batch, self._started_at, max(at, self._started_at)
-        seconds, (work, decode) = end - start, batch.work()
-        estimate = self._estimate(work, decode, clocks)
+        batch, start, (work, decode) = self.batch, self._started_at, self.batch.work()
+        end, estimate, misleads = max(at, start), self._estimate(work, decode, clocks), False
+        if self._launch is not None or self._early_s is not None:
+            end, misleads = self._correct_end(end, estimate)
+        seconds = end - start
         self._slow_steps = self._slow_steps + 1 if seconds > estimate.limit_s else 0
         throttled = clocks == "held" or (clocks == "capped" and self._slow_steps >= _CAPPED_STEPS)
         parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=throttled)
@@ -129,7 +153,7 @@ class Rank:
         is_modelled = not (work.prefills and batch.has_media)
         batch.finish_step(self.model.curve, decode, parts.decode_s, prefills, excess_s)
         # A node that is slowed from its start has nothing else to learn from.
-        if is_modelled and not (throttled and estimate.in_range):
+        if is_modelled and not misleads and not (throttled and estimate.in_range):
             self.model.learn(work, seconds, estimate, end)
 
         expected_s = estimate.expected_s if is_modelled and estimate.expected_s else None
@@ -149,7 +173,7 @@ class Rank:
         for sequence in self.sequences.values():
             sequence.account.misses_steps = True
             self.batch.set(sequence, 0, 0, sequence.kind)
-        self._changes = []
+        self._changes, self._launch, self._early_s = [], None, None
 
     def losses_so_far(self, now: float, clocks: Clocks) -> Losses | None:
         """Since the last step, as if the present one ended now. They are not kept."""
@@ -181,6 +205,26 @@ class Rank:
         if work.prefills and self.batch.has_media:
             return estimate._replace(limit_s=math.inf, in_range=False)
         return estimate
+
+    def _correct_end(self, seen: float, estimate: Estimate) -> tuple[float, bool]:
+        """If the next launch held the scheduler past this step's end, that end is only known to lie
+        between the launch and `seen`. Also says whether the step's time would mislead the model."""
+        launch, early_s, self._launch, self._early_s = self._launch, self._early_s, None, None
+        start, (_, expected_s, limit_s, in_range) = self._started_at, estimate
+        if launch is None or not launch.held_until(seen):
+            # After a start that was seen late and left so, it took at least this long.
+            return seen, in_range and early_s == 0 and seen - start < expected_s
+        likely = seen
+        if in_range and early_s:
+            apart_s = max(seen - start - early_s, expected_s)
+            likely = start + min(apart_s * (1 + _GIVEN_BACK), limit_s)
+        elif in_range and seen - start > limit_s:
+            likely = start + expected_s
+        end = min(max(likely, launch.began), seen)
+        self._early_s = seen - end
+        # After an exact start, it took at most this long. Between two late ends the errors cancel.
+        is_too_long = in_range and early_s is None and end - start > expected_s
+        return end, is_too_long or launch.began < likely < seen
 
     def _divide_prefill(self, work: Work, parts: StepParts) -> list[tuple[EngineSequence, float]]:
         if not work.prefills:

@@ -166,6 +166,8 @@ class Ranks:
             case "began", at, changes, blocked, prefill_only:
                 caches.apply_noted()
                 rank.begin_step(at + offset, changes, blocked, prefill_only=prefill_only)
+            case "launched", began, returned:
+                rank.note_launch(began + offset, returned + offset)
             case "queued", key, at, prompt_tokens, is_exact if key not in rank.sequences:
                 at += offset
                 if bound is None and rank.engine == SHARED:

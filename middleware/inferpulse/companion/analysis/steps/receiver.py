@@ -4,6 +4,7 @@ A report is the time at which a step ended, or one of these:
 
     ("queued", key, at, prompt_tokens, is_exact)    unless exact, its wait began when it was sent
     ("began", at, changes, blocked, prefill_only)   see `StepLog.began`
+    ("launched", began, returned)                   of the next step, if both steps have prompts
     ("removed", key, at)
     ("cache", report)                               see `schema/cache.py`
     ("lost",)                                       all is ignored until the next `restart`
