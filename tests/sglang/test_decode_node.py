@@ -1,11 +1,17 @@
 """A decode node, with SGLang's own stand-in for the prefill node at the other end."""
 
+import contextlib
+import itertools
+
 import pytest
 
+from tests.support.client import lost
 from tests.support.engine_server import Controls
 from tests.support.sglang_server import SCRIPTED, SCRIPTED_ENV, SglangServer, serve_command
 from tests.support.waiting import wait_until
 
+SLOTS = 2
+_rooms = itertools.count(2)
 DECODE = ("--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake")
 DECODE += ("--disaggregation-decode-retraction-backup", "cpu_tensor")
 ASK = {"text": "Hi", "sampling_params": {"max_new_tokens": 3}}
@@ -17,7 +23,8 @@ ASK |= {"bootstrap_host": "2.2.2.2", "bootstrap_room": 1}
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decode")
     Controls(folder / "worker").write("peer_fails", 1)
-    command = serve_command(*SCRIPTED, *DECODE)
+    command = serve_command(*SCRIPTED, *DECODE, "--max-running-requests", SLOTS)
+    command += ["--max-total-tokens", 8000]
     with SglangServer(command, folder, env=SCRIPTED_ENV, preloaded=True, stall_timeout=1) as server:
         yield server
 
@@ -40,4 +47,30 @@ def test_waiting_for_the_other_node_is_no_stall_while_the_scheduler_runs(server)
             wait_until(lambda: server.health() == (503, "unavailable", ["engine_stalled"]))
     assert server.ended("held")["outcome"] == "completed"
     wait_until(lambda: server.health()[0] == 200)
+    server.assert_clean()
+
+
+def generate(server, name, prompt, output=3000):
+    body = {**ASK, "text": " one" * prompt, "bootstrap_room": next(_rooms), "stream": True}
+    return server.send_raw(
+        name, "/generate", **body | {"sampling_params": {"max_new_tokens": output}}
+    )
+
+
+@pytest.mark.parametrize(
+    ("cause", "prompts"), [("kv_full", [4000]), ("batch_full", [10] * SLOTS), ("unexplained", [10])]
+)
+def test_a_wait_is_for_room_or_a_slot_or_else_for_the_other_node(server, cause, prompts):
+    with contextlib.ExitStack() as stack:
+        for number, prompt in enumerate(prompts):
+            stack.enter_context(generate(server, f"{cause}-{number}", prompt))
+            server.reached(f"{cause}-{number}", "first_token_produced")
+        if cause == "unexplained":
+            stack.enter_context(server.worker.told("peer_is_silent"))
+        stack.enter_context(generate(server, cause, 4500, 1))
+        server.reached(cause, "request_queued")
+        wait_until(lambda: lost(server.timeline(cause), cause) > 0.5)
+        others = {"kv_full", "batch_full"} - {cause}
+        assert not any(lost(server.timeline(cause), other) for other in others)
+    wait_until(lambda: server.state()["in_flight"] == server.state()["engine"]["running"] == 0)
     server.assert_clean()

@@ -26,6 +26,7 @@ def try_hooks() -> dict[str, Any]:
     patcher = StartupHooks(Scheduler, InternalErrors()).patcher
     retirer = patcher.find(f"{_MANAGERS}.scheduler_components.request_retirer", "RequestRetirer")
     hook_prompts(TokenizerManager, (), patcher, lambda: False)
+    scheduler_hooks.WaitWatcher(Scheduler, patcher)
     fits = _all_fit(patcher, TokenizerManager, Scheduler, retirer)
     return {"hooks": "scheduler" if fits else None, "missing": sorted(patcher.missing)}
 

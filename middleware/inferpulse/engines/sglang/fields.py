@@ -34,6 +34,7 @@ STEPS: Fields = {
     "sglang.srt.managers.schedule_batch:ScheduleBatch": (
         *("reqs", "forward_mode", "forward_iter", "extend_lens", "prefix_lens", "batch_is_full"),
     ),
+    "sglang.srt.disaggregation.decode:DecodePreallocQueue": ("queue", "retracted_queue"),
 }
 PREFIX_CACHE: Fields = {
     "sglang.srt.managers.req:Req": (
@@ -43,6 +44,6 @@ PREFIX_CACHE: Fields = {
 CACHE_OF_SCHEDULER = ("is_hybrid_swa", "is_hybrid_ssm")
 SCHEDULER = (
     *("running_batch", "waiting_queue", "grammar_manager", "request_retirer", "tree_cache"),
-    *("pool_stats_observer", "prefill_admission_no_token", "weight_updater", "spec_algorithm"),
-    "disaggregation_mode",
+    *("pool_stats_observer", "req_to_token_pool", "weight_updater", "spec_algorithm"),
+    *("disaggregation_mode", "disagg_decode_prealloc_queue"),
 )

@@ -7,6 +7,7 @@ when it begins, when it ends, and when its tokens are known.
 
 import os
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,9 +52,15 @@ class _Step:
 
 class StepRecorder:
     def __init__(
-        self, cache: CacheHooks | None, *, caches_prefixes: bool, decode_tokens: int
+        self,
+        cache: CacheHooks | None,
+        watch_launches: Callable[[bool], None],
+        *,
+        caches_prefixes: bool,
+        decode_tokens: int,
     ) -> None:
-        """`decode_tokens` is what a step computes for a decoding sequence."""
+        """`watch_launches` turns the calls of `on_launch_returned` on or off, from the next launch.
+        `decode_tokens` is what a step computes for a decoding sequence."""
         # For the step log, and for the server.
         self.reports: list[Any] = []
         self.events: list[SchedulerEvent] = []
@@ -62,6 +69,7 @@ class StepRecorder:
         self.sequences: dict[Any, _Sequence] = {}
         self.released: list[Any] = []
         self._cache = cache
+        self._watch_launches = watch_launches
         self._caches_prefixes = caches_prefixes
         self._decode_tokens = decode_tokens
         # Keys differ between ranks too.
@@ -119,6 +127,13 @@ class StepRecorder:
         if len(self._unended) == 1:
             self._begin(step, now)
 
+    def on_launch_returned(self, now: float) -> None:
+        """Launching a prompt's kernels can hold the scheduler past the end of the step before."""
+        if len(unended := self._unended) == 2 and unended[0].prefills and unended[1].prefills:
+            self.reports.append(("launched", unended[1].launched_at, now))
+        if not self._prefills:
+            self._watch_launches(False)
+
     def on_computed(self, now: float) -> None:
         """Every step that has been launched has ended."""
         while self._unended:
@@ -167,6 +182,7 @@ class StepRecorder:
                 self._decoding.add(sequence)
         if batch.forward_mode.is_extend():
             decoding = self._add_prefills(batch, step, changes)
+            self._watch_launches(True)
             self._decode_requests = None
         else:
             decoding = set(filter(None, map(self.sequences.get, batch.reqs)))
