@@ -1,6 +1,7 @@
 """Whether misses get the right cause and culprit, and the curve is true, on both real engines."""
 
 import os
+import re
 import tempfile
 import time
 from collections import Counter
@@ -62,22 +63,26 @@ def replay(
                     resets.append(time.monotonic())
                     continue
                 wait(filter(None, [latest.get(turn.conversation)]))
-                futures.append(pool.submit(send, server, turn))
+                futures.append(pool.submit(send, server, turn, f"turn{len(futures)}x"))
                 latest[turn.conversation] = futures[-1]
-            served = sorted((one.result() for one in futures), key=lambda one: one.sent_at)
+            served = [one.result() for one in futures]
+            for step in server.worker.true_steps():
+                for key, (tokens, *_) in step.rows.items():
+                    if found := re.search(r"turn(\d+)x", key):
+                        served[int(found[1])].steps.append((step.start, tokens))
+            served.sort(key=lambda one: one.began_at)
             caches = [server.ended(one.request_id)["cache"] for one in served]
             return served, resets, caches, server.admin.get("/pulse/cache").json()
 
 
-def send(server: Any, turn: Turn) -> Served:
-    body = {"model": MODEL, "messages": turn.messages, "max_tokens": 8}
+def send(server: Any, turn: Turn, name: str) -> Served:
+    """The engine builds its own id from `name`."""
+    body = {"model": MODEL, "messages": turn.messages, "max_tokens": 8, **server.call_options(name)}
     body |= {"tools": turn.tools} if turn.tools else {}
-    sent_at = time.monotonic()
-    response = server.post(request_headers={"x-team": turn.tenant}, **body).raise_for_status()
-    usage, request_id = response.json()["usage"], response.headers["x-pulse-request-id"]
+    headers = {"x-team": turn.tenant, "x-request-id": name}
+    usage = server.post(request_headers=headers, **body).raise_for_status().json()["usage"]
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
-    return Served(turn, request_id, sent_at, time.monotonic(), *counts)
+    return Served(turn, name, usage["prompt_tokens"], cached, [])
 
 
 def hit_ratio(served: list[Served]) -> float:

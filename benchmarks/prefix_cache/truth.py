@@ -1,4 +1,4 @@
-"""What really happened to each prompt: from its tokens, the injected causes and the responses."""
+"""What really happened to each prompt: from its tokens, the injected causes and the steps."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -13,12 +13,19 @@ from tests.support.engine_server import MODEL
 class Served(NamedTuple):
     turn: Turn
     request_id: str
-    sent_at: float
-    ended_at: float
     # From the response's `usage`.
     prompt_tokens: int
     cached_tokens: int
-    output_tokens: int
+    # From the scripted device: the start of each of its steps, with the tokens that it computed.
+    steps: list[tuple[float, int]]
+
+    @property
+    def began_at(self) -> float:
+        return self.steps[0][0]
+
+    @property
+    def ended_at(self) -> float:
+        return self.steps[-1][0]
 
 
 class TrueMiss(NamedTuple):
@@ -27,7 +34,7 @@ class TrueMiss(NamedTuple):
 
 
 def true_misses(served: list[Served], resets: list[float], block: int) -> list[TrueMiss]:
-    """`served` is in the order of sending."""
+    """`served` is in the order of their first steps."""
     tokenizer, found = AutoTokenizer.from_pretrained(MODEL), []
 
     def tokens_of(messages: Any, tools: Any) -> Any:
@@ -47,8 +54,8 @@ def true_misses(served: list[Served], resets: list[float], block: int) -> list[T
             if (end := min(int(common[earlier + 1]), whole)) > place:
                 users[earlier], place = end - place, end
         for earlier, tokens in list(users.items()):
-            was_reset = any(served[earlier].ended_at < at < one.sent_at for at in resets)
-            if was_reset or served[earlier].ended_at > one.sent_at:
+            was_reset = any(served[earlier].ended_at < at < one.began_at for at in resets)
+            if was_reset or served[earlier].ended_at >= one.began_at:
                 counts["other"] += users.pop(earlier)
             else:
                 counts["evicted"] += tokens
@@ -82,6 +89,5 @@ def _kept_messages(before: Turn, now: Turn) -> int:
 def _top_writer(served: list[Served], since: float) -> str | None:
     written = Counter[str]()
     for one in served:
-        if one.sent_at > since:
-            written[one.turn.tenant] += one.prompt_tokens - one.cached_tokens + one.output_tokens
+        written[one.turn.tenant] += sum(tokens for at, tokens in one.steps if at > since)
     return max(written, key=written.__getitem__, default=None)

@@ -46,6 +46,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=60)]
 _STEP_SHAPES: dict[str, tuple[Any, ...]] = {
     "queued": (Count, Seconds, Count, bool),
     "began": (Seconds, list[tuple[Count, Count, Count, TokenKind]], Blocked | None, bool),
+    "launched": (Seconds, Seconds),
     "ended": (Seconds,),
     "removed": (Count, Seconds),
     "restart": (list[Count],),
@@ -74,7 +75,8 @@ _START = """\
 _LONG_PROMPT = """\
 {"events": [["named", null, 0, 2, "second"]], "steps": [["queued", 2, 0, 9000, false]]}
 {"events": [["scheduled", 2, 0, 9000, 0, 0]], "steps": [["queued", 3, 0, 50, false]]}
-{"steps": [["began", 0, [[2, 8000, 0, "prefill"]], "token_budget", true], ["ended", 1.5]]}
+{"steps": [["began", 0, [[2, 8000, 0, "prefill"]], "token_budget", true]]}
+{"steps": [["launched", 0.1, 1.3], ["ended", 0.1]]}
 {"events": [["prefill_progress", 2, 0, 8000]]}
 {"steps": [["began", 0, [[2, 1000, 8000, "media"]], "kv_full", false], ["ended", 0.4]]}
 {"events": [["lengths", null, 0, [1, 2], [6, 1], true]], "steps": [["removed", 2, 0]], "ends": 1}
@@ -205,6 +207,9 @@ def _prepare(report: Any, shapes: dict[str, tuple[Any, ...]], clock: ManualClock
     if Seconds in shape:
         clock.advance(values[shape.index(Seconds)])
         values[shape.index(Seconds)] = clock.monotonic()
+    if name == "launched":
+        clock.advance(values[1])
+        values[1] = clock.monotonic()
     if name == "named":
         values[3] = request_digest(None, values[3])
     return values[0] if name == "ended" else [name, *values]

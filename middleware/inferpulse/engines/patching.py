@@ -15,6 +15,21 @@ Hook = Callable[..., object]
 Fields = Mapping[str, Iterable[str]]
 
 
+class Switch:
+    """A hook that is on only when it is needed, so that a plain step pays for no wrapper."""
+
+    def __init__(self, owner: object, name: str, plain: object) -> None:
+        self._owner, self._name = owner, name
+        self._plain, self._hooked = plain, getattr(owner, name, None)
+        self.turn(False)
+
+    def turn(self, on: bool) -> None:
+        """It does nothing once somebody else has wrapped the method too."""
+        old, new = (self._plain, self._hooked) if on else (self._hooked, self._plain)
+        if old is not new and getattr(self._owner, self._name) is old:
+            setattr(self._owner, self._name, new)
+
+
 class Patcher:
     def __init__(self, on_error: Callable[[str, Exception], None]) -> None:
         self.missing: list[str] = []
@@ -120,6 +135,13 @@ class Patcher:
             self.note_missing(target)
             return False
         return True
+
+    def switch(self, owner: object, name: str, *, after: Hook) -> Switch:
+        """As `wrap`, and turned off. If the method is missing, the switch does nothing."""
+        plain = getattr(owner, name, None)
+        if not self.wrap(owner, name, after=after):
+            return Switch(None, name, None)
+        return Switch(owner, name, plain)
 
 
 def _target_name(owner: object, name: str) -> str:

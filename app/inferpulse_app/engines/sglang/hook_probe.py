@@ -10,6 +10,7 @@ from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import scheduler_hooks, sequences
 from inferpulse.engines.sglang.prompts import hook_prompts
 from inferpulse.engines.sglang.startup_hooks import StartupHooks
+from inferpulse.engines.sglang.waiting import WaitWatcher
 from inferpulse_app.diagnosis.probe_process import run_as_probe
 from inferpulse_app.engines.sglang import cpu
 
@@ -26,7 +27,7 @@ def try_hooks() -> dict[str, Any]:
     patcher = StartupHooks(Scheduler, InternalErrors()).patcher
     retirer = patcher.find(f"{_MANAGERS}.scheduler_components.request_retirer", "RequestRetirer")
     hook_prompts(TokenizerManager, (), patcher, lambda: False)
-    scheduler_hooks.WaitWatcher(Scheduler, patcher)
+    WaitWatcher(Scheduler, patcher)
     fits = _all_fit(patcher, TokenizerManager, Scheduler, retirer)
     return {"hooks": "scheduler" if fits else None, "missing": sorted(patcher.missing)}
 

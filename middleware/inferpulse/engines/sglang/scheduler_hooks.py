@@ -1,6 +1,5 @@
 """Hooks on a live scheduler. They send one message for each step, and never wait for a reader."""
 
-from collections.abc import Sized
 from time import monotonic
 from typing import Any
 
@@ -13,11 +12,11 @@ from inferpulse.engines.sglang import fields
 from inferpulse.engines.sglang.cache_hooks import CacheHooks
 from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
 from inferpulse.engines.sglang.step_recorder import StepRecorder
+from inferpulse.engines.sglang.waiting import WaitWatcher
 from inferpulse.engines.updates import PEER_WAIT_INTERVAL_S, CoreLoad, Update
 from inferpulse.schema.cache import CacheReport
 
 SAMPLE_INTERVAL_S = 0.2
-_MANAGERS = "sglang.srt.managers"
 
 
 def fits(patcher: Patcher, scheduler: Any, retirer: Any) -> bool:
@@ -33,61 +32,6 @@ def fits(patcher: Patcher, scheduler: Any, retirer: Any) -> bool:
     ]
     fitting = [patcher.has(*method) for method in methods]
     return patcher.has_fields(fields.STEPS) and all(fitting)
-
-
-class WaitWatcher:
-    """Why the scheduler left requests waiting, from the answers that its admission pass got.
-
-    It wraps classes, since SGLang replaces these parts as it runs. A process has one scheduler."""
-
-    def __init__(self, scheduler: Any, patcher: Patcher) -> None:
-        self._scheduler = scheduler
-        # What stopped the latest pass, if slots or the cache did, and whether that pass is new.
-        self._stop: str | None = None
-        self._has_passed = self._was_refused = False
-        find, wrap = patcher.find, patcher.wrap
-        wrap(scheduler, "get_num_allocatable_reqs", after=self._on_slots)
-        delayer = find(f"{_MANAGERS}.min_free_slots_delayer", "MinFreeSlotsDelayer")
-        wrap(delayer, "should_delay", after=self._on_delay)
-        adder = find(f"{_MANAGERS}.scheduler_components.prefill_admission", "PrefillAdder")
-        wrap(adder, "batch_is_full_after_rejection", after=self._on_no_room)
-        queue = find("sglang.srt.disaggregation.decode", "DecodePreallocQueue")
-        wrap(queue, "move_preallocated", before=self._on_preallocation)
-        wrap(queue, "_prealloc_reservation_fits", after=self._on_reservation)
-
-    def why_blocked(self, batch: Any) -> str | None:
-        """At a step's launch. `None` if the scheduler's queues show no wait."""
-        scheduler = self._scheduler
-        if (queue := scheduler.disagg_decode_prealloc_queue) is not None:
-            # On a decode node, a request in the waiting queue has its cache and lacks only a slot.
-            has_no_row = queue.queue and scheduler.req_to_token_pool.available_size() <= 0
-            if scheduler.waiting_queue or has_no_row:
-                return "batch_full"
-            return "kv_full" if self._was_refused or queue.retracted_queue else None
-        has_passed, self._has_passed = self._has_passed, False
-        if not scheduler.waiting_queue:
-            return None
-        # Once a pass has marked the batch as full, no other is made until a request leaves it.
-        if self._stop and (has_passed or scheduler.running_batch.batch_is_full):
-            return self._stop
-        return "token_budget" if batch.forward_mode.is_extend() else "other"
-
-    def _on_slots(self, free: int, *_: Any, admitted_reqs: Sized = (), **__: Any) -> None:
-        self._has_passed = True
-        self._stop = "batch_full" if len(admitted_reqs) >= free else None
-
-    def _on_delay(self, delays: bool, *_: Any, **__: Any) -> None:
-        if delays:
-            self._stop = "batch_full"
-
-    def _on_no_room(self, *_: Any, **__: Any) -> None:
-        self._stop = "kv_full"
-
-    def _on_preallocation(self, *_: Any, **__: Any) -> None:
-        self._was_refused = False
-
-    def _on_reservation(self, has_room: bool, *_: Any, **__: Any) -> None:
-        self._was_refused = not has_room
 
 
 class SchedulerHooks:
@@ -121,8 +65,11 @@ class SchedulerHooks:
                 and patcher.has_set(scheduler, fields.CACHE_OF_SCHEDULER)
             ):
                 cache = CacheHooks(scheduler, patcher, self._note_cache)
+            if scheduler.device == "cpu":  # a GPU computes after the call has returned
+                patcher.wrap(scheduler, "run_batch", after=self._on_computed)
+            launches = patcher.switch(scheduler, "run_batch", after=self._on_launch_returned)
             self._steps = StepRecorder(
-                cache, self._watch_launches, caches_prefixes=caches, decode_tokens=decode_tokens
+                cache, launches, caches_prefixes=caches, decode_tokens=decode_tokens
             )
             self._hello.reports_cache = cache is not None
             self._wrap()
@@ -138,11 +85,6 @@ class SchedulerHooks:
         self._waits = WaitWatcher(scheduler, self._patcher)
         wrap(scheduler, "_add_request_to_queue", before=self._on_arrival)
         wrap(scheduler, "_on_step_launch", after=self._on_launch)
-        if scheduler.device == "cpu":  # a GPU computes after the call has returned
-            wrap(scheduler, "run_batch", after=self._on_computed)
-        self._plain_launch = scheduler.run_batch
-        wrap(scheduler, "run_batch", after=self._on_launch_returned)
-        self._watched_launch, scheduler.run_batch = scheduler.run_batch, self._plain_launch
         wrap(scheduler, "process_batch_result", after=self._on_result)
         for name in ("on_idle", "_record_scheduler_state_for_paused_engine"):
             wrap(scheduler, name, before=self._on_idle)
@@ -180,11 +122,6 @@ class SchedulerHooks:
         return (
             "other" if held_elsewhere > batch.forward_mode.is_extend() * len(batch.reqs) else None
         )
-
-    def _watch_launches(self, watch: bool) -> None:
-        """Only around prompts, so that a plain step pays for no wrapper."""
-        if self._scheduler.run_batch in (self._plain_launch, self._watched_launch):
-            self._scheduler.run_batch = self._watched_launch if watch else self._plain_launch
 
     def _on_launch_returned(self, *_: Any, **__: Any) -> None:
         if self._steps is not None:

@@ -7,10 +7,10 @@ when it begins, when it ends, and when its tokens are known.
 
 import os
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferpulse.engines.patching import Switch
 from inferpulse.engines.sglang.cache_hooks import CacheHooks
 from inferpulse.engines.updates import SchedulerEvent
 
@@ -54,12 +54,12 @@ class StepRecorder:
     def __init__(
         self,
         cache: CacheHooks | None,
-        watch_launches: Callable[[bool], None],
+        launches: Switch,
         *,
         caches_prefixes: bool,
         decode_tokens: int,
     ) -> None:
-        """`watch_launches` turns the calls of `on_launch_returned` on or off, from the next launch.
+        """`launches` turns the calls of `on_launch_returned` on or off, from the next launch.
         `decode_tokens` is what a step computes for a decoding sequence."""
         # For the step log, and for the server.
         self.reports: list[Any] = []
@@ -69,7 +69,7 @@ class StepRecorder:
         self.sequences: dict[Any, _Sequence] = {}
         self.released: list[Any] = []
         self._cache = cache
-        self._watch_launches = watch_launches
+        self._launches = launches
         self._caches_prefixes = caches_prefixes
         self._decode_tokens = decode_tokens
         # Keys differ between ranks too.
@@ -132,7 +132,7 @@ class StepRecorder:
         if len(unended := self._unended) == 2 and unended[0].prefills and unended[1].prefills:
             self.reports.append(("launched", unended[1].launched_at, now))
         if not self._prefills:
-            self._watch_launches(False)
+            self._launches.turn(False)
 
     def on_computed(self, now: float) -> None:
         """Every step that has been launched has ended."""
@@ -182,7 +182,7 @@ class StepRecorder:
                 self._decoding.add(sequence)
         if batch.forward_mode.is_extend():
             decoding = self._add_prefills(batch, step, changes)
-            self._watch_launches(True)
+            self._launches.turn(True)
             self._decode_requests = None
         else:
             decoding = set(filter(None, map(self.sequences.get, batch.reqs)))

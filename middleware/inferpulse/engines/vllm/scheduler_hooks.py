@@ -6,7 +6,7 @@ checks at any batch size. They never call the `take_*` methods, which consume vL
 
 from collections import defaultdict
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from inferpulse.common.channel import encode
 from inferpulse.common.internal_errors import InternalErrors
@@ -46,8 +46,6 @@ class SchedulerHooks:
         self.steps: StepRecorder | None = None
         self.cache: CacheHooks | None = None
         self._waits: WaitWatcher | None = None
-        self._executor = cast(Any, getattr(core, "model_executor", None))
-        self._plain_launch = self._watched_launch = getattr(self._executor, "execute_model", None)
 
         patcher = Patcher(self._on_error)
         self.missing = patcher.missing
@@ -78,10 +76,9 @@ class SchedulerHooks:
         ):
             self._waits = waits = WaitWatcher(scheduler, patcher)
             queue = getattr(core, "batch_queue", None)
-            self.steps = StepRecorder(scheduler, waits, self._watch_launch, queue, monotonic())
-            if patcher.wrap(self._executor, "execute_model", after=self._on_launched):
-                self._watched_launch = self._executor.execute_model
-                self._executor.execute_model = self._plain_launch
+            executor = getattr(core, "model_executor", None)
+            self._launches = patcher.switch(executor, "execute_model", after=self._on_launched)
+            self.steps = StepRecorder(scheduler, waits, self._launches, queue, monotonic())
             if (
                 patcher.has_fields(fields.PREFIX_CACHE)
                 and scheduler.kv_cache_manager.enable_caching
@@ -101,13 +98,8 @@ class SchedulerHooks:
         if self.steps is not None:
             self.steps.on_arrival(request, monotonic())
 
-    def _watch_launch(self) -> None:
-        """Only the next one, so that a plain step pays for no wrapper."""
-        if self._plain_launch is not None and self._executor.execute_model == self._plain_launch:
-            self._executor.execute_model = self._watched_launch
-
     def _on_launched(self, *_: Any, **__: Any) -> None:
-        self._executor.execute_model = self._plain_launch
+        self._launches.turn(False)
         if self.steps is not None:
             self.steps.on_launch_returned(monotonic())
 

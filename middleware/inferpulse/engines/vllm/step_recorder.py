@@ -5,10 +5,10 @@ when it is scheduled, and reported once that one has ended.
 """
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferpulse.engines.patching import Switch
 from inferpulse.engines.vllm.waiting import WaitWatcher
 from inferpulse.schema.cache import CacheReport
 
@@ -46,17 +46,17 @@ class StepRecorder:
         self,
         scheduler: Any,
         waits: WaitWatcher,
-        watch_launch: Callable[[], None],
+        launches: Switch,
         batch_queue: Any,
         now: float,
     ) -> None:
-        """`watch_launch` asks for one call of `on_launch_returned`. `batch_queue` is the engine
-        core's, if it has one: (future, scheduler's output, ...)."""
+        """Turning `launches` on asks for one call of `on_launch_returned`.
+        `batch_queue` is the engine core's, if it has one: (future, its output, ...)."""
         # There is news that a reader should not wait for.
         self.is_urgent = False
         self._scheduler = scheduler
         self._waits = waits
-        self._watch_launch = watch_launch
+        self._launches = launches
         self._requests = scheduler.requests
         self._batch_queue = batch_queue
         # Whether the worker has finished a step by the time that it has been handed it.
@@ -130,7 +130,7 @@ class StepRecorder:
         if len(self._in_flight) == 1:
             self._begin(step, now)
         elif len(self._in_flight) == 2 and follows_a_prompt and step.has_prefill:
-            self._watch_launch()
+            self._launches.turn(True)
 
     def on_launch_returned(self, now: float) -> None:
         """Launching a prompt's kernels can hold the engine core past the end of the step before."""

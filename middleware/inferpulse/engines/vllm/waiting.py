@@ -20,10 +20,8 @@ class WaitWatcher:
         self.last_seen: Any = None
         self._was_refused = False
         self._scheduler = scheduler
-        self._cache = cache = scheduler.kv_cache_manager
-        self._plain = cache.allocate_slots
-        patcher.wrap(cache, "allocate_slots", after=self._on_allocation)
-        self._watched, cache.allocate_slots = cache.allocate_slots, self._plain
+        cache = scheduler.kv_cache_manager
+        self._allocations = patcher.switch(cache, "allocate_slots", after=self._on_allocation)
         for queue in vars(scheduler).values():
             if isinstance(queue, type(scheduler.waiting)):
                 patcher.wrap(queue, "peek_request", after=self._on_look)
@@ -53,12 +51,10 @@ class WaitWatcher:
 
     def reset(self) -> None:
         self.last_seen, self._was_refused = None, False
-        if self._cache.allocate_slots is self._watched:
-            self._cache.allocate_slots = self._plain
+        self._allocations.turn(False)
 
     def _on_look(self, request: Any) -> None:
-        if self._cache.allocate_slots is self._plain:
-            self._cache.allocate_slots = self._watched
+        self._allocations.turn(True)
         self.last_seen = request
 
     def _on_allocation(self, blocks: Any, *_: Any, **__: Any) -> None:
