@@ -21,7 +21,8 @@ _salts = itertools.count(2000)
 
 @pytest.fixture(scope="module")
 def server(engine, tmp_path_factory):
-    settings = {"tenant_from": "header:x-team", "tenants": '{"one": {"max_concurrent": 1}}'}
+    tenants = {name: {"max_concurrent": 1} for name in ("one", "solo")}
+    settings = {"tenant_from": "header:x-team", "tenants": json.dumps(tenants)}
     folder = tmp_path_factory.mktemp(engine.name)
     with engine.launch(folder, flags=engine.metrics_flags, **settings) as server:
         yield server.start()
@@ -51,6 +52,13 @@ def leave_after(server, name, tokens, path=COMPLETIONS, **body):
 def saved_usage(server, tenant):
     (row,) = server.admin.get(f"/pulse/usage?since=1h&tenant={tenant}").json()["tenants"]
     return row
+
+
+def test_a_stream_that_has_ended_gives_its_slot_back_though_its_handler_lingers(server):
+    """SGLang's sleeps for two seconds."""
+    for _ in range(3):
+        answer = ask(server, "solo", prompt=prompt(5), max_tokens=2, stream=True)
+        assert ending(server.ended(answer)) == ("completed", "length")
 
 
 def test_usage_of_mixed_traffic_agrees_with_the_engines_own_counters(engine, server):

@@ -253,6 +253,7 @@ class Exchange:
         if ticket.state == "admitted":
             receiver.stop_reading_ahead()
             if state.outcome is None:
+                state.on_end = self._free_slot_if_engine_is_done
                 self._note_admitted()
         elif ticket.state == "waiting":
             self.upload_evicted()
@@ -382,6 +383,14 @@ class Exchange:
         if self._cancelled_app and self._task is not None:
             self._task.uncancel()  # the app swallowed our cancel
         self._task = None
+
+    def _free_slot_if_engine_is_done(self) -> None:
+        """From any thread, before the app has returned. SGLang's sleeps for 2 s after a stream."""
+        state, ticket = self._state, self._ticket
+        is_hooked = state.engine.facts.hooks is not None
+        if is_hooked and ticket is not None and state.sequences and not state.open_sequences:
+            served = state.outcome == "completed"
+            call_on(self._loop, partial(self._services.node.gate.leave, ticket, served=served))
 
     def _release(self) -> None:
         """The app has returned and the request has ended, so its slot is free."""
