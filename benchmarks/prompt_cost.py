@@ -51,7 +51,7 @@ def run() -> None:
 def fill_memory() -> int:
     """Unrelated prompts of 1,100 tokens, for a cache of 4 million."""
     shape, reports = CacheShape(4_000_000, 16), list[Any]()
-    recorder, tokens = PrefixRecorder(shape, reports.append), array("i", range(1100))
+    recorder, tokens = PrefixRecorder(shape, reports.append, "i"), array("i", range(1100))
     before, cache, conversations = resident_bytes(), RankCache(shape, 0), Conversations()
     for number in range(300_000):
         tokens[0] = number
@@ -67,7 +67,7 @@ def fill_memory() -> int:
 
 def measure(body: bytes, size: int, limit: float) -> None:
     tokens, reports = array("i", Random(0).choices(range(50_000), k=size)), list[Any]()
-    recorder = PrefixRecorder(SHAPE, reports.append)
+    recorder = PrefixRecorder(SHAPE, reports.append, "i")
 
     def in_scheduler() -> bytes:
         reports.clear()

@@ -1,8 +1,8 @@
 """Turns the prompts that an engine schedules into reports of marks. It runs in its scheduler."""
 
-import hashlib
+from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -23,22 +23,20 @@ MAX_OPEN = 65_536
 class _Chain(NamedTuple):
     """Where a prompt's marks have got to."""
 
-    pieces: int
+    tokens: int
     state: int
 
 
 class PrefixRecorder:
-    def __init__(self, shape: CacheShape, report: Callable[[CacheReport], object]) -> None:
-        import numpy
-
-        self._numpy: Any = numpy
+    def __init__(
+        self, shape: CacheShape, report: Callable[[CacheReport], object], typecode: str = "q"
+    ) -> None:
+        """With the `typecode` of the engine's own arrays, its tokens are copied in one block."""
         self._shape = shape
         self._report = report
+        self._typecode = typecode
+        self._key_id = _hash("key")
         self._open: dict[int | str, _Chain] = {}
-        secret = hashlib.shake_256(hash_key().to_bytes(8)).digest(8 * (PIECE + 4))
-        keys = numpy.frombuffer(secret, numpy.uint64) | numpy.uint64(1)
-        self._for_tokens, (self._for_place, self._mixer, self._last) = keys[:PIECE], keys[PIECE:-1]
-        self._key_id, self._half = int(keys[-1]), numpy.uint64(32)
 
     def looked_up(
         self,
@@ -52,12 +50,12 @@ class PrefixRecorder:
         media: Iterable[tuple[int, str]] = (),
     ) -> None:
         """`media` has the place and the identity of each item that placeholders stand for."""
-        # A copy: while there is a view of an engine's array, the engine cannot append to it.
-        tokens, size = self._numpy.array(token_ids, self._numpy.int64), len(token_ids)
+        tokens, size = array(self._typecode, token_ids), len(token_ids)
         for place, identity in media:
-            tokens[place] = _hash(identity) >> 1
-        marks, chain = self._marks(tokens, _Chain(0, start := _hash(namespace)))
-        digest = xxh3_64_intdigest(tokens[chain.pieces * PIECE :].tobytes(), chain.state)
+            tokens[place] = _hash(identity) % 2**31
+        marks, state = _marks(tokens, start := _hash(namespace))
+        chain = _Chain(size - size % PIECE, state)
+        digest = xxh3_64_intdigest(tokens[chain.tokens :], state)
         self._open[key] = chain
         if len(self._open) > MAX_OPEN:
             del self._open[next(iter(self._open))]
@@ -71,10 +69,10 @@ class PrefixRecorder:
         """`tokens_from` gives the sequence's prompt and output, from that place on."""
         if (chain := self._open.pop(key, None)) is None:
             return
-        marks, start = b"", chain.pieces * PIECE
+        marks, start = b"", chain.tokens
         if tokens - start >= PIECE:
-            rest = self._numpy.array(tokens_from(start)[: tokens - start], self._numpy.int64)
-            marks = self._marks(rest, chain)[0]
+            rest = array(self._typecode, tokens_from(start)[: tokens - start])
+            marks = _marks(rest, chain.state)[0]
         self._report(Released(at, key, marks, tokens))
 
     def evicted(self, at: float, tokens: int, idle_tokens: int | None = None) -> None:
@@ -83,18 +81,13 @@ class PrefixRecorder:
     def cleared(self, at: float) -> None:
         self._report(Cleared(at))
 
-    def _marks(self, tokens: Any, chain: _Chain) -> tuple[bytes, _Chain]:
-        """A running sum of each piece's hash, since a call for each piece would take too long."""
-        if not (count := len(tokens) // PIECE):
-            return b"", chain
-        numpy, end = self._numpy, chain.pieces + count
-        hashes = tokens[: count * PIECE].view(numpy.uint64).reshape(count, PIECE) @ self._for_tokens
-        hashes += numpy.arange(chain.pieces + 1, end + 1, dtype=numpy.uint64) * self._for_place
-        hashes ^= hashes >> self._half
-        hashes *= self._mixer
-        sums = (hashes ^ hashes >> self._half).cumsum() + numpy.uint64(chain.state)
-        marks = (sums * self._last >> self._half).astype(numpy.uint32)
-        return marks.tobytes(), _Chain(end, int(sums[-1]))
+
+def _marks(tokens: "array[int]", state: int) -> tuple[bytes, int]:
+    """Each piece's hash is the key for the next, and half of it is the piece's mark."""
+    data, size = tokens.tobytes(), PIECE * tokens.itemsize
+    ends = range(size, len(data) + 1, size)
+    hashes = array("Q", [state := xxh3_64_intdigest(data[end - size : end], state) for end in ends])
+    return array("I", hashes.tobytes())[::2].tobytes(), state
 
 
 def _hash(value: object) -> int:

@@ -24,16 +24,16 @@ class CacheHooks:
         self._block_size = block = reuse_unit(scheduler)
         margin = block if scheduler.num_spec_tokens else 0
         shape = CacheShape(pool.num_gpu_blocks * block, block, _kind(scheduler), margin)
-        self._recorder = PrefixRecorder(shape, report)
+        self._recorder = PrefixRecorder(shape, report, "i")
         self._running: dict[str, Any] = {}
         patcher.wrap(pool, "_maybe_evict_cached_block", after=self._on_eviction)
 
     def on_schedule(self, finished: set[str], started: list[tuple[Any, int]], now: float) -> None:
         """`started` has each new request, with its cached tokens."""
         recorder, block = self._recorder, self._block_size
-        ended = filter(None, [self._running.pop(key, None) for key in finished])
-        for request in sorted(ended, key=lambda request: request.arrival_time):
-            self._release(request, now)
+        for key in finished:
+            if (request := self._running.pop(key, None)) is not None:
+                self._release(request, now)
         if blocks := self.evicted_blocks:
             self.evicted_blocks = 0
             # A block that holds nothing is taken first, so all that are still free are cached.

@@ -71,7 +71,7 @@ PREFIX_CACHE: Fields = {
     ),
     "vllm.v1.request:Request": (
         *("prompt_token_ids", "all_token_ids", "prompt_embeds", "mm_features"),
-        *("cache_salt", "lora_request", "arrival_time"),
+        *("cache_salt", "lora_request"),
     ),
 }
 KV_TRANSFERS: Fields = {
