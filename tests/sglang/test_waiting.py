@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.client import lost
-from tests.support.interference import Call, close_all, streaming
+from tests.support.interference import Call, leave_idle_and_clean, streaming
 from tests.support.sglang_server import SCRIPTED, SCRIPTED_ENV, SglangServer, serve_command
 from tests.support.waiting import wait_until
 
@@ -22,9 +22,7 @@ def server(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _idle_and_clean_afterwards(server):
     yield
-    close_all()
-    wait_until(server.is_idle)
-    server.assert_clean()
+    leave_idle_and_clean(server)
 
 
 def test_a_wait_for_several_free_slots_is_a_full_batch(server):

@@ -73,6 +73,12 @@ def close_all():
         CALLS.pop().close()
 
 
+def leave_idle_and_clean(server):
+    close_all()
+    wait_until(server.is_idle)
+    server.assert_clean()
+
+
 def assert_blamed(timeline, culprit, worker):
     """At least what its prompt was scripted to add, and at most the time that it really took."""
     steps, found = culprit.true_steps(worker), culprit.ended()

@@ -6,7 +6,12 @@ from prometheus_client.openmetrics import parser as strict_parser
 
 from tests.support.client import lost
 from tests.support.engine_server import MODEL
-from tests.support.interference import Call, assert_blamed, close_all, streaming
+from tests.support.interference import (
+    Call,
+    assert_blamed,
+    leave_idle_and_clean,
+    streaming,
+)
 from tests.support.servers import BIN
 from tests.support.vllm_server import LONG_CONTEXT, LONG_CONTEXT_ENV, VllmServer
 from tests.support.waiting import wait_until
@@ -28,9 +33,7 @@ def server(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _idle_and_clean_afterwards(server):
     yield
-    close_all()
-    wait_until(server.is_idle)
-    server.assert_clean()
+    leave_idle_and_clean(server)
 
 
 def test_four_streams_name_the_long_prompt_and_no_client_learns_of_another(server):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.client import lost
 from tests.support.engine_server import MODEL, Controls
-from tests.support.interference import Call, close_all, streaming
+from tests.support.interference import Call, leave_idle_and_clean, streaming
 from tests.support.servers import BIN
 from tests.support.vllm_server import LONG_CONTEXT, LONG_CONTEXT_ENV, VllmServer
 from tests.support.waiting import wait_until
@@ -26,9 +26,7 @@ def server(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _idle_and_clean_afterwards(server):
     yield
-    close_all()
-    wait_until(server.is_idle)
-    server.assert_clean()
+    leave_idle_and_clean(server)
 
 
 def waited_for(call):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from inferpulse.companion.store.query.selection import MAX_LISTED, Search, Selection, search_in
+from inferpulse.companion.store.query.summary import SummaryAnswer
 from inferpulse.companion.store.query.usage import Grouping
 from inferpulse.schema.summary import Summary
 from inferpulse.schema.timeline import IN_FLIGHT
@@ -47,21 +48,17 @@ async def add_up_usage(group: SourceGroup, wanted: Selection, grouping: Grouping
 
 
 async def add_up_ended(group: SourceGroup, wanted: Selection) -> Totals:
-    answers = await group.ask(lambda source: source.summary(wanted))
-    runs = _distinct_runs(run for answer in answers for run in answer.nodes)
-    oldest_at = min((one.oldest_at for one in answers if one.oldest_at is not None), default=None)
-    expired = max(one.expired for one in answers) if wanted.has_range else 0
-    return Totals(runs, group.labels, oldest_at, expired)
+    return _totals(group, wanted, await group.ask(lambda source: source.summary(wanted)), [])
 
 
 async def add_up_requests(group: SourceGroup, wanted: Selection, limit: int) -> Totals:
     """With no range, also what the requests in flight have lost so far."""
-    totals = await add_up_ended(group, wanted)
+    answers, in_flight = await group.ask(lambda source: source.summary(wanted)), []
     if group.replicas and not wanted.has_range:
         running = search_in(wanted, outcomes=frozenset([IN_FLIGHT]), limit=MAX_LISTED)
         lists = await group.ask(lambda source: source.requests(running))
-        runs = totals.runs + summarize_listed(one for listed in lists for one in listed).nodes
-        totals = Totals(runs, group.labels, totals.oldest_at, totals.expired)
+        in_flight = summarize_listed(one for listed in lists for one in listed).nodes
+    totals = _totals(group, wanted, answers, in_flight)
     # A culprit may have been in flight while its victims had ended, or the other way round.
     unknown = {c.request_id: c for c in totals.whole.culprits[:limit] if c.input_tokens is None}
     if unknown:
@@ -70,6 +67,15 @@ async def add_up_requests(group: SourceGroup, wanted: Selection, limit: int) -> 
             for one in (one for one in listed if one.id in unknown):
                 unknown[one.id].input_tokens = one.input_tokens
     return totals
+
+
+def _totals(
+    group: SourceGroup, wanted: Selection, answers: list[SummaryAnswer], in_flight: list[Summary]
+) -> Totals:
+    runs = _distinct_runs(run for answer in answers for run in answer.nodes)
+    oldest_at = min((one.oldest_at for one in answers if one.oldest_at is not None), default=None)
+    expired = max(one.expired for one in answers) if wanted.has_range else 0
+    return Totals(runs + in_flight, group.labels, oldest_at, expired)
 
 
 def _distinct_runs(runs: Iterable[Run]) -> list[Run]:

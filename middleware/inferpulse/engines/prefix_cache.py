@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 
 from inferpulse.engines.prefixes import PrefixRecorder
 from inferpulse.schema.cache import CacheReport, CacheShape, LookedUp
@@ -52,8 +51,9 @@ class PrefixCache:
         """The sequence has ended. `token_ids` are its prompt and output, as far as they stay in
         the cache."""
         with self._guard():
-            rest = partial(_tokens_from, token_ids)
-            self._recorder.released(_key(request, index), self._now(), len(token_ids), rest)
+            self._recorder.released(
+                _key(request, index), self._now(), len(token_ids), lambda start: token_ids[start:]
+            )
 
     def evicted(self, tokens: int) -> None:
         """This many cached tokens were dropped to make room."""
@@ -72,7 +72,3 @@ class PrefixCache:
 
 def _key(request: Request, index: int) -> str:
     return f"{request.id or id(request)} {index}"
-
-
-def _tokens_from(token_ids: Sequence[int], start: int) -> Sequence[int]:
-    return token_ids[start:]

@@ -6,6 +6,7 @@ by going from one use to the next, each of which is found by its first mark.
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -181,13 +182,9 @@ def _fingerprint(name: int) -> int:
 
 def _in_common(known: bytes, marks: bytes, at: int) -> int:
     """In tokens. The first marks are equal, and none is equal after one that differs."""
-    low, high = 1, min(len(known), len(marks) - at) // MARK_BYTES
-    while low < high:
-        middle = (low + high + 1) // 2
-        if marks.startswith(
-            known[(end := middle * MARK_BYTES) - MARK_BYTES : end], at + end - MARK_BYTES
-        ):
-            low = middle
-        else:
-            high = middle - 1
-    return low * PIECE
+
+    def differs(offset: int) -> bool:
+        return not marks.startswith(known[offset : offset + MARK_BYTES], at + offset)
+
+    offsets = range(0, min(len(known), len(marks) - at), MARK_BYTES)
+    return bisect_left(offsets, True, 1, key=differs) * PIECE

@@ -54,8 +54,8 @@ class Found(NamedTuple):
 
 class _Running(NamedTuple):
     use: Use
+    # Its whole prompt's. The use loses those that others take over.
     marks: bytes
-    prompt_tokens: int
 
 
 class RankCache:
@@ -87,7 +87,7 @@ class RankCache:
         size = report.prompt_tokens
         use = Use(report.marks, 0, size, self._in_blocks(size), tenant)
         self.memory.add(use, stretches)
-        self._running[report.key] = _Running(use, report.marks, size)
+        self._running[report.key] = _Running(use, report.marks)
         self._running_pieces += size // PIECE + 1
         self._writers.add(tenant, size - report.cached_tokens)
         self._digests[report.digest] = None
@@ -98,11 +98,12 @@ class RankCache:
         self._settle()
         if (running := self._running.pop(report.key, None)) is None:
             return
-        self._running_pieces -= running.prompt_tokens // PIECE + 1
+        size = running.use.prompt_end
+        self._running_pieces -= size // PIECE + 1
         # Others may have taken over its head while it ran, and it has used all of it until now.
         marks, tenant = running.marks + report.marks, running.use.tenant
-        self._writers.add(tenant, report.tokens - running.prompt_tokens)
-        use = Use(marks, 0, running.prompt_tokens, self._in_blocks(report.tokens), tenant)
+        self._writers.add(tenant, report.tokens - size)
+        use = Use(marks, 0, size, self._in_blocks(report.tokens), tenant)
         self.memory.add(use, self.memory.match(marks))
         self._close(use, use.end)
         self._close(running.use, 0)
@@ -228,7 +229,7 @@ class RankCache:
 
     def _abandon(self, key: int | str) -> None:
         """Its end was not reported."""
-        self.release(Released(0.0, key, b"", self._running[key].prompt_tokens))
+        self.release(Released(0.0, key, b"", self._running[key].use.prompt_end))
 
     def _keep_to_limits(self, ranks: int) -> None:
         wanted = int((SIZES[-1] + 1) * self.shape.capacity_tokens)

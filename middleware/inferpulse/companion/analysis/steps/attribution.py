@@ -302,7 +302,7 @@ class Attribution(Restorable):
             others_s = account.delayed_others_s or (None if account.misses_steps else 0.0)
             costs = Costs(delays, None, others_s, *self._used(record, account))
         cause = cause_worth_advice(record, costs, self._bus.clock.monotonic())
-        record.set_costs(replace(costs, advice=self._advice.get(cause or "")) if cause else costs)
+        record.set_costs(replace(costs, advice=self._advice.get(cause)) if cause else costs)
 
     def _used(self, record: Record, account: Account | None) -> Used:
         if account is None or _was_missed(record, account) or account.misses_steps:

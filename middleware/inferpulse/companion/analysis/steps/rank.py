@@ -34,6 +34,10 @@ class Losses(NamedTuple):
     waiting: LossLog
 
 
+# By sequence: how its chunk's time divides among the reasons why those tokens were not cached.
+_MissShares = dict[EngineSequence, list[tuple[MissKind, float]]]
+
+
 class _Launch(NamedTuple):
     began: float
     returned: float
@@ -145,10 +149,11 @@ class Rank:
         throttled = clocks == "held" or (clocks == "capped" and self._slow_steps >= _CAPPED_STEPS)
         parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=throttled)
         prefills = self._divide_prefill(work, parts)
+        misses = self._miss_shares(prefills, work)
         if prefills or parts.excess or self._blocked:
-            self._add_losses(self.losses, end, work, parts, prefills)
+            self._add_losses(self.losses, end, parts, prefills, misses)
         for sequence, prefill_s in prefills:
-            self._charge_misses(sequence, prefill_s, work)
+            _charge_misses(sequence, prefill_s, misses)
         excess_s = seconds - parts.decode_s - parts.prefill_s
         is_modelled = not (work.prefills and batch.has_media)
         batch.finish_step(self.model.curve, decode, parts.decode_s, prefills, excess_s)
@@ -188,7 +193,8 @@ class Rank:
         work, decode = self.batch.work()
         estimate = self._estimate(work, decode, clocks)
         parts = split_step(seconds, estimate, has_prefill=work.prefills > 0, throttled=False)
-        self._add_losses(losses, now, work, parts, self._divide_prefill(work, parts))
+        prefills = self._divide_prefill(work, parts)
+        self._add_losses(losses, now, parts, prefills, self._miss_shares(prefills, work))
         return losses
 
     def _set(
@@ -241,9 +247,9 @@ class Rank:
         self,
         losses: Losses,
         end: float,
-        work: Work,
         parts: StepParts,
         prefills: list[tuple[EngineSequence, float]],
+        misses: _MissShares,
     ) -> None:
         """The parts are laid end to end: decoding, each prompt, and then the excess."""
         start, blocked = self._started_at, self._blocked
@@ -251,7 +257,7 @@ class Rank:
         if blocked == "token_budget" and parts.prefill_s:
             at, scale = start, (work_end - start) / parts.prefill_s
             for sequence, seconds in prefills:
-                for loss in self._prompt_losses(sequence, work, at, at := at + seconds * scale):
+                for loss in self._prompt_losses(sequence, misses, at, at := at + seconds * scale):
                     losses.waiting.add(loss)
         elif blocked == "other":
             losses.waiting.add(Loss(start, work_end, "unexplained"))
@@ -263,7 +269,7 @@ class Rank:
         at = start + parts.decode_s
         for sequence, seconds in prefills:
             for log in losses if blocked is None else (losses.running,):
-                for loss in self._prompt_losses(sequence, work, at, at + seconds):
+                for loss in self._prompt_losses(sequence, misses, at, at + seconds):
                     log.add(loss)
             at += seconds
         for cause, seconds in parts.excess:
@@ -271,24 +277,20 @@ class Rank:
                 log.add(Loss(at, at + seconds, cause))
             at += seconds
 
-    def _miss_shares(self, sequence: EngineSequence, work: Work) -> list[tuple[MissKind, float]]:
-        """How its chunk's time divides among the reasons why those tokens were not cached."""
-        if not (missing := sequence.cache and sequence.cache.missing.get(sequence.place)):
-            return []
-        chunk = sequence.context, sequence.context + sequence.new_tokens
-        return list(missing.shares(*chunk, partial(prompt_weight, self.model.curve, work)))
-
-    def _charge_misses(self, sequence: EngineSequence, seconds: float, work: Work) -> None:
-        if (cache := sequence.cache) is not None and sequence.place in cache.missing:
-            for kind, share in self._miss_shares(sequence, work):
-                cache.seconds[kind] = cache.seconds.get(kind, 0) + share * seconds
-            cache.missing[sequence.place].advance(sequence.context + sequence.new_tokens)
+    def _miss_shares(self, prefills: list[tuple[EngineSequence, float]], work: Work) -> _MissShares:
+        found: _MissShares = {}
+        for sequence, _ in prefills:
+            if missing := sequence.cache and sequence.cache.missing.get(sequence.place):
+                chunk = sequence.context, sequence.context + sequence.new_tokens
+                weigh = partial(prompt_weight, self.model.curve, work)
+                found[sequence] = list(missing.shares(*chunk, weigh))
+        return found
 
     def _prompt_losses(
-        self, sequence: EngineSequence, work: Work, start: float, end: float
+        self, sequence: EngineSequence, misses: _MissShares, start: float, end: float
     ) -> Iterator[Loss]:
         """Computing evicted tokens again is a loss to the request itself too, and not its doing."""
-        shares = self._miss_shares(sequence, work)
+        shares = misses.get(sequence, ())
         if (evicted := sum(n for kind, n in shares if kind == "evicted")) and sequence.cache:
             by = sequence.cache.missing[sequence.place].evicted_by
             yield Loss(start, start := start + evicted * (end - start), "cache_evicted", None, by)
@@ -305,3 +307,10 @@ class Rank:
         culprit = account if account.request_id else None
         is_minor = is_whole_prompt and end - start < SHORTEST_NAMED_S
         return Loss(start, end, "other_prefill", culprit, account.tenant, is_minor=is_minor)
+
+
+def _charge_misses(sequence: EngineSequence, seconds: float, misses: _MissShares) -> None:
+    if (cache := sequence.cache) is not None and sequence in misses:
+        for kind, share in misses[sequence]:
+            cache.seconds[kind] = cache.seconds.get(kind, 0) + share * seconds
+        cache.missing[sequence.place].advance(sequence.context + sequence.new_tokens)
