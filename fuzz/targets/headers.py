@@ -19,8 +19,9 @@ from inferpulse.server.admission.request_policy import (
 MAX_INPUT_BYTES = 512
 _TENANTS = {"chat": Tenant(priority="high", first_token_target=0.5)}
 _POLICIES = PolicyTable(_TENANTS, NO_TARGETS, has_tenants=True)
-_BY_NAME = [Callers(source, _TENANTS, "secret") for source in ("header:x-team", "baggage:team")]
-_BY_KEY = Callers("api_key", _TENANTS, "secret")
+_BY_NAME = [Callers(source, "secret") for source in ("header:x-team", "baggage:team")]
+_BY_KEY = Callers("api_key", "secret")
+_BY_KEY.list_tenants(_TENANTS)
 _SENT = (
     b"x-team: chat\nx-team: caf\xc3\xa9\nx-priority: -3",
     b"baggage: a=1;b, team=a%20b%ff\nbaggage: c",

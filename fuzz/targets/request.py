@@ -16,7 +16,7 @@ from tests.wire.streams import BODIES
 MAX_INPUT_BYTES = 4096
 # The real limit is a MiB, which no input would reach.
 request_body.MAX_REQUEST_BYTES = 96
-_FIELDS = request_body.BodyFields(("metadata", "team"), for_admission=True)
+_FIELDS = request_body.BodyFields(("metadata", "team"), for_admission=True, marks=True)
 
 
 class Reading(NamedTuple):

@@ -18,6 +18,7 @@ from inferpulse.parsing.values import parse_positive_duration
 from inferpulse.schema.catalogue import check_emitted, find_kind
 from inferpulse.schema.event import Event, Filter
 from inferpulse.schema.messages import Hello, ToServer
+from inferpulse.server.http.tenant_source import first_tenants
 from inferpulse.server.node.checks import Check
 from inferpulse.server.runtime import Runtime
 
@@ -37,6 +38,7 @@ class Pulse:
 
     def __init__(self, config: Config | None = None, *, clock: Clock | None = None) -> None:
         self.config = Config() if config is None else config
+        first_tenants(self.config)  # a bad file stops start-up, as a bad setting does
         self._clock = clock
         self._origin = _origins.add(self)
         self._start_empty()

@@ -56,7 +56,7 @@ def test_a_max_queue_that_is_given_holds_even_if_it_is_the_default(full_node, mo
 
 def test_an_error_in_the_policy_fails_open(full_node, monkeypatch, clock):
     node = full_node(expect_errors=True)
-    monkeypatch.setattr(policy, "free_room", lambda *_: 1 / 0)
+    monkeypatch.setattr(policy, "engine_is_full", lambda *_: 1 / 0)
     assert [node.post().status_code for _ in range(2)] == [200, 200]
     clock.advance(1)
     state = node.state()

@@ -29,7 +29,7 @@ class Bench:
     def __init__(self, **limits):
         self.clock, self.status = ManualClock(), OPEN
         self.max_requests = self.usage = self.context_tokens = None
-        self.woken, self.load_reports = [], 0
+        self.woken, self.load_reports, self.is_paired = [], 0, False
         self.gate = Gate(
             Limits(**limits),
             lambda: self.status,
@@ -60,11 +60,11 @@ def states(tickets):
     ("status", "limits", "occupancy", "decision"),
     [
         (OPEN, Limits(), Occupancy(Demand(10_000)), None),
-        (OPEN, Limits(2), Occupancy(Demand(1), Demand(1)), "overloaded"),
+        (OPEN, Limits(2), Occupancy(Demand(1), Demand(1)), "max_concurrent"),
         (OPEN, Limits(2), Occupancy(Demand(1), Demand(0, 1)), None),
         # The free slot is for the other worker, whose request came first.
-        (OPEN, Limits(2, 5), Occupancy(Demand(1), Demand(0, 1, earlier=1)), "overloaded"),
-        (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(1), kv_usage=0.9), "kv_pressure"),
+        (OPEN, Limits(2, 5), Occupancy(Demand(1), Demand(0, 1, earlier=1)), "max_concurrent"),
+        (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(1), kv_usage=0.9), "max_kv_usage"),
         (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(0), kv_usage=0.99), None),
         (OPEN, Limits(None, 0, 0.9), Occupancy(Demand(1), kv_usage=None), None),
         (NodeStatus(True, math.inf), Limits(), Occupancy(), "unavailable"),
@@ -73,7 +73,8 @@ def states(tickets):
     ],
 )
 def test_the_policy_decides_on_a_request_received_at_five(status, limits, occupancy, decision):
-    assert (refusal_for(5, status) or find_shortage(limits, occupancy)) == decision
+    shortage = find_shortage(limits, occupancy)
+    assert (refusal_for(5, status) or (shortage and shortage.rule)) == decision
 
 
 def test_the_queue_is_served_in_order_and_a_leaver_frees_its_place():

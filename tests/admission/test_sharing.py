@@ -168,22 +168,20 @@ OLD = ("x-gateway-inference-fairness-id", "x-gateway-inference-objective", "x-sl
 def test_a_gateways_headers_count_only_if_the_operator_says_so(serve, clock, names, gateway):
     line = Line(serve, gateway=gateway, tenants=TEAMS, clock=clock, max_queue=4)
     for name, objective, target in [
-        ("shed", "-1", "nan"),
+        ("shed", "batch", "nan"),
         ("plain", "other", "9000"),
         ("entry", "chat", "500"),
-        ("critical", "Critical", ""),
+        ("claimed", "999", ""),
     ]:
         line.add(name, "own", zip(names, ("team", objective, target), strict=True))
     refused = (
-        line.node.post(request_headers={names[0]: "team", names[1]: "sheddable"})
-        if gateway
-        else None
+        line.node.post(request_headers={names[0]: "team", names[1]: "batch"}) if gateway else None
     )
     clock.advance(1)
     order = line.serve_all()
     found = [line.node.timeline(name) for name in ("shed", "plain", "entry")]
     if gateway:
-        assert [name for name in order if name != "shed"] == ["entry", "critical", "plain"]
+        assert [name for name in order if name != "shed"] == ["entry", "plain", "claimed"]
         assert [(one["tenant"], one["priority"]) for one in found] == [
             ("team", "low"),
             ("team", "normal"),
@@ -192,7 +190,7 @@ def test_a_gateways_headers_count_only_if_the_operator_says_so(serve, clock, nam
         assert [one["met_targets"] for one in found[1:]] == [True, False]
         assert refused.headers["x-llm-d-request-dropped-reason"] == "rejected-saturated"
     else:
-        assert order == ["shed", "plain", "entry", "critical"]
+        assert order == ["shed", "plain", "entry", "claimed"]
         assert {(one["tenant"], one["priority"], one["met_targets"]) for one in found} == {
             ("own", "normal", None)
         }

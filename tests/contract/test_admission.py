@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.usefixtures("_idle_and_clean_afterwards")
 TEAMS = {
     "chat": {"priority": "high"},
-    "hurried": {"priority": "low", "first_token_target": 2},
+    "hurried": {"priority": "low", "first_token_target": 0.5},
     "batch": {"priority": "low"},
 }
 
@@ -63,30 +63,47 @@ def test_the_backlog_waits_here_and_a_better_priority_finds_a_slot_kept(server):
     leave(batch)
 
 
-def test_who_cannot_make_it_is_refused_at_once_and_balancers_see_a_full_node(server):
+def test_balancers_see_a_full_node_and_who_cannot_make_it_is_told_why(server):
     batch, _ = flood(server, 20)
     body = {"model": MODEL, "prompt": "Hi", "max_tokens": 5}
-    refused = server.post("/v1/completions", {"x-team": "hurried"}, **body)
-    timeline = server.ended(refused)
-    assert (refused.status_code, timeline["met_targets"], timeline["phases"]) == (429, False, [])
-    assert timeline["predicted_ttft_s"] > 2
-    assert int(refused.headers["retry-after"]) == min(int(timeline["predicted_ttft_s"] - 2) + 1, 60)
     asking = {"x-team": "chat", "endpoint-load-metrics-format": "json"}
     load = server.post("/v1/completions", asking, **body).headers["endpoint-load-metrics"]
     assert json.loads(load.removeprefix("JSON "))["named_metrics"]["num_requests_waiting"] >= 14
+    assert server.metric("inferpulse_requests_waiting") >= 14
     capacity = server.state()["capacity"]
     assert (capacity["headroom"], capacity["free_requests"]) == (0, 0)
-    leave(batch)
-    # Admission learns that they have left at its next look at the running requests.
-    hurried = {"x-team": "hurried"}
-    wait_until(lambda: server.post("/v1/completions", hurried, **body).status_code == 200)
+    # As their time runs out, the first take what is kept for chat.
+    hurried = [Call(server, "hurried") for _ in range(SLOTS)]
+    timeline = wait_until(
+        lambda: next((c.timeline for c in hurried if c.timeline["outcome"]), None)
+    )
+    assert (timeline["status_code"], timeline["met_targets"]) == (429, False)
+    refusal = timeline["refusal"]
+    assert (refusal["rule"], refusal["limit"]) == ("first_token_target", 0.5)
+    assert refusal["held_by"]["rule"] in ("slots", "kept_slots")
+    leave(batch + hurried)
+    assert server.post("/v1/completions", {"x-team": "hurried"}, **body).status_code == 200
+
+
+def test_cached_turns_and_questions_on_one_document_start_together(server):
+    def ask(number, output):
+        return Call(server, "batch", [7] * 30_000 + [number] * 20, output)
+
+    ask(1, 1).ended()
+    calls = [ask(number, 2000) for number in range(2, 6)]
+    for call in calls:
+        call.wait_for_tokens(1)
+    found = [call.leave() for call in calls]
+    assert all(one["cached_tokens"] >= 29_984 for one in found)
+    # The cache has room for two such prompts, and yet none had to end before another began.
+    assert {one["outcome"] for one in found} == {"cancelled"}
 
 
 def test_the_cache_is_not_overfilled_by_requests_that_it_has_not_seen_yet(server):
     Call(server, "batch", 20_000, 1).ended()
     batch, state = flood(server, 6, prompt=20_000, output=5_000)
     assert (state["engine"]["waiting"], state["cache"]["preemptions"]) == (0, 0)
-    assert state["engine"]["running"] <= 2
+    assert state["engine"]["running"] <= 3
     leave(batch)
 
 

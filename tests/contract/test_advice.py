@@ -129,7 +129,7 @@ def test_smaller_chunks_and_more_slots_end_a_stall_and_the_waits(engine, server,
     stream, stall_s = stall(server)
     (waiter,), capped = fill_batch(server), fill_tenants_slots(server)
     assert min(lost(waiter, "batch_full"), lost(capped, "admission")) > 1
-    assert capped["advice"].startswith("Raise max_concurrent")
+    assert capped["advice"].startswith("Raise this tenant's max_concurrent")
     (more_slots,) = flags_of(waiter["advice"])
     for number, smaller_chunks in enumerate(flags_of(stream["advice"])):
         (folder := tmp_path / str(number)).mkdir()

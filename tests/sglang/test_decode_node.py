@@ -25,7 +25,9 @@ def server(tmp_path_factory):
     Controls(folder / "worker").write("peer_fails", 1)
     command = serve_command(*SCRIPTED, *DECODE, "--max-running-requests", SLOTS)
     command += ["--max-total-tokens", 8000]
-    with SglangServer(command, folder, env=SCRIPTED_ENV, preloaded=True, stall_timeout=1) as server:
+    # No test here could run two requests at once, if these limits held.
+    settings = {"stall_timeout": 1, "admission": "adaptive", "max_concurrent": 1}
+    with SglangServer(command, folder, env=SCRIPTED_ENV, preloaded=True, **settings) as server:
         yield server
 
 
@@ -36,6 +38,12 @@ def test_a_node_whose_warm_up_failed_is_not_ready_until_it_has_generated(server)
     (server.worker.folder / "peer_fails").unlink()
     assert server.http.get("/health_generate").status_code == 200
     server.start()
+
+
+def test_limits_are_off_since_a_held_request_would_block_its_other_half(server):
+    state = server.state()
+    assert "Set the limits in the router" in state["node"]["warnings"]["admission_paired"]
+    assert state["capacity"]["max_concurrent"] is None
 
 
 def test_waiting_for_the_other_node_is_no_stall_while_the_scheduler_runs(server):

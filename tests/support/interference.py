@@ -20,7 +20,8 @@ class Call:
     def __init__(self, node, tenant, prompt=20, output=20_000, *, headers=(), via=None, **options):
         number = next(_numbers)
         self.name, self.node, self.received = f"call{number}x", node, b""
-        body = {"model": MODEL, "prompt": [number] + [100] * (prompt - 1), "max_tokens": output}
+        ids = prompt if isinstance(prompt, list) else [number] + [100] * (prompt - 1)
+        body = {"model": MODEL, "prompt": ids, "max_tokens": output}
         headers = {"x-team": tenant, **dict(headers)}
         options.update(node.call_options(self.name))
         self._socket = node.send_raw(

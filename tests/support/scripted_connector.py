@@ -3,8 +3,10 @@
 `load` is a number of tokens, with `later` for an async load and `fail` for a failed one; `save`
 exports after the finish; `raise` fails the lookup. `ScriptedWorker` reports the results, unless
 its folder has `hold_transfers`.
+The file `released` lists those that were refused before the engine.
 """
 
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,6 +50,9 @@ class ScriptedConnector(KVConnectorBase_V1):
             self.results.invalid_block_ids.add(blocks.get_block_ids()[0][0])
 
     def request_finished(self, request, block_ids):
+        if getattr(request, "abort_immediately", False):
+            with Path(os.environ["SCRIPTED_WORKER_DIR"], "released").open("a") as file:
+                print(json.dumps(request.kv_transfer_params), file=file)
         if saving := bool((request.kv_transfer_params or {}).get("save")):
             self.results.finished_sending.add(request.request_id)
         return saving, None

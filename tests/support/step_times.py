@@ -8,6 +8,9 @@ import math
 
 
 def totals(rows):
+    """The simulated engine gives its step as a `Work`, which has them already."""
+    if hasattr(rows, "pairs"):
+        return rows.tokens, rows.context, rows.pairs
     tokens = sum(new for new, _, _ in rows)
     context = sum(context for _, context, is_prefill in rows if not is_prefill)
     pairs = sum(new * (context + new / 2) for new, context, is_prefill in rows if is_prefill)
@@ -27,7 +30,7 @@ def other_coefficients(rows):
 def other_shape(rows):
     """Batches are padded, tokens cost less in bulk, and a step with a prompt takes a slow path."""
     tokens, context, pairs = totals(rows)
-    padded = 2 ** math.ceil(math.log2(len(rows)))
+    padded = 2 ** math.ceil(math.log2(getattr(rows, "sequences", len(rows))))
     slow_path = 9 if pairs else 0
     attention = 0.02 * math.sqrt(context) + 6e-7 * pairs
     return (4 + 0.12 * padded + 0.11 * tokens**0.82 + slow_path + attention) / 1000

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inferpulse import Config, ConfigError, ExportConfig, __version__
 from inferpulse.config import unknown_variables
+from inferpulse.config.tenants_file import parse_tenants_file, read_bytes
 from inferpulse.parsing.environment import PREFIX, read_environment
 from inferpulse_app.diagnosis.finding import Finding
 from inferpulse_app.engines import launchers
@@ -34,6 +35,8 @@ def check_settings() -> Iterator[Finding]:
     # Checked separately, since an error in the export settings would hide the others.
     try:
         config = Config(export=ExportConfig.model_construct())
+        if (path := config.tenants_file) is not None:
+            parse_tenants_file(read_bytes(path), path)
     except ConfigError as error:
         bad.append(str(error))
     try:

@@ -8,6 +8,7 @@ import click
 
 from inferpulse import Config, ConfigError
 from inferpulse.parsing.environment import read_environment
+from inferpulse.server.http.tenant_source import first_tenants
 from inferpulse_app.engines import launchers
 
 # Longer than a proxy keeps an idle connection, so that it never reuses one that we have closed.
@@ -21,7 +22,8 @@ def is_installed(package: str) -> bool:
 def read_config() -> Config:
     """A bad setting ends the command with its message, and no traceback."""
     try:
-        return Config()
+        first_tenants(config := Config())  # before the model is loaded
+        return config
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 

@@ -35,6 +35,8 @@ class FactReader:
             ),
             facts.Predicted: lambda _, f: apply(f.request, http.predicted, f.at, f.ttft_s),
             facts.Queued: lambda _, f: apply(f.request, http.queued, f.at, f.ahead),
+            facts.Held: lambda _, f: apply(f.request, http.held, f.at, f.rule),
+            facts.TurnedAway: lambda _, f: apply(f.request, http.held, f.at, f.refused),
             facts.Admitted: lambda _, f: apply(f.request, http.admitted, f.at),
             facts.ResponseStarted: lambda _, f: apply(
                 f.request, http.response_started, f.at, f.status_code, f.streams
@@ -56,6 +58,7 @@ class FactReader:
             ),
             facts.EngineDied: lambda w, f: companion.faults.engine_died(w.context.engine_id, f),
             facts.Emitted: self._emitted,
+            facts.TenantsListed: lambda _, f: companion.attribution.usage.list_tenants(f.names),
             facts.Starting: lambda _, f: companion.start(),
             facts.Serving: lambda _, f: companion.note_serving(f),
             facts.DevicesChosen: lambda _, f: companion.watch_devices(f),

@@ -1,6 +1,7 @@
 """Every setting. A field's description is its row in the manual."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
@@ -35,6 +36,13 @@ def _parse_node_name(value: object) -> str:
     if not isinstance(value, str | int) or not name.isprintable() or len(name) > MAX_NODE_NAME:
         raise ValueError(f"up to {MAX_NODE_NAME} printable characters")
     return name
+
+
+def _parse_file(value: object) -> Path:
+    try:
+        return values.parse_folder(value)
+    except ValueError:
+        raise ValueError("a file's path") from None
 
 
 def _parse_gateway(value: object) -> str:
@@ -145,6 +153,11 @@ class Config(Settings):
         default={},
         description="Each tenant's [own settings](tenants.md#listed-tenants), by name, as JSON.",
     )
+    tenants_file: Annotated[Path | None, fields.optional(_parse_file)] = Field(
+        default=None,
+        description="In place of `tenants`: a [JSON or YAML file](tenants.md#changing-tenants) "
+        "that holds them, and is read again when it changes.",
+    )
     tenant_secret: Annotated[SecretStr | None, BeforeValidator(_parse_secret)] = Field(
         default=None,
         description="Keys the hash that names an API key. Unset, one is generated into "
@@ -175,7 +188,7 @@ class Config(Settings):
     max_queue: Annotated[int, BeforeValidator(_parse_max_queue)] = Field(
         default=0,
         description="Requests that may wait for a slot. If it is not given, adaptive admission "
-        "lets 1,024 wait.",
+        "lets 10,000 wait.",
     )
     max_kv_usage: Annotated[float | None, fields.optional(values.parse_ratio)] = Field(
         default=None, description="KV-cache use at which new requests wait or are refused."
@@ -185,7 +198,10 @@ class Config(Settings):
         description="Size of the bodies that have no slot yet in one worker, together. Past it, "
         "the upload that has been silent longest is refused.",
     )
-    queue_timeout: fields.Deadline = Field(default=30.0, description="Longest wait for a slot.")
+    queue_timeout: fields.Deadline = Field(
+        default=30.0,
+        description="Longest wait for a slot. If it is not given, adaptive admission has none.",
+    )
     first_token_timeout: fields.Deadline = Field(
         default=None, description="Longest time from receipt to the first token."
     )
@@ -270,6 +286,12 @@ class Config(Settings):
             raise ValueError(
                 "health_path, metrics_path and pulse_path must differ from each other and from /."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_tenants(self) -> Self:
+        if self.tenants and self.tenants_file is not None:
+            raise ValueError("Give tenants or tenants_file, not both.")
         return self
 
 

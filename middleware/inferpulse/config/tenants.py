@@ -37,34 +37,54 @@ def parse_tenant_from(value: object) -> str | TenantFunction | None:
     return f"{source}:{name}"
 
 
+class TenantsError(ValueError):
+    def __init__(self, problem: str, *path: object) -> None:
+        """`path` is the entry and the field that it is about, as they were written."""
+        super().__init__(problem)
+        self.path = path
+
+
 def parse_tenants(value: object) -> dict[str, Tenant]:
     if values.is_none(value):
         return {}
-    if isinstance(value, str):
-        try:
-            value = json.loads(value, object_pairs_hook=_without_repeats)
-        except json.JSONDecodeError as error:
-            raise _error(f"it is not JSON ({error}), {_place(error)}") from None
-        except RecursionError:
-            raise _error("it is nested too deeply") from None
+    try:
+        return check_tenants(_decode(value) if isinstance(value, str) else value)
+    except TenantsError as error:
+        raise ConfigError(f"Bad value for tenants (INFERPULSE_TENANTS): {error}") from None
+
+
+def check_tenants(value: object) -> dict[str, Tenant]:
     if not isinstance(value, Mapping):
         raise _error('expected an object by name, such as {"chat": {"priority": "high"}}')
     if len(value) > MAX_TENANTS:
         raise _error(f"it has {len(value)} entries, and the limit is {MAX_TENANTS}")
-    entries = _without_repeats([(_parse_name(name), entry) for name, entry in value.items()])
-    tenants = {name: _parse_entry(name, entry) for name, entry in entries.items()}
+    tenants: dict[str, Tenant] = {}
     owners: dict[str, str] = {}
-    for name, tenant in tenants.items():
+    for given, entry in value.items():
+        if (name := _parse_name(given)) in tenants:
+            raise _error(f"{name!r:.80} is given twice", given)
+        tenant = tenants[name] = _parse_entry(name, given, entry)
         if tenant.key_sha256 and name == EVERYBODY_ELSE:
-            raise _error(f"the entry {name!r} has a key_sha256, which needs an entry with a name")
+            raise _error(
+                f"the entry {name!r} has a key_sha256, which needs an entry with a name", given
+            )
         for digest in tenant.key_sha256:
             if (owner := owners.setdefault(digest, name)) != name:
-                raise _error(f"the entries {owner!r} and {name!r} have the same key_sha256")
+                raise _error(f"the entries {owner!r} and {name!r} have the same key_sha256", given)
     return tenants
 
 
-def _error(problem: str) -> ConfigError:
-    return ConfigError(f"Bad value for tenants (INFERPULSE_TENANTS): {problem}.")
+def _error(problem: str, *path: object) -> TenantsError:
+    return TenantsError(f"{problem}.", *path)
+
+
+def _decode(text: str) -> object:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise _error(f"it is not JSON ({error}), {_place(error)}") from None
+    except RecursionError:
+        raise _error("it is nested too deeply") from None
 
 
 def _place(error: json.JSONDecodeError) -> str:
@@ -85,27 +105,31 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse_name(value: object) -> str:
     name = str(value).strip()
     if clean_text(name) != name:
-        raise _error(f"the name {name!r:.80} must be 1 to {MAX_TEXT_LENGTH} printable characters")
+        raise _error(
+            f"the name {name!r:.80} must be 1 to {MAX_TEXT_LENGTH} printable characters", value
+        )
     return name
 
 
-def _parse_entry(name: str, entry: object) -> Tenant:
+def _parse_entry(name: str, key: object, entry: object) -> Tenant:
     if isinstance(entry, Tenant):
         entry = dataclasses.asdict(entry)
     if not isinstance(entry, Mapping | None):
-        raise _error(f'the entry {name!r} must be an object, such as {{"priority": "high"}}')
+        raise _error(f'the entry {name!r} must be an object, such as {{"priority": "high"}}', key)
     parsed: dict[str, Any] = {}
     for given, value in (entry or {}).items():
         if (field := str(given).strip().lower().replace("-", "_")) not in _FIELDS:
             known = f"it may have {', '.join(_FIELDS)}"
             problem = _error(f"the entry {name!r} has the unknown field {given!r:.80}; {known}")
-            raise ConfigError(f"{problem}{suggest(field[:80], _FIELDS)}")
+            raise TenantsError(f"{problem}{suggest(field[:80], _FIELDS)}", key, given)
         try:
             if not values.is_none(value):
                 parsed[field] = _FIELDS[field](value)
         except ValueError as error:
             shown = "" if field == "key_sha256" else f" {value!r:.80}"
-            raise _error(f"the entry {name!r} has a bad {field}{shown}; expected {error}") from None
+            raise _error(
+                f"the entry {name!r} has a bad {field}{shown}; expected {error}", key, given
+            ) from None
     return Tenant(**parsed)
 
 

@@ -179,6 +179,20 @@ class Engine:
         self._facts["reports_cache"] = True
         self.describe()
 
+    def _pair(self) -> None:
+        """Each request's other half runs on another node, which waits for this one."""
+        runtime = self._runtime()
+        runtime.engine.describe(is_paired=True)
+        if runtime.node.gate.is_configured:
+            message = (
+                "admission limits are off on this disaggregated node: a request that it held or "
+                "refused would block its other half. Set the limits in the router"
+            )
+            runtime.notices.warn("admission_paired", message, "engine")
+
+    def _release_prefills(self, release: Callable[[str, dict[str, Any]], object]) -> None:
+        self._runtime().engine.describe(release_prefill=release)
+
     def set_advice(self, advice: Mapping[DelayCause, str]) -> None:
         """For each cause of delay, the engine's own setting that would help, as a sentence."""
         self._runtime().engine.describe(advice=dict(advice))

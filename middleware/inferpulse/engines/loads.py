@@ -20,9 +20,11 @@ class LoadReporter:
         """`None` is a load that is not known."""
         if load is None:
             self._by_rank.pop(rank, None)
+            self._state.lacks_room = False
             self._state.step(Load(), rank, durations)
             return
         self._reported_at[rank], self._by_rank[rank] = time.monotonic(), load
+        self._state.lacks_room = load.lacks_room and all(one.lacks_room for one in self._latest())
         self._state.step(Load(load.running, load.waiting, load.kv_usage), rank, durations)
 
     def keep_only(self, ranks: Sequence[int]) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 
 PEER_WAIT_INTERVAL_S = 0.5
+# Of the reasons for which a scheduler leaves requests waiting.
+LACK_OF_ROOM = ("batch_full", "kv_full")
 
 # (name, the sequence's key or None, the scheduler's monotonic time, *values)
 SchedulerEvent = tuple[Any, ...]
@@ -21,6 +23,8 @@ class CoreLoad(msgspec.Struct, array_like=True, gc=False):
     # It has no step to run, as its requests wait for another node's prefill or decode. It says so
     # again at least every `PEER_WAIT_INTERVAL_S`, for as long as its loop turns.
     awaits_peer: bool = False
+    # Its last step left requests waiting for a slot or for KV room.
+    lacks_room: bool = False
 
 
 class Update(msgspec.Struct, array_like=True, gc=False):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from inferpulse.schema.admission import Refused, Rule
 from inferpulse.schema.cache import CacheReport, Outline
 from inferpulse.schema.codes import Condition, Operation, Outcome, Reason, Source
 from inferpulse.schema.devices import DeviceSelection, Diagnosis
@@ -85,6 +86,18 @@ class Queued(_Fact):
 
     request: str
     ahead: int
+
+
+class Held(_Fact):
+    """What it waited for last, told when its wait is over."""
+
+    request: str
+    rule: Rule
+
+
+class TurnedAway(_Fact):
+    request: str
+    refused: Refused
 
 
 class Admitted(_Fact):
@@ -232,6 +245,12 @@ class DevicesChosen(_Fact):
     top_pid: int
 
 
+class TenantsListed(_Fact):
+    """Those of `tenants_file`."""
+
+    names: list[str]
+
+
 class ConditionsChanged(_Fact):
     """Those that hold in this worker."""
 
@@ -299,6 +318,8 @@ Fact = (
     | PolicyChosen
     | Predicted
     | Queued
+    | Held
+    | TurnedAway
     | Admitted
     | ResponseStarted
     | ResponseAdvanced
@@ -317,6 +338,7 @@ Fact = (
     | Starting
     | Serving
     | DevicesChosen
+    | TenantsListed
     | ConditionsChanged
     | DrainChanged
     | Retiring

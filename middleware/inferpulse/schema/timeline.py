@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from inferpulse.schema.admission import Refused
+
 MAX_SECONDS = 1e10
 Number = Annotated[float, Meta(ge=-1e15, le=1e15)]
 Seconds = Annotated[float, Meta(ge=-1, le=MAX_SECONDS)]
@@ -100,6 +102,7 @@ class Timeline(Struct, kw_only=True):
     ttft_s: Seconds | None = None
     time_per_output_token_s: Seconds | None = None
     predicted_ttft_s: Seconds | None = None
+    refusal: Refused | None = None
     met_targets: bool | None = None
     miss_cause: str | None = None
     duration_s: Seconds | None = None

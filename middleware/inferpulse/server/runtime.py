@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ from inferpulse.schema.kinds.node import NodeStarting
 from inferpulse.schema.messages import Flush, Flushed, ForApp, Hello, Logged, Restate
 from inferpulse.schema.status import NodeStatus
 from inferpulse.schema.telemetry import Destination
+from inferpulse.schema.tenants import Tenant
 from inferpulse.server.handles.server import HandleServer
 from inferpulse.server.link.events import Events
 from inferpulse.server.link.link import Link, OpenThread
@@ -101,7 +103,8 @@ class Runtime:
         self._app_providers: AppProviders | None = None
         self._folder: Path | None = None
         self._node_pid = self.pid
-        self._lasting_facts: list[facts.Fact] = []
+        # The latest of each kind.
+        self._lasting_facts: dict[type, facts.Fact] = {}
         # For a server that sends no lifespan. By weak reference, so that this can be freed.
         self._at_exit = partial(_flush_at_exit, weakref.ref(self))
         atexit.register(self._at_exit)
@@ -171,6 +174,10 @@ class Runtime:
         self.loop = loop
         self.subscribers.run_on(loop)
         self.loop_watch.start()
+
+    def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        self.node.set_tenants(tenants)
+        self._send_lasting(facts.TenantsListed(self.clock.monotonic(), list(tenants)))
 
     def watch_devices(self) -> None:
         """After the engine has warmed up: the first reading is the baseline for free memory."""
@@ -321,11 +328,11 @@ class Runtime:
         self.link.tell(Flushed(flush.number))
 
     def _send_lasting(self, fact: facts.Fact) -> None:
-        self._lasting_facts.append(fact)
+        self._lasting_facts[type(fact)] = fact
         self.link.send(fact)
 
     def _restate(self) -> None:
-        for fact in self._lasting_facts:
+        for fact in list(self._lasting_facts.values()):
             self.link.record(fact)
         self.engine.describe()
         self.subscribers.restate()

@@ -26,6 +26,7 @@ from inferpulse.companion.store.database import (
     select,
     to_micro,
 )
+from inferpulse.schema.admission import Refused
 from inferpulse.schema.timeline import UNFINISHED, Delay, Phase, Timeline, is_uncounted
 
 # Every time zone's days begin at a multiple of this.
@@ -116,7 +117,7 @@ class Row(Struct, array_like=True, gc=False):
     cache: CacheRow | None = None
 
 
-class Detail(Struct, array_like=True, gc=False):
+class Detail(Struct, array_like=True, omit_defaults=True, gc=False):
     """What no query chooses by or adds up. A release may add fields with defaults at the end."""
 
     path: str | None
@@ -135,6 +136,7 @@ class Detail(Struct, array_like=True, gc=False):
     events: int
     chunks: int | None
     longest_gap: int | None
+    refusal: Refused | None = None
 
     def compressed(self) -> bytes:
         compressor = zlib.compressobj(wbits=-11, memLevel=4, zdict=_DICTIONARY)
@@ -221,6 +223,7 @@ def detail_of(one: Timeline, events: int) -> Detail:
         events,
         one.chunks,
         to_micro(one.longest_gap_s),
+        one.refusal,
     )
 
 
@@ -257,6 +260,7 @@ def timeline_from(row: Row) -> Timeline:
         ttft_s=from_micro(columns.ttft),
         time_per_output_token_s=from_micro(columns.token_time),
         predicted_ttft_s=from_micro(detail.predicted_ttft),
+        refusal=detail.refusal,
         met_targets=None if columns.met_targets is None else bool(columns.met_targets),
         miss_cause=columns.miss_cause,
         duration_s=columns.duration / 1e6,

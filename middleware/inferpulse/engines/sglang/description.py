@@ -31,6 +31,8 @@ def describe(engine: Engine, manager: Any) -> None:
         stages=stages + [f"pipeline_rank_{n}" for n in range(ranks) if ranks > 1],
         shared=manager.tokenizer_ipc_name is not None,
     )
+    if role in ("prefill", "decode"):
+        engine._pair()
     if sign := priority_sign():
         engine.describe(priority_order="lower_first" if sign > 0 else "higher_first")
     if CPU_FALLBACK_VARIABLE in os.environ:

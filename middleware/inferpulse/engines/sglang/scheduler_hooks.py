@@ -13,7 +13,7 @@ from inferpulse.engines.sglang.cache_hooks import CacheHooks
 from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
 from inferpulse.engines.sglang.step_recorder import StepRecorder
 from inferpulse.engines.sglang.waiting import WaitWatcher
-from inferpulse.engines.updates import PEER_WAIT_INTERVAL_S, CoreLoad, Update
+from inferpulse.engines.updates import LACK_OF_ROOM, PEER_WAIT_INTERVAL_S, CoreLoad, Update
 from inferpulse.schema.cache import CacheReport
 
 SAMPLE_INTERVAL_S = 0.2
@@ -45,6 +45,7 @@ class SchedulerHooks:
         self._in_step = self._is_idle = False
         self._usage_before_retractions: float | None = None
         self._sample_due = self._peer_wait_due = 0.0
+        self._lacks_room = False
         # Running, waiting, compiling, and whether its memory is released; as last sent.
         self._counts = (0, 0, 0, False)
 
@@ -111,7 +112,9 @@ class SchedulerHooks:
             self._publisher.needs_snapshot = False
             steps.request_snapshot()
         has_waiting = len(steps.sequences) > steps.running
-        steps.on_launch(batch, self._why_blocked(steps, batch) if has_waiting else None, now)
+        blocked = self._why_blocked(steps, batch) if has_waiting else None
+        self._lacks_room = blocked in LACK_OF_ROOM
+        steps.on_launch(batch, blocked, now)
         if steps.reports or steps.events:
             self._flush(steps, now)
 
@@ -201,7 +204,7 @@ class SchedulerHooks:
                 update.events.append(("released", None, now, counts[3]))
             running, waiting, compiling, _ = self._counts = counts
             update.load = CoreLoad(
-                running, waiting, self._kv_usage(), compiling, False, awaits_peer
+                running, waiting, self._kv_usage(), compiling, False, awaits_peer, self._lacks_room
             )
             update.durations, steps.durations = steps.durations, []
             self._sample_due = now + SAMPLE_INTERVAL_S

@@ -1,6 +1,7 @@
 """Attaches a node to the vLLM engine behind it, as deeply as this version of vLLM allows."""
 
 import asyncio
+import contextvars
 import sys
 import time
 from typing import Any
@@ -51,6 +52,7 @@ class VllmAdapter(Adapter):
         self._stats_show_steps = self._can_hook_stats = False
         self._changes = ChangeReporter(engine)
         self._reported_at = 0.0
+        self._notifying: set[asyncio.Task[None]] = set()
 
     async def attach(self, app: Any) -> bool:
         if "vllm" not in sys.modules:
@@ -93,6 +95,8 @@ class VllmAdapter(Adapter):
         engine, llm, patcher = self.engine, self._llm, self._patcher
         engine.describe("vllm", version=self._version)
         describe(engine, llm)
+        if getattr(llm.vllm_config, "kv_transfer_config", None) is not None:
+            engine._release_prefills(self._release_prefill)
         engine.set_advice(advice_for(llm.vllm_config))
         faults = FaultWatch(engine, llm.engine_core)
         self._watches.append(faults)
@@ -233,6 +237,19 @@ class VllmAdapter(Adapter):
         self.engine.set_hooks(None, is_busy=self._is_busy)
         message = f"vLLM {self._version} cannot be hooked, so events come from the wire only"
         self.engine.fall_back("engine_hooks", message)
+
+    def _release_prefill(self, request_id: str, params: dict[str, Any]) -> None:
+        """As vLLM does for a request that it refuses itself."""
+
+        async def notify() -> None:
+            try:
+                await self._llm.notify_kv_transfer_request_rejected(request_id, params)
+            except Exception as error:
+                if getattr(self._llm, "is_running", True):
+                    self.engine.hook_failed(error)
+
+        self._notifying.add(task := asyncio.create_task(notify(), context=contextvars.Context()))
+        task.add_done_callback(self._notifying.discard)
 
     def _is_busy(self) -> bool:
         """Whether stopping it now would lose work, whoever asked for that work."""

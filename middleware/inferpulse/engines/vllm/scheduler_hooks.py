@@ -11,7 +11,7 @@ from typing import Any
 from inferpulse.common.channel import encode
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.updates import CoreLoad, SchedulerEvent, Update
+from inferpulse.engines.updates import LACK_OF_ROOM, CoreLoad, SchedulerEvent, Update
 from inferpulse.engines.vllm import fields
 from inferpulse.engines.vllm.cache_hooks import CacheHooks
 from inferpulse.engines.vllm.failure_hooks import FailureHooks
@@ -183,7 +183,9 @@ class SchedulerHooks:
         requests = scheduler.requests.values() if waiting and not running else ()
         compiling = sum(request.status.name == _COMPILING for request in requests)
         usage = kv_usage(scheduler)
-        return CoreLoad(running, waiting, usage, compiling, self._is_transferring(counts))
+        lacks_room = bool(waiting and self.steps and self.steps.blocked in LACK_OF_ROOM)
+        transferring = self._is_transferring(counts)
+        return CoreLoad(running, waiting, usage, compiling, transferring, lacks_room=lacks_room)
 
     def _is_transferring(self, counts: tuple[int, int]) -> bool:
         """The scheduler keeps a finished request until a connector is done with its blocks."""

@@ -70,7 +70,7 @@ class StepRecorder:
         # Of the newest step: each sequence's tokens, those in prefill, and why others waited.
         self._tokens: dict[str, int] = {}
         self._prefilling: list[str] = []
-        self._blocked: str | None = None
+        self.blocked: str | None = None
         # If it held every running sequence with one token each: its size, and all requests then.
         self._plain_size = self._plain_requests = -1
         self._speculative_steps = 0
@@ -218,7 +218,7 @@ class StepRecorder:
         is_plain = output.total_num_scheduled_tokens == len(tokens) == running
         self._plain_size = running if is_plain and not self._prefilling else -1
         self._plain_requests = len(self._requests)
-        is_news, self._blocked = changes or blocked != self._blocked, blocked
+        is_news, self.blocked = changes or blocked != self.blocked, blocked
         return _Step(
             now, changes if is_news else None, blocked, bool(self._prefilling), is_snapshot
         )

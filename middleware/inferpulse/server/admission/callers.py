@@ -24,9 +24,7 @@ def tenant_name(value: object) -> str | None:
 
 
 class Callers:
-    def __init__(
-        self, source: str | Callable[[Any], object], tenants: Mapping[str, Tenant], secret: str
-    ) -> None:
+    def __init__(self, source: str | Callable[[Any], object], secret: str) -> None:
         """`source` is the parsed `tenant_from`. `secret` keys the names of API keys."""
         self._kind, _, self._name = (
             ("function", "", "") if callable(source) else source.partition(":")
@@ -34,9 +32,16 @@ class Callers:
         self._source = source
         self._header = self._name.encode()
         self._secret = secret.encode()
-        self._by_digest = {key: name for name, one in tenants.items() for key in one.key_sha256}
+        self._by_digest: dict[str, str] = {}
         # The path to the field, if the tenant is in the body.
         self.body_field = tuple(self._name.split(".")) if self._kind == "body" else ()
+
+    def list_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        self._by_digest = {key: name for name, one in tenants.items() for key in one.key_sha256}
+
+    def has_listed_key(self, headers: Headers) -> bool:
+        key = _api_key(headers) if self._kind == "api_key" else None
+        return key is not None and hashlib.sha256(key).hexdigest() in self._by_digest
 
     def tenant_of(self, scope: Scope) -> str | None:
         """Raises what the operator's function raises."""
@@ -56,6 +61,11 @@ class Callers:
     def _hash(self, key: bytes) -> str:
         """Keyed, so that nobody who sees the name can try guesses of the key against it."""
         return f"key-{hmac.digest(self._secret, key, 'sha256').hex()[:_HASH_DIGITS]}"
+
+
+def credential_of(headers: Headers) -> int:
+    """The same for all requests with one API key, and for all with none. It never leaves memory."""
+    return hash(_api_key(headers) or b"".join(_values(headers, b"authorization")))
 
 
 def _values(headers: Headers, wanted: bytes) -> list[bytes]:

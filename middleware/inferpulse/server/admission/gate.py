@@ -1,28 +1,28 @@
 """Admission control: holds the slots and the queue, and applies the policies' decisions."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from threading import RLock
 from typing import Any, Protocol
 
+from inferpulse.schema.admission import Refused, Rule
 from inferpulse.server.admission import policy
 from inferpulse.server.admission.adaptive.control import AdaptiveControl, Room
 from inferpulse.server.admission.pacing import KvPacer
 from inferpulse.server.admission.peers import GatePeers, QueueEnds
 from inferpulse.server.admission.policy import Demand, Limits, NodeStatus, Occupancy
 from inferpulse.server.admission.queue import Backlog, FairQueue
-from inferpulse.server.admission.shares import Shares, queue_key
+from inferpulse.server.admission.running import RunningRequests
+from inferpulse.server.admission.shares import OUTPUT_WEIGHT, Shares, queue_key
 from inferpulse.server.admission.sizes import SizeEstimates
+from inferpulse.server.admission.strangers import Strangers
 from inferpulse.server.admission.ticket import Refusal, RequestDescription, Ticket
 
 MAX_RETRY_AFTER_S = 60
 # With no `queue_timeout`, a request that later ones have been passing for this long is refused.
 STARVED_S = 300.0
-# A request that is held back lets a few others go first, until it has waited this long.
-PASSED_FOR_S = 10.0
-_PASSING = 16
-_SMOOTHING = 0.2
+# A prefill node keeps a prompt's blocks for 30 s, unless the decode engine has asked for them.
+PREFILLED_WAIT_S = 20.0
 
 
 class EngineLimits(Protocol):
@@ -36,6 +36,10 @@ class EngineLimits(Protocol):
     def load_reports(self) -> int:
         """Rises with each new reading."""
 
+    @property
+    def is_paired(self) -> bool:
+        """Each request also runs on another node, and the two halves wait for each other."""
+
     def kv_usage(self) -> float | None: ...
 
 
@@ -48,11 +52,9 @@ class Gate:
         peers: GatePeers,
         now: Callable[[], float],
         lock: RLock,
-        adaptive: AdaptiveControl | None = None,
+        build_adaptive: Callable[[SizeEstimates, FairQueue], AdaptiveControl] | None = None,
     ) -> None:
-        self.adaptive = adaptive
         self._configured = limits
-        self._is_configured = limits.any or adaptive is not None
         self._status = status
         self._engine = engine
         self._peers = peers
@@ -61,27 +63,43 @@ class Gate:
         self._shares = Shares(peers.counters())
         self._sizes = SizeEstimates()
         self._queue = FairQueue(self._shares)
+        self._strangers = Strangers()
+        self.adaptive = build_adaptive(self._sizes, self._queue) if build_adaptive else None
         self._active = 0
-        # Those that were admitted under a limit, each with whether its prompt's size is known.
-        self._running: dict[Ticket, bool] = {}
-        self._active_by_share: Counter[int] = Counter()
+        self._running = RunningRequests(self._shares, self._sizes)
+        # Of those, the ones whose callers are strangers until the app has answered.
+        self._on_trial: dict[Ticket, None] = {}
+        # The waiting requests whose prompts another node has computed.
+        self._prefilled: dict[Ticket, None] = {}
+        # What last kept the queue's first request waiting.
+        self._held_by: Rule | None = None
         # Set from a shortage of KV room until the queue is empty.
         self._pacer: KvPacer | None = None
-        self._mean_service_s: float | None = None
-        # When the newest request that has been admitted came.
-        self._served_until = -math.inf
+        # When the newest request that has been admitted came, and when a known caller's last was.
+        self._served_until = self._served_known_at = -math.inf
 
     @property
     def limits(self) -> Limits:
         """The configured ones, and the engine's own where that is lower."""
         limits, most = self._configured, self._engine.max_requests
+        if self._engine.is_paired:
+            return Limits()
         if most is None:
             return limits
         return limits._replace(max_concurrent=min(most, limits.max_concurrent or most))
 
     @property
+    def is_configured(self) -> bool:
+        return self._configured.any or self.adaptive is not None
+
+    @property
     def has_limit(self) -> bool:
-        return self._is_configured or self._engine.max_requests is not None
+        """Two nodes that held the halves of different requests would wait for each other."""
+        engine = self._engine
+        return (self.is_configured or engine.max_requests is not None) and not engine.is_paired
+
+    def limit_tenants(self, is_any_limited: bool) -> None:
+        self._configured = self._configured._replace(limits_a_tenant=is_any_limited)
 
     def wants_body(self, received_at: float, *, can_refuse_early: bool) -> bool:
         """Whether to read a request's body before it enters. A slow upload must not hold a slot,
@@ -142,23 +160,43 @@ class Gate:
     def tick(self, now: float) -> None:
         """Charges the tokens that have been served, and answers those who wait in vain."""
         with self._lock:
-            for ticket in self._running:
-                self._charge(ticket)
+            self._running.charge_all()
+            for ticket in self._strangers.passed_long_enough(now, self._served_known_at):
+                self._queue.promote(ticket)
             if (adaptive := self.adaptive) is not None:
                 adaptive.tick(now)
-                for ticket in adaptive.too_late(now):
-                    self._refuse(ticket, "overloaded", now)
+                for ticket in adaptive.overdue(now):
+                    if (rule := adaptive.too_late(ticket, now, is_its_turn=False)) is not None:
+                        self._refuse(ticket, rule, now)
+            for ticket in [one for one in self._prefilled if now - one.since >= PREFILLED_WAIT_S]:
+                self._stop_holding(ticket, now)
             while self._configured.refuses_starved and (oldest := next(iter(self._queue), None)):
                 if oldest.since >= min(now - STARVED_S, self._served_until):
                     break
-                self._refuse(oldest, "overloaded", now)
+                self._refuse(oldest, Rule("starved", now - oldest.since, STARVED_S), now)
             self._publish()
 
     def refuse_waiting(self, refusal: Refusal) -> None:
         with self._lock:
             for ticket in list(self._queue):
-                self._refuse(ticket, refusal, self._now())
+                self._take_out(ticket, self._now())
+                ticket.state = refusal
+                ticket.wake()
             self._publish()
+
+    def knows(self, credential: int | None) -> bool:
+        """Whether the app has accepted that caller."""
+        return self._strangers.knows(credential)
+
+    def note_answer(self, credential: int | None, *, is_accepted: bool | None) -> None:
+        if is_accepted is not None:
+            with self._lock:
+                for ticket in self._strangers.note_answer(credential, is_accepted=is_accepted):
+                    self._queue.promote(ticket)
+
+    def held_by(self, ticket: Ticket) -> Rule | None:
+        """For a ticket that waits."""
+        return self._tenant_limit(ticket) or self._held_by
 
     def demand(self) -> Demand:
         """This worker's and the others' together."""
@@ -181,7 +219,7 @@ class Gate:
 
     def adaptive_room(self) -> Room | None:
         with self._lock:
-            return None if self.adaptive is None else self.adaptive.room(self._now())
+            return self.adaptive.room(self._now()) if self.adaptive and self.has_limit else None
 
     def describe(self) -> dict[str, Any]:
         """`admission` in `/pulse/state`."""
@@ -189,157 +227,165 @@ class Gate:
             adaptive, room = self.adaptive, self.adaptive_room()
             return {
                 "mode": "fixed" if adaptive is None else "adaptive",
-                "signal": None if adaptive is None else adaptive.signal.source,
+                "signal": adaptive and adaptive.signal.source,
                 "reserved_slots": None if room is None else room.reserved_slots,
-                "prediction_error_ratio": None if adaptive is None else adaptive.error.median,
+                "prediction_error_ratio": adaptive and adaptive.predictions.median_error,
             }
 
     def retry_after_s(self, ticket: Ticket | None = None) -> int:
-        """The ticket's own estimate. Otherwise it is the time to serve the queue and one more
-        request, at the observed service rate."""
-        seconds = None if ticket is None else ticket.retry_after_s
-        if seconds is None and self._mean_service_s is not None:
-            demand = self.demand()
-            seconds = (demand.queued + 1) * self._mean_service_s / max(demand.active, 1)
-        return min(max(math.ceil(round(seconds or 0, 6)), 1), MAX_RETRY_AFTER_S)
+        """The time to serve those who would be before that waiting request, and one more. With no
+        ticket it is the whole queue's."""
+        (active, ahead, _), now, share, seconds = self.demand(), self._now(), None, None
+        if ticket is not None and (limit := self._tenant_limit(ticket)) is not None:
+            share = ticket.request.policy.share.number
+            active, ahead = int(limit.value), self._queue.count_of(share) - 1
+        elif ticket is not None:
+            backlog = self._queue.ahead_of(ticket)
+            ahead = backlog.requests + self._peers.demand().queued
+            if self.adaptive and not (self._held_by and self._held_by.rule.startswith("max_")):
+                seconds = self.adaptive.retry_after_s(ticket, backlog, now)
+        if seconds is None:
+            with self._lock:
+                seconds = (ahead + 1) * self._running.service_s(share, now) / max(active, 1)
+        return min(max(math.ceil(round(seconds, 6)), 1), MAX_RETRY_AFTER_S)
 
     def _decide(
         self, request: RequestDescription, wake: Callable[[], object], now: float
     ) -> Ticket:
         queue, adaptive = self._queue, self.adaptive
+        self._judge_strangers()
         # Its caller is still here, and reads the decision from the ticket.
         ticket = Ticket(request, _do_nothing, "waiting", now)
         queue.choose_share(ticket)
-        self._sizes.estimate(ticket, self._engine.context_tokens)
+        self._strangers.arrive(ticket)
+        is_believed = self._strangers.believes(ticket)
+        self._sizes.estimate(ticket, self._engine.context_tokens, is_believed=is_believed)
+        outputs = ticket.sequences * ticket.output_tokens
+        ticket.cost = self._sizes.believable_tokens(ticket) + OUTPUT_WEIGHT * outputs
         queue.add(ticket)
+        if request.is_prefilled:
+            self._prefilled[ticket] = None
         self._publish_tenant(ticket)
         ahead = queue.ahead_of(ticket) if len(queue) > 1 else Backlog()
-        if adaptive is not None and not adaptive.arrive(ticket, ahead, now):
-            self._refuse(ticket, "overloaded", now)
+        if adaptive is not None and (rule := adaptive.arrive(ticket, ahead, now)) is not None:
+            self._refuse(ticket, rule, now)
             return ticket
-        shortage = self._admit_waiting(now)
+        self._admit_waiting(now)
         if ticket.state == "waiting":
             peers = self._peers.demand()
-            ticket.ahead = self._active + peers.active + peers.queued + round(ahead.requests)
-            self._push_out_excess(now, shortage or "overloaded", arrival=ticket)
+            ticket.ahead = self._active + peers.active + peers.queued + ahead.requests
+            ticket.held_by = self._tenant_limit(ticket)
+            self._push_out_excess(now, arrival=ticket)
         ticket.wake = wake
         return ticket
 
-    def _admit_waiting(self, now: float) -> Refusal | None:
-        """Returns what keeps the rest waiting."""
+    def _admit_waiting(self, now: float) -> None:
         limits, adaptive = self.limits, self.adaptive
+        self._judge_strangers()
         while (ticket := self._queue.first(self._is_capped)) is not None:
             occupancy = self._occupancy(limits, ticket)
-            if (shortage := policy.find_shortage(limits, occupancy)) is not None:
-                self._pacer = KvPacer() if shortage == "kv_pressure" else self._pacer
-                return shortage
-            if adaptive is not None:
-                if (ticket := self._choose_adaptively(adaptive, ticket, occupancy, now)) is None:
-                    return "overloaded"
-                if adaptive.would_be_late(ticket, now, others_wait=len(self._queue) > 1):
-                    self._refuse(ticket, "overloaded", now)
-                    continue
+            choice: Ticket | Rule | None = policy.find_shortage(limits, occupancy)
+            if choice is None and adaptive is not None:
+                choice = adaptive.choose(ticket, self._is_capped, occupancy.peers.earlier, now)
+            if isinstance(choice, Rule):
+                self._held_by = choice
+                self._pacer = KvPacer() if choice.rule == "max_kv_usage" else self._pacer
+                return
+            ticket = choice or ticket
+            if adaptive is not None and (rule := adaptive.too_late(ticket, now, is_its_turn=True)):
+                self._refuse(ticket, rule, now)
+                continue
             if self._pacer is not None and self._active:
                 size = policy.kv_release_size(limits, occupancy)
                 if not self._pacer.take(now, self._engine.load_reports, size):
-                    return "overloaded"
+                    return
             self._admit(ticket, now)
-        return None
 
-    def _choose_adaptively(
-        self, adaptive: AdaptiveControl, first: Ticket, occupancy: Occupancy, now: float
-    ) -> Ticket | None:
-        earlier = occupancy.peers.earlier
-        if (reason := adaptive.reason_to_hold(first, earlier, now)) is None:
-            return first
-        others: list[Ticket] = []
-        if reason == "kv" and adaptive.has_time_to_spare(first, now):
-            # Only its own tenant's, so that no tenant gains on another by sending small requests.
-            others = self._queue.smaller_behind(first, _PASSING)
-        # Shorter prompts would use up the streams' slack for ever, but not the long ones' turn.
-        elif reason == "long_prompt" or (
-            reason == "token_time" and now - first.since <= PASSED_FOR_S
-        ):
-            others = self._queue.after(first, _PASSING)
-        for ticket in others:
-            if not self._is_capped(ticket) and not adaptive.reason_to_hold(ticket, earlier, now):
-                return ticket
-        return None
+    def _stop_holding(self, ticket: Ticket, now: float) -> None:
+        """It can wait in the engine, unless a limit of the operator's forbids that."""
+        limits = self.limits
+        if self._is_capped(ticket) or policy.find_shortage(limits, self._occupancy(limits, ticket)):
+            self._refuse(ticket, Rule("prefill_lease", now - ticket.since, PREFILLED_WAIT_S), now)
+        else:
+            self._admit(ticket, now)
 
-    def _push_out_excess(
-        self, now: float, refusal: Refusal = "overloaded", arrival: Ticket | None = None
-    ) -> None:
+    def _judge_strangers(self) -> None:
+        for ticket in list(self._on_trial):
+            if (is_accepted := ticket.request.progress.is_accepted()) is not None:
+                del self._on_trial[ticket]
+                self.note_answer(ticket.request.credential, is_accepted=is_accepted)
+
+    def _push_out_excess(self, now: float, arrival: Ticket | None = None) -> None:
         """Of all the workers' queues, the least deserving goes. Its own worker refuses it."""
-        while self._queue and self.demand().queued > self._configured.max_queue:
+        most, strangers = self._configured.max_queue, self._strangers.waiting
+        while self._queue and (excess := self.demand().queued - most) > 0:
             last, ticket = self._queue.last()
-            theirs = [ends.last for ends in self._peers.queue_ends() if ends.last is not None]
-            # A worker that is slow to do so must not let the queue grow.
-            excess = self.demand().queued - self._configured.max_queue
-            is_theirs = any(other.deserves_less(last) for other in theirs)
-            if is_theirs and (arrival is None or excess <= len(theirs)):
-                return
-            self._refuse(ticket, refusal, now)
+            if strangers and ticket not in strangers:
+                ticket = next(reversed(strangers))
+            elif self._strangers.believes(ticket):
+                theirs = [ends.last for ends in self._peers.queue_ends() if ends.last is not None]
+                # A worker that is slow to do so must not let the queue grow.
+                is_theirs = any(other.deserves_less(last) for other in theirs)
+                if is_theirs and (arrival is None or excess <= len(theirs)):
+                    return
+            full = Rule("max_queue", most + excess - 1, most)
+            self._refuse(ticket, full if most else self.held_by(ticket) or full, now)
 
     def _is_capped(self, ticket: Ticket) -> bool:
-        share = ticket.request.policy.share
-        if share.max_concurrent is None:
-            return False
-        since = self._queue.oldest_of(share.number) if self._peers.exist else None
-        taken = self._peers.taken_by_tenant(share.number, since or ticket.since)
-        return self._active_by_share[share.number] + taken >= share.max_concurrent
+        return self._tenant_limit(ticket) is not None
+
+    def _tenant_limit(self, ticket: Ticket) -> Rule | None:
+        number, _, _, limit = ticket.request.policy.share
+        if limit is None:
+            return None
+        since = self._queue.oldest_of(number) if self._peers.exist else None
+        taken = self._peers.taken_by_tenant(number, since or ticket.since)
+        taken += self._running.by_share[number]
+        return Rule("tenant_max_concurrent", taken, limit) if taken >= limit else None
 
     def _admit(self, ticket: Ticket, now: float) -> None:
         self._active += 1
-        self._active_by_share[ticket.request.policy.share.number] += 1
-        self._take_out(ticket, now, is_admitted=True)
         self._served_until = max(self._served_until, ticket.since)
-        ticket.state, ticket.since, self._running[ticket] = "admitted", now, False
-        self._shares.start(ticket)
+        self._running.add(ticket)
+        self._take_out(ticket, now, is_admitted=True)
+        if self.knows(ticket.request.credential):
+            self._served_known_at = now
+        else:
+            self._on_trial[ticket] = None
+        ticket.state, ticket.since = "admitted", now
         ticket.wake()
 
-    def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
+    def _refuse(self, ticket: Ticket, rule: Rule, now: float) -> None:
+        held_by = self.held_by(ticket)
+        figures = rule.value, rule.limit, self.retry_after_s(ticket)
+        ticket.refused = Refused(rule.rule, *figures, None if held_by == rule else held_by)
         self._take_out(ticket, now)
-        ticket.state = refusal
+        is_kv = held_by is not None and held_by.rule == "max_kv_usage"
+        ticket.state = "kv_pressure" if is_kv else "overloaded"
         ticket.wake()
 
     def _take_out(self, ticket: Ticket, now: float, *, is_admitted: bool = False) -> None:
+        ticket.held_by = ticket.held_by or self._held_by
         self._queue.remove(ticket)
+        self._strangers.leave(ticket)
+        self._prefilled.pop(ticket, None)
         self._publish_tenant(ticket)
         if not self._queue:
-            self._pacer = None
+            self._pacer = self._held_by = None
         if self.adaptive is not None:
-            self.adaptive.stop_waiting(ticket, now, is_admitted=is_admitted)
+            is_known = self.knows(ticket.request.credential)
+            self.adaptive.stop_waiting(ticket, now, is_admitted=is_admitted, is_known=is_known)
 
     def _finish(self, ticket: Ticket, now: float, *, served: bool) -> None:
         if self.adaptive is not None:
             self.adaptive.leave(ticket, now, served=served)
-        outputs = self._charge(ticket)
-        del self._running[ticket]
-        self._active_by_share[ticket.request.policy.share.number] -= 1
+        self._on_trial.pop(ticket, None)
+        request = ticket.request
+        self.note_answer(request.credential, is_accepted=request.progress.is_accepted())
+        self._running.remove(ticket, now, served=served)
         self._publish_tenant(ticket)
         if self._pacer is not None:
             self._pacer.allow_one_more()
-        if not served:
-            return
-        if outputs:
-            self._sizes.learn_output(ticket, outputs / ticket.request.choices)
-        elif ticket.request.operation != "embeddings":
-            self._shares.charge(ticket, ticket.request.choices * ticket.output_tokens)
-        held, mean = now - ticket.since, self._mean_service_s
-        self._mean_service_s = held if mean is None else mean + _SMOOTHING * (held - mean)
-
-    def _charge(self, ticket: Ticket) -> int:
-        """Returns its outputs so far."""
-        progress = ticket.request.progress
-        outputs = progress.outputs()
-        # What was cached is known only once it has been scheduled.
-        is_due = not self._running[ticket] and (outputs or progress.is_done())
-        if is_due and (prompt := progress.prompt()).tokens is not None:
-            self._running[ticket] = True
-            self._sizes.learn_prompt(ticket, prompt)
-            ticket.take_size(prompt)
-        self._shares.charge(ticket, outputs)
-        return outputs
 
     def _occupancy(self, limits: Limits, first: Ticket | None) -> Occupancy:
         peers = self._peers.demand()
@@ -367,7 +413,7 @@ class Gate:
         number, _, _, limit = ticket.request.policy.share
         if limit is not None and self._peers.exist:
             waiting_since = self._queue.oldest_of(number)
-            self._peers.publish_tenant(number, self._active_by_share[number], waiting_since)
+            self._peers.publish_tenant(number, self._running.by_share[number], waiting_since)
 
 
 _NO_QUEUE = QueueEnds()

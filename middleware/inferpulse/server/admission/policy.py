@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from inferpulse.schema.admission import Rule
 from inferpulse.server.admission.ticket import Refusal
 
 MIN_KV_RELEASE = 4
@@ -49,16 +50,16 @@ def refusal_for(received_at: float, status: NodeStatus) -> Refusal | None:
     return "unavailable" if status.unavailable else None
 
 
-def find_shortage(limits: Limits, occupancy: Occupancy) -> Refusal | None:
+def find_shortage(limits: Limits, occupancy: Occupancy) -> Rule | None:
     """What keeps this worker's next request from starting now."""
     own, peers, kv_usage = occupancy
     # A slot is left for each worker whose request goes first, and no more: it may be hung.
     taken = own.active + peers.active + peers.earlier
     if limits.max_concurrent is not None and taken >= limits.max_concurrent:
-        return "overloaded"
+        return Rule("max_concurrent", own.active + peers.active, limits.max_concurrent)
     # With nothing running, a high reading is stale, and no request would come to refresh it.
-    if limits.max_kv_usage is not None and kv_usage is not None and own.active:
-        return "kv_pressure" if kv_usage >= limits.max_kv_usage else None
+    if limits.max_kv_usage is not None and own.active and (kv_usage or 0) >= limits.max_kv_usage:
+        return Rule("max_kv_usage", kv_usage or 0, limits.max_kv_usage)
     return None
 
 

@@ -3,50 +3,35 @@
 import bisect
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from inferpulse.server.admission.request_policy import NEW_NAMES, REST, Share, share_of_name
-from inferpulse.server.admission.shares import OUTPUT_WEIGHT, EvictionCandidate, Shares, queue_key
+from inferpulse.server.admission.request_policy import BANDS, NEW_NAMES, REST, Share, share_of_name
+from inferpulse.server.admission.shares import EvictionCandidate, Shares, queue_key
 from inferpulse.server.admission.ticket import Ticket
 
 MAX_KNOWN_NAMES = 4096
+MAX_LISTED = 48
 
 Level = tuple[int, int]
 
 
 class Backlog(NamedTuple):
-    """Some waiting requests, added up."""
+    """The waiting requests that go before another: how many, and up to `MAX_LISTED` of them."""
 
-    requests: float = 0.0
-    sequences: float = 0.0
-    uncached_tokens: float = 0.0
-    # Of their prompts and their expected output.
-    kv_tokens: float = 0.0
-
-
-def _kv_tokens(ticket: Ticket) -> float:
-    return ticket.prompt_tokens + ticket.request.choices * ticket.output_tokens
+    requests: int = 0
+    first: Sequence[Ticket] = ()
 
 
 class _Line:
     """The requests of one share at one level, oldest first."""
 
-    __slots__ = ("cost", "inner_share", "kv_tokens", "sequences", "share", "tickets", "uncached")
+    __slots__ = ("cost", "inner_share", "share", "tickets")
 
     def __init__(self, share: Share, inner_share: int) -> None:
         self.share, self.inner_share = share, inner_share
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
-        self.cost = self.sequences = self.uncached = self.kv_tokens = 0.0
-
-    def count(self, ticket: Ticket, sign: int) -> None:
-        choices = ticket.request.choices
-        self.sequences += sign * choices
-        self.uncached += sign * ticket.uncached_tokens
-        self.kv_tokens += sign * _kv_tokens(ticket)
-        self.cost += sign * (
-            ticket.uncached_tokens + OUTPUT_WEIGHT * choices * ticket.output_tokens
-        )
+        self.cost = 0.0
 
     @property
     def oldest(self) -> Ticket:
@@ -100,16 +85,22 @@ class FairQueue:
             self.add(first)
 
     def add(self, ticket: Ticket) -> None:
-        policy = ticket.request.policy
-        if (lines := self._levels.get(policy.level)) is None:
-            lines = self._levels[policy.level] = {}
-            bisect.insort(self._order, policy.level)
-        own = lines.setdefault(policy.share.number, {})
+        share = ticket.request.policy.share
+        if (lines := self._levels.get(ticket.level)) is None:
+            lines = self._levels[ticket.level] = {}
+            bisect.insort(self._order, ticket.level)
+        own = lines.setdefault(share.number, {})
         if (line := own.get(ticket.inner_share)) is None:
-            line = own[ticket.inner_share] = _Line(policy.share, ticket.inner_share)
-        line.tickets[ticket] = None
-        line.count(ticket, 1)
+            line = own[ticket.inner_share] = _Line(share, ticket.inner_share)
+        line.share, line.tickets[ticket] = share, None  # a tenant's settings can change
+        line.cost += ticket.cost
         self._tickets[ticket] = line
+
+    def promote(self, ticket: Ticket) -> None:
+        """A stranger's request takes the place that its policy gives it."""
+        self._leave_line(ticket, self._tickets[ticket])
+        ticket.level = ticket.request.policy.level
+        self.add(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         self._leave_line(ticket, self._tickets.pop(ticket))
@@ -134,7 +125,7 @@ class FairQueue:
 
     def after(self, first: Ticket, count: int) -> list[Ticket]:
         """A few that could go in its place: the oldest of each line, from its level down."""
-        levels = self._order[bisect.bisect_left(self._order, first.request.policy.level) :]
+        levels = self._order[bisect.bisect_left(self._order, first.level) :]
         lines = (
             line
             for level in levels
@@ -146,10 +137,9 @@ class FairQueue:
         )
         return [ticket for ticket in itertools.islice(tickets, count) if ticket is not first]
 
-    def smaller_behind(self, first: Ticket, count: int) -> list[Ticket]:
-        """Of the next few in its line, the one that needs least KV room, if less than it does."""
-        smallest = min(itertools.islice(self._tickets[first].tickets, count), key=_kv_tokens)
-        return [] if smallest is first else [smallest]
+    def line_of(self, first: Ticket, count: int) -> Iterator[Ticket]:
+        """It, and the next few of its tenant's."""
+        return itertools.islice(self._tickets[first].tickets, count)
 
     def last(self) -> tuple[EvictionCandidate, Ticket]:
         """The least deserving: at the lowest level, the newest of the tenant that would be
@@ -166,16 +156,14 @@ class FairQueue:
         return EvictionCandidate(queue_key(ticket), lead), ticket
 
     def ahead_of(self, ticket: Ticket) -> Backlog:
-        """For the newest of its line: those that will go first, unless more arrive. Each other
-        share is served until it has come as far as this one then has."""
-        level, own, shares = ticket.request.policy.level, self._tickets[ticket], self._shares
-        alone = _Line(own.share, own.inner_share)
-        alone.count(ticket, 1)
-        # Each line, with the part of it that goes first. The ticket itself is taken off.
-        parts: list[tuple[_Line, float]] = [(own, 1), (alone, -1)]
+        """Those that would go first if it came now, unless more arrive. Each other share is served
+        until it has come as far as this one then has."""
+        level, own, shares = ticket.level, self._tickets[ticket], self._shares
+        # Each line, with the part of it that goes first.
+        parts: list[tuple[_Line, float]] = []
         for higher in self._order[: bisect.bisect_left(self._order, level)]:
             parts += [(one, 1) for lines in self._levels[higher].values() for one in lines.values()]
-        siblings, served = self._levels[level][own.share.number], own.cost - alone.cost
+        siblings, served = self._levels[level][own.share.number], own.cost - ticket.cost
         reached = shares.counters.get(own.inner_share) + served
         for line, count in zip(siblings.values(), shares.counters.get_each(siblings), strict=True):
             if line is not own and (due := min(reached - count, line.cost)) > 0:
@@ -188,18 +176,32 @@ class FairQueue:
             if lines is not siblings and due > 0:
                 part = min(due / sum(line.cost for line in lines.values()), 1)
                 parts += [(line, part) for line in lines.values()]
-        requests, sequences, uncached, kv_tokens = -1.0, 0.0, 0.0, 0.0
-        for line, part in parts:
-            requests += part * len(line.tickets)
-            sequences += part * line.sequences
-            uncached += part * line.uncached
-            kv_tokens += part * line.kv_tokens
-        return Backlog(max(requests, 0), max(sequences, 0), max(uncached, 0), max(kv_tokens, 0))
+        counts = [(line, round(part * len(line.tickets))) for line, part in (*parts, (own, 1))]
+        tickets = (
+            t for line, n in counts for t in itertools.islice(line.tickets, n) if t is not ticket
+        )
+        return Backlog(sum(n for _, n in counts) - 1, list(itertools.islice(tickets, MAX_LISTED)))
+
+    def older_than(self, time: float, *, worse_than: int) -> Iterator[Ticket]:
+        """Of known callers, in worse bands than that."""
+        older = itertools.takewhile(lambda ticket: ticket.since < time, self._tickets)
+        return (ticket for ticket in older if ticket.band > worse_than and not ticket.is_behind_all)
+
+    def better_strangers(self, first: Ticket) -> list[Ticket]:
+        """The oldest of each level that would be before it, if the app had accepted them."""
+        levels = (level for level in self._order if 0 <= level[0] - len(BANDS) < first.band)
+        lines = (next(iter(self._levels[level].values())) for level in levels)
+        return [self._least_served(own).oldest for own in lines]
+
+    def count_of(self, share: int) -> int:
+        return sum(len(line.tickets) for line in self._lines_of(share))
 
     def oldest_of(self, share: int) -> float | None:
         """When that tenant's longest-waiting request came."""
-        lines = (line for level in self._levels.values() for line in level.get(share, {}).values())
-        return min((line.oldest.since for line in lines), default=None)
+        return min((line.oldest.since for line in self._lines_of(share)), default=None)
+
+    def _lines_of(self, share: int) -> Iterator[_Line]:
+        return (line for level in self._levels.values() for line in level.get(share, {}).values())
 
     def _least_served(self, lines: dict[int, _Line]) -> _Line:
         if len(lines) == 1:
@@ -212,11 +214,10 @@ class FairQueue:
 
     def _leave_line(self, ticket: Ticket, line: _Line) -> None:
         del line.tickets[ticket]
-        line.count(ticket, -1)
+        line.cost -= ticket.cost
         if line.tickets:
             return
-        level = ticket.request.policy.level
-        lines = self._levels[level]
+        lines = self._levels[level := ticket.level]
         del lines[line.share.number][line.inner_share]
         if not lines[line.share.number]:
             del lines[line.share.number]

@@ -1,9 +1,8 @@
 """How admission treats a request: its priority, its tenant's share, and its targets."""
 
-import math
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from inferpulse.schema.tenants import (
@@ -26,13 +25,6 @@ REST = MAX_TENANTS
 NEW_NAMES = REST + 1
 SHARES = 1024
 
-_OBJECTIVES: dict[str, Priority] = {
-    **{name: name for name in PRIORITIES},
-    # The names of llm-d's older criticality.
-    "critical": "high",
-    "standard": "normal",
-    "sheddable": "low",
-}
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}", re.ASCII)
 
 
@@ -70,14 +62,11 @@ class PolicyTable:
     ) -> None:
         """`targets` are the node's. With no tenants, nothing caps a request's priority."""
         self._caps_priority = has_tenants or bool(tenants)
-        listed = [name for name in sorted(tenants) if name != EVERYBODY_ELSE]
-        self._listed = {
-            name: _policy_of(tenants[name], number, targets) for number, name in enumerate(listed)
-        }
+        numbers = _share_numbers(tenants.keys() - {EVERYBODY_ELSE})
+        self._listed = {name: _policy_of(tenants[name], n, targets) for n, name in numbers.items()}
         self._rest = _policy_of(tenants.get(EVERYBODY_ELSE, Tenant()), REST, targets)
         every = [self._rest, *self._listed.values()]
         self.limits_a_tenant = any(policy.share.max_concurrent for policy in every)
-        self.highest_band = min(policy.share.band for policy in every)
         self.has_targets = any(policy.targets != NO_TARGETS for policy in every)
 
     def policy_for(
@@ -95,13 +84,9 @@ class PolicyTable:
         return policy
 
     def _with_gateway(self, policy: RequestPolicy, gateway: GatewayHeaders) -> RequestPolicy:
-        name, band, targets = gateway.objective or "", policy.level[0], policy.targets
-        if (entry := self._listed.get(name)) is not None:
-            band, targets = entry.share.band, entry.targets
-        elif name.lower() in _OBJECTIVES:
-            band = PRIORITIES.index(_OBJECTIVES[name.lower()])
-        elif _WHOLE_NUMBER.fullmatch(name):  # llm-d's own sign: a higher one goes first
-            band = NORMAL - int(math.copysign(bool(int(name)), int(name)))
+        """llm-d passes on whatever objective a client names, so only a listed one is believed."""
+        entry = self._listed.get(gateway.objective or "", policy)
+        band, targets = entry.level[0], entry.targets
         given = gateway.targets
         targets = Targets(given[0] or targets[0], given[1] or targets[1])
         return policy._replace(level=(band, 0), targets=targets)
@@ -120,6 +105,17 @@ def own_priority(header: bytes | None, in_body: object, order: PriorityOrder | N
 def share_of_name(name: str | None) -> int:
     """Two names can have the same one, and then share it."""
     return NEW_NAMES + 1 + zlib.crc32((name or "").encode()) % (SHARES - NEW_NAMES - 1)
+
+
+def _share_numbers(names: Iterable[str]) -> dict[int, str]:
+    """The same in every worker. Adding a tenant seldom changes another's."""
+    taken: dict[int, str] = {}
+    for name in sorted(names):
+        number = zlib.crc32(name.encode()) % REST
+        while number in taken:
+            number = (number + 1) % REST
+        taken[number] = name
+    return taken
 
 
 def _policy_of(tenant: Tenant, number: int, node: Targets) -> RequestPolicy:

@@ -79,9 +79,9 @@ class EvictionCandidate(NamedTuple):
 
 
 def queue_key(ticket: Ticket) -> QueueKey:
-    policy = ticket.request.policy
-    share = policy.share
-    return QueueKey(*policy.level, share.number, share.band, ticket.inner_share, ticket.since)
+    """Each worker has strangers of its own, so between workers they have their policy's level."""
+    level, share = ticket.request.policy[:2]
+    return QueueKey(*level, share.number, share.band, ticket.inner_share, ticket.since)
 
 
 class Shares:
@@ -111,16 +111,14 @@ class Shares:
             counters.lift(inner_share, counters.get(_INNER_FLOOR))
 
     def start(self, ticket: Ticket) -> None:
-        """It is charged for its prompt at once, so that its tenant's next one waits its turn."""
         counters, share = self.counters, ticket.request.policy.share
         counters.lift(SHARES + share.band, counters.get(share.number))
         if ticket.inner_share > REST:
             counters.lift(_INNER_FLOOR, counters.get(ticket.inner_share))
-        self.charge(ticket, 0)
 
-    def charge(self, ticket: Ticket, outputs: float) -> None:
-        """Brings its charge up to date, from its prompt's size as now known."""
-        policy, total = ticket.request.policy, ticket.uncached_tokens + OUTPUT_WEIGHT * outputs
+    def charge(self, ticket: Ticket, prompt_tokens: float, outputs: float) -> None:
+        """Brings its charge up to those totals, or down."""
+        policy, total = ticket.request.policy, prompt_tokens + OUTPUT_WEIGHT * outputs
         if not (amount := total - ticket.charged):
             return
         ticket.charged = total

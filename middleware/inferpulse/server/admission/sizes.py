@@ -1,74 +1,140 @@
-"""Estimates a request's tokens before the app has seen it, from its tenant's recent requests."""
+"""Estimates a request's tokens before the app has seen it, from like requests that it has taken."""
 
+import bisect
+import math
 import statistics
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Hashable
 
-from inferpulse.server.admission.ticket import Prompt, Ticket
+from inferpulse.server.admission.ticket import Ticket
 
 _BYTES_PER_TOKEN = 4
-_USUAL_OUTPUT = 256
-_SAMPLES = 15
-# In a smaller body, what surrounds the prompt hides the ratio.
-_SMALL_BODY_BYTES = 1024
-_SMOOTHING = 0.1
-# A client may ask for any number, and an estimate must stay a sane one.
-_MOST_TOKENS = 10_000_000
+# Of that estimate, for a tenant whose prompts have never been counted.
+_UNSEEN_SHARE = 0.5
+# In a smaller prompt, the template's own tokens hide the ratio.
+_SMALL_PROMPT_BYTES = 1024
+# A size that nothing has confirmed is believed up to this, or up to twice its tenant's usual one.
+_BELIEVED_TOKENS = 4096
+# Until like requests have ended, an answer is taken to have this many tokens, or `max_tokens` if
+# that is no more than the second figure.
+_USUAL_OUTPUT, _LIKELY_LIMIT = 256, 1024
+_OUTPUT_SAMPLES, _LEARNT_FROM = 31, 3
+_MAX_KINDS = 4096
 
 
-class _Recent:
-    def __init__(self) -> None:
-        # For small bodies and for large ones.
-        self.ratios = deque[float](maxlen=_SAMPLES), deque[float](maxlen=_SAMPLES)
-        self.tokens_per_byte = [1 / _BYTES_PER_TOKEN] * 2
-        self.uncached_share = 1.0
-        self.output: float | None = None
-        # Of those that gave `max_tokens`, the share that used them all.
-        self.reaching_limit = 1.0
+class Medians:
+    """The recent values of each kind of thing. The kind that was longest unseen is forgotten."""
+
+    def __init__(self, samples: int = 15) -> None:
+        self._samples = samples
+        # In the order of arrival, and sorted.
+        self._kinds: OrderedDict[Hashable, tuple[deque[float], list[float]]] = OrderedDict()
+
+    def add(self, value: float, *kinds: Hashable) -> None:
+        for kind in kinds:
+            recent = self._kinds.pop(kind, (deque[float](maxlen=self._samples),))[0]
+            recent.append(value)
+            self._kinds[kind] = recent, sorted(recent)
+            if len(self._kinds) > _MAX_KINDS:
+                self._kinds.popitem(last=False)
+
+    def values(self, kind: Hashable) -> list[float]:
+        """Sorted."""
+        return found[1] if (found := self._kinds.get(kind)) else []
+
+    def get(self, default: float, *kinds: Hashable) -> float:
+        """Of the first of those kinds that has been seen."""
+        for kind in kinds:
+            if values := self.values(kind):
+                return (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2
+        return default
 
 
 class SizeEstimates:
+    """Medians, so that one odd request says nothing of the next."""
+
     def __init__(self) -> None:
-        self._by_share: dict[int, _Recent] = {}
-        self._node = _Recent()
+        self._tokens_per_byte, self._prompts, self._cache_errors = Medians(), Medians(), Medians()
+        # An answer that reached its `max_tokens` is kept as infinite.
+        self._outputs = Medians(_OUTPUT_SAMPLES)
 
-    def estimate(self, ticket: Ticket, context_tokens: int | None) -> None:
-        request, recent = ticket.request, self._by_share.get(ticket.inner_share, self._node)
-        most = context_tokens or _MOST_TOKENS
-        ratio = recent.tokens_per_byte[request.body_bytes >= _SMALL_BODY_BYTES]
-        ticket.prompt_tokens = min(max(request.body_bytes * ratio, 1), most)
-        ticket.uncached_tokens = max(ticket.prompt_tokens * recent.uncached_share, 1)
-        ticket.is_output_learnt = recent is not self._node and recent.output is not None
-        limit = min(request.max_tokens or most, most)
+    def estimate(self, ticket: Ticket, context_tokens: int | None, *, is_believed: bool) -> None:
+        """One that is not believed is taken for its tenant's usual request."""
+        request, text = ticket.request, ticket.request.text
+        ratio = self._tokens_per_byte.get(1 / _BYTES_PER_TOKEN, *_by_size(ticket))
+        tokens = max(text.tokens or text.size * ratio, 1)
+        # What cannot fit will be rejected, or is not all text.
+        if not is_believed or tokens > request.choices * (context_tokens or math.inf):
+            tokens = min(tokens, self._prompts.get(_USUAL_OUTPUT, ticket.inner_share, None))
+        ticket.prompt_tokens, ticket.sequences = tokens, request.choices if is_believed else 1
+        if text.tokens is None:
+            ratios = self._tokens_per_byte.values(_by_size(ticket)[0])
+            ticket.least_share = ratios[0] / ratio if ratios else _UNSEEN_SHARE
+        self.match(ticket, 0, 0)
+        limit, lengths = request.max_tokens or math.inf, self._outputs.values(_by_limit(ticket))
+        ticket.is_output_learnt = len(lengths) >= _LEARNT_FROM
         if request.operation == "embeddings":
-            ticket.output_tokens = 1
-        elif request.max_tokens and recent.reaching_limit > 0.5:
-            ticket.output_tokens = limit
+            ticket.output_tokens, ticket.is_output_learnt = 1, True
+        elif lengths:
+            ticket.output_tokens = statistics.fmean(min(length, limit) for length in lengths)
         else:
-            ticket.output_tokens = min(recent.output or _USUAL_OUTPUT, limit)
+            ticket.output_tokens = limit if limit <= _LIKELY_LIMIT else _USUAL_OUTPUT
 
-    def learn_prompt(self, ticket: Ticket, prompt: Prompt) -> None:
-        if not prompt.tokens or not (size := ticket.request.body_bytes):
+    def match(self, ticket: Ticket, matched: float, held: float) -> None:
+        """Those shares of its prompt were seen before. What the engine then found of earlier ones
+        corrects that: it may cache nothing, or what other workers sent."""
+        ticket.matched = matched
+        error = self._cache_errors.get(0, *_by_match(ticket))
+        ticket.cached = 1.0 if ticket.request.is_prefilled else min(max(matched + error, 0), 1)
+        ticket.held = min(held, ticket.cached)
+
+    def outputs_left(self, ticket: Ticket, made: float) -> float:
+        """Each request draws its own from the like ones that got as far, or all would seem to end
+        together. One that has outlasted them all is taken to be half way."""
+        lengths = self._outputs.values(_by_limit(ticket))
+        if longer := len(lengths) - bisect.bisect(lengths, made):
+            expected = lengths[-1 - int(longer * (ticket.since * 997 % 1))]
+        else:
+            expected = max(ticket.output_tokens, 2 * made + 1)
+        return max(min(expected, ticket.request.max_tokens or math.inf) - made, 0)
+
+    def believable_tokens(self, ticket: Ticket) -> float:
+        """Its uncached tokens, as far as its tenant may be charged for them."""
+        if ticket.is_counted:
+            return ticket.uncached_tokens
+        usual = self._prompts.get(0, ticket.inner_share)
+        return min(ticket.uncached_tokens, max(_BELIEVED_TOKENS, 2 * usual))
+
+    def learn_prompt(self, ticket: Ticket) -> None:
+        """Once the engine has started it, or else once it has ended."""
+        request, prompt = ticket.request, ticket.request.progress.prompt()
+        ticket.take_size(prompt)
+        self._prompts.add(ticket.prompt_tokens, ticket.inner_share, None)
+        if not prompt.tokens:
             return
-        is_large = size >= _SMALL_BODY_BYTES
-        for recent in self._learners(ticket):
-            # The median, since one body with an image in it says nothing of the next.
-            recent.ratios[is_large].append(prompt.tokens / size)
-            recent.tokens_per_byte[is_large] = statistics.median(recent.ratios[is_large])
-            uncached = 1 - min((prompt.cached or 0) / prompt.tokens, 1)
-            recent.uncached_share += _SMOOTHING * (uncached - recent.uncached_share)
+        if request.text.size and request.text.tokens is None:
+            self._tokens_per_byte.add(prompt.tokens / request.text.size, *_by_size(ticket))
+        if not request.is_prefilled:
+            error = (prompt.cached or 0) / prompt.tokens - ticket.matched
+            self._cache_errors.add(error, *_by_match(ticket))
 
     def learn_output(self, ticket: Ticket, tokens: float) -> None:
         """Of one choice of a request that was served whole."""
-        for recent in self._learners(ticket):
-            mean = tokens if recent.output is None else recent.output
-            recent.output = mean + _SMOOTHING * (tokens - mean)
-            if limit := ticket.request.max_tokens:
-                recent.reaching_limit += (
-                    3 * _SMOOTHING * ((tokens >= 0.95 * limit) - recent.reaching_limit)
-                )
+        is_cut = tokens >= 0.95 * (ticket.request.max_tokens or math.inf)
+        self._outputs.add(math.inf if is_cut else tokens, _by_limit(ticket))
 
-    def _learners(self, ticket: Ticket) -> tuple[_Recent, _Recent]:
-        if (own := self._by_share.get(ticket.inner_share)) is None:
-            own = self._by_share[ticket.inner_share] = _Recent()
-            own.tokens_per_byte = list(self._node.tokens_per_byte)
-        return own, self._node
+
+def _by_size(ticket: Ticket) -> tuple[Hashable, ...]:
+    is_large = ticket.request.text.size >= _SMALL_PROMPT_BYTES
+    return (ticket.inner_share, is_large), is_large
+
+
+def _by_match(ticket: Ticket) -> tuple[Hashable, ...]:
+    is_hit = ticket.matched > 0.5
+    return ((ticket.inner_share, True), True) if is_hit else ((ticket.inner_share, False),)
+
+
+def _by_limit(ticket: Ticket) -> Hashable:
+    """Like requests have one tenant, and a `max_tokens` within a factor of four."""
+    limit = ticket.request.max_tokens
+    return ticket.inner_share, limit and (limit.bit_length() + 1) // 2

@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
+from inferpulse.schema.admission import Refused, Rule
 from inferpulse.schema.codes import Operation
-from inferpulse.server.admission.request_policy import RequestPolicy
+from inferpulse.server.admission.request_policy import NORMAL, RequestPolicy
+from inferpulse.server.wire.prompt_text import PromptText
 
 Refusal = Literal["draining", "unavailable", "overloaded", "kv_pressure"]
 
@@ -19,22 +21,20 @@ class Prompt(NamedTuple):
 
 
 class Progress(Protocol):
-    """How far a request has come. Called under the lock."""
+    """How far a request has come. Called under the lock. Each default is for one that is new."""
 
-    def prompt(self) -> Prompt: ...
+    def is_accepted(self) -> bool | None:
+        """True once the app has taken it, and false if the app has turned its caller away."""
+        return None
 
-    def scheduled_at(self) -> float | None: ...
+    def queued_at(self) -> float | None:
+        """When the app handed it to the engine."""
+        return None
 
-    def first_token_at(self) -> float | None: ...
+    def sequences_left(self) -> int | None:
+        """Of those that the engine was given. `None` until it has been given any."""
+        return None
 
-    def outputs(self) -> int:
-        """Tokens, or else chunks."""
-
-    def is_done(self) -> bool:
-        """The engine has no more to do for it, though its answer may still be on its way."""
-
-
-class NoProgress(Progress):
     def prompt(self) -> Prompt:
         return Prompt()
 
@@ -45,24 +45,35 @@ class NoProgress(Progress):
         return None
 
     def outputs(self) -> int:
+        """Tokens, or else chunks."""
         return 0
 
     def is_done(self) -> bool:
+        """The engine has no more to do for it, though its answer may still be on its way."""
         return False
 
 
+class NoProgress(Progress):
+    pass
+
+
 class RequestDescription(msgspec.Struct, gc=False):
-    """What is known of a request when it asks to be admitted."""
+    """What a request says of itself when it asks to be admitted."""
 
     received_at: float
     operation: Operation
     policy: RequestPolicy = RequestPolicy()
     # From its body, which is read first only when some limit is set.
     stream: bool | None = None
-    body_bytes: int = 0
+    text: PromptText = PromptText()
+    # Of all its prompts together.
     choices: int = 1
     max_tokens: int | None = None
     progress: Progress = NoProgress()
+    # A hash of its API key, or of having none. `None` for a key that the operator has listed.
+    credential: int | None = None
+    # Another node has computed its prompt.
+    is_prefilled: bool = False
 
 
 class Ticket(msgspec.Struct, eq=False):
@@ -77,27 +88,52 @@ class Ticket(msgspec.Struct, eq=False):
     # The requests that were running or waiting before it when it began to wait.
     ahead: int = 0
     predicted_ttft_s: float | None = None
-    retry_after_s: float | None = None
+    held_by: Rule | None = None
+    refused: Refused | None = None
 
-    # Estimates, until the request shows better. The output is of one choice.
-    prompt_tokens: float = 1.0
-    uncached_tokens: float = 1.0
-    output_tokens: float = 1.0
-    # Whether that rests on its own tenant's answers. Otherwise it is a guess.
-    is_output_learnt: bool = False
+    # Its place in the queue: its policy's level, unless it is a stranger.
+    level: tuple[int, int] = (NORMAL, 0)
     # The number of its share within `REST`, or else its tenant's.
     inner_share: int = 0
-    # The weighted tokens that it has been charged.
+    # The weighted tokens that it was expected to take when it was queued, and has been charged.
+    cost: float = 0.0
     charged: float = 0.0
+
+    # Estimates, until the request shows better.
+    sequences: int = 1
+    prompt_tokens: float = 1.0
+    # The least that its prompt may turn out to be, as a share of that.
+    least_share: float = 1.0
+    # The shares of its prompt that earlier prompts show to be cached, that is expected to be after
+    # what has been learnt of such forecasts, and that running requests hold.
+    matched: float = 0.0
+    cached: float = 0.0
+    held: float = 0.0
+    # Of one choice, and whether that rests on like requests. Otherwise it is a guess.
+    output_tokens: float = 1.0
+    is_output_learnt: bool = False
+    # The engine or the answer has given its prompt's size.
+    is_counted: bool = False
 
     @property
     def band(self) -> int:
         return self.request.policy.level[0]
 
+    @property
+    def is_behind_all(self) -> bool:
+        return self.level != self.request.policy.level
+
+    @property
+    def uncached_tokens(self) -> float:
+        return max(self.prompt_tokens * (1 - self.cached), 1)
+
+    @property
+    def kv_tokens(self) -> float:
+        """What its prompt takes of the KV room. An idle prefix is cached, but counts as free."""
+        return self.prompt_tokens * (1 - self.held)
+
     def take_size(self, prompt: Prompt) -> None:
-        """Once it has left the queue, which has added up its estimates."""
-        tokens, share = max(prompt.tokens or 1, 1), self.uncached_tokens / self.prompt_tokens
-        if tokens != self.prompt_tokens:
-            self.prompt_tokens, self.uncached_tokens = tokens, max(tokens * share, 1)
-        if prompt.cached is not None:
-            self.uncached_tokens = max(tokens - prompt.cached, 1)
+        if prompt.tokens:
+            self.prompt_tokens, self.is_counted = prompt.tokens, True
+            if prompt.cached is not None:
+                self.cached = min(prompt.cached / prompt.tokens, 1)

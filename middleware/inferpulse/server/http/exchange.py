@@ -7,8 +7,9 @@ from functools import partial
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferpulse.common.clock import Timer, call_on
+from inferpulse.schema.admission import Refused
 from inferpulse.schema.codes import FailReason, Outcome, Reason, TimeoutReason
-from inferpulse.schema.facts import Admitted, BodyRead, Predicted, Queued
+from inferpulse.schema.facts import Admitted, BodyRead, Held, Predicted, Queued, TurnedAway
 from inferpulse.schema.text import clean_name, clean_text, decode_header
 from inferpulse.server.admission.gateway import dropped_reason
 from inferpulse.server.admission.ticket import RequestDescription, Ticket
@@ -16,10 +17,11 @@ from inferpulse.server.handles.served import ServedRequest
 from inferpulse.server.http.caller import Caller
 from inferpulse.server.http.own_response import break_response, send_last
 from inferpulse.server.http.receive_wrapper import ReceiveWrapper
-from inferpulse.server.http.refusals import PROBLEMS, send_problem
+from inferpulse.server.http.refusals import problem_for, send_problem
 from inferpulse.server.http.request_services import RequestServices
 from inferpulse.server.http.response_state import ResponseState
 from inferpulse.server.http.send_wrapper import SendWrapper
+from inferpulse.server.node.admission import queue_timeout_s
 from inferpulse.server.node.progress import stream_activity
 from inferpulse.server.node.traffic import StreamActivity
 from inferpulse.server.requests.handle import CURRENT
@@ -215,7 +217,10 @@ class Exchange:
 
     def upload_evicted(self) -> None:
         if self._ticket is None or self._ticket.state != "admitted":
-            self._send_own_response("rejected", "overloaded")
+            most = self._services.config.max_queued_bytes
+            self._refuse(
+                "overloaded", Refused("max_queued_bytes", most, most, self._retry_after_s())
+            )
 
     def client_left(self) -> None:
         self._client_left = self._client_left or self._state.answered_at is None
@@ -246,10 +251,12 @@ class Exchange:
             note(Predicted(now(), state.id, ticket.predicted_ttft_s))
         if ticket.state == "waiting" and not receiver.is_over_budget:
             note(Queued(now(), state.id, ticket.ahead))
-            timer = self._start_timer(services.config.queue_timeout, "queue_timeout")
+            timer = self._start_timer(queue_timeout_s(services.config), "queue_timeout")
             await self._wait(lambda: ticket.state != "waiting" or receiver.is_over_budget)
             if timer is not None:
                 timer.cancel()
+            if ticket.refused is None and (rule := ticket.held_by or gate.held_by(ticket)):
+                note(Held(now(), state.id, rule))
         if ticket.state == "admitted":
             receiver.stop_reading_ahead()
             if state.outcome is None:
@@ -258,8 +265,20 @@ class Exchange:
         elif ticket.state == "waiting":
             self.upload_evicted()
         elif ticket.state != "left":
-            self._send_own_response("rejected", ticket.state)
+            self._refuse(ticket.state, ticket.refused)
         return state.answered_at is None
+
+    def _refuse(
+        self, reason: Reason, refused: Refused | None, outcome: Outcome = "rejected"
+    ) -> None:
+        if refused is not None and self.in_flight:
+            self._services.link.record(
+                TurnedAway(self._services.clock.monotonic(), self._state.id, refused)
+            )
+        self._send_own_response(outcome, reason, refused)
+
+    def _retry_after_s(self) -> int:
+        return self._services.node.gate.retry_after_s()
 
     def _note_admitted(self) -> None:
         self._state.admitted_at = at = self._services.clock.monotonic()
@@ -306,12 +325,19 @@ class Exchange:
         if reason == "first_token_timeout" and not self._first_token_is_missing():
             return
         if self._task is not None and self._sender.can_be_cut:
-            self._send_own_response("timed_out", reason)
+            self._refuse(
+                reason, self._waited_too_long() if reason == "queue_timeout" else None, "timed_out"
+            )
             self._receiver.close()
             self._timers.append(self._services.clock.call_later(CANCEL_AFTER_S, self._cancel_app))
         requests.close_exchange(state, Verdict("timed_out", reason, "node"))  # background work
         if reason == "drain_timeout":
             requests.end_now(state)
+
+    def _waited_too_long(self) -> Refused:
+        seconds, ticket = queue_timeout_s(self._services.config) or 0, self._ticket
+        held_by = None if ticket is None else self._services.node.gate.held_by(ticket)
+        return Refused("queue_timeout", seconds, seconds, None, held_by)
 
     def _first_token_is_missing(self) -> bool:
         """Known to be missing: where a first token cannot be seen, it is never late."""
@@ -326,8 +352,8 @@ class Exchange:
         unreadable = state.response.other_frames and not (reader and reader.recognised)
         return bool(state.reporter == "engine" or state.stream) and not unreadable
 
-    def _send_own_response(self, outcome: Outcome, reason: Reason) -> None:
-        problem = PROBLEMS[reason]
+    def _send_own_response(self, outcome: Outcome, reason: Reason, refused: Refused | None) -> None:
+        problem = problem_for(reason, refused)
         whole_response = self._sender.stage is ResponseState.NOT_STARTED
         frame = self._sender.take_over(problem)
         if self._state.answered_at is not None:
@@ -340,7 +366,7 @@ class Exchange:
         sending: Awaitable[None]
         shares_connection = whole_response and self._scope.get("http_version") in ("2", "2.0")
         if whole_response:
-            sending = self._send_problem(problem, more_body=shares_connection)
+            sending = self._send_problem(problem, refused, more_body=shares_connection)
         elif frame is not None:
             sending = self._send({"type": "http.response.body", "body": frame})
         else:
@@ -350,7 +376,9 @@ class Exchange:
         end_with = self._send if shares_connection else None
         self._own_response = asyncio.create_task(send_last(sending, discard, end_with))
 
-    async def _send_problem(self, problem: Problem, *, more_body: bool) -> None:
+    async def _send_problem(
+        self, problem: Problem, refused: Refused | None, *, more_body: bool
+    ) -> None:
         headers = self._sender.our_headers()
         if self._services.config.gateway is not None:
             headers += dropped_reason(problem.code)
@@ -359,7 +387,7 @@ class Exchange:
             self._route.dialect,
             problem,
             headers,
-            retry_after_s=self._services.node.gate.retry_after_s(self._ticket),
+            retry_after_s=(refused and refused.retry_after_s) or self._retry_after_s(),
             origin=self._headers.get(b"origin"),
             can_close=self._scope.get("http_version", "1.1").startswith("1"),
             more_body=more_body,
@@ -400,6 +428,8 @@ class Exchange:
         if self._ticket is not None:
             node.gate.leave(self._ticket, served=self._state.outcome == "completed")
             self._ticket = None  # it refers back to us, and a cycle waits for the collector
+        if self._caller is not None:
+            self._caller.ended(self._state)
         node.remove_request(self)
 
     def _release_later(self) -> None:

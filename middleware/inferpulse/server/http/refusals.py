@@ -3,6 +3,7 @@
 import msgspec
 from starlette.types import Send
 
+from inferpulse.schema.admission import Refused, describe_rule
 from inferpulse.schema.codes import Reason
 from inferpulse.server.wire.dialect import Dialect, Problem
 
@@ -24,6 +25,13 @@ PROBLEMS: dict[Reason | None, Problem] = {
         ("drain_timeout", 503, "The server was drained before the request finished."),
     )
 }
+
+
+def problem_for(reason: Reason, refused: Refused | None) -> Problem:
+    problem = PROBLEMS[reason]
+    if refused is None:
+        return problem
+    return problem._replace(message=f"{problem.message} ({refused.rule}: {describe_rule(refused)})")
 
 
 async def send_problem(

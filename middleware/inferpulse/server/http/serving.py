@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope
 
+from inferpulse.common.clock import Timer
 from inferpulse.engines import Engine, Server
 from inferpulse.engines.discovery import attach_adapter
 from inferpulse.pulse import Pulse
+from inferpulse.server.admission.callers import Callers
 from inferpulse.server.http.admin import Admin
 from inferpulse.server.http.app_health import AppHealth
 from inferpulse.server.http.forwarding import Forwarder
@@ -18,7 +20,7 @@ from inferpulse.server.http.request_services import RequestServices
 from inferpulse.server.http.server_spans import share_provider
 from inferpulse.server.http.servers import find_supervisor, find_uvicorn, is_exiting
 from inferpulse.server.http.shutdown import Shutdown, StartupDeadline
-from inferpulse.server.http.tenant_source import open_callers
+from inferpulse.server.http.tenant_source import POLL_S, TenantSource
 from inferpulse.server.http.tokens import Tokens
 from inferpulse.server.http.untracked import RouteHints
 from inferpulse.server.http.upload_budget import UploadBudget
@@ -60,6 +62,7 @@ class Lifecycle:
         self._prefers_process = prefers_process
         self._tasks: list[asyncio.Task[None]] = []
         self._has_adapter = False
+        self._tenants_timer: Timer | None = None
         self._server: Server | None = None
         self._shutdown: Shutdown | None = None
         self._finishing: asyncio.Task[None] | None = None
@@ -140,9 +143,11 @@ class Lifecycle:
             if self._shares_provider and tracing is not None and tracing.is_ours:
                 share_provider(tracing.provider)
         callers = None
-        if config.tenant_from is not None or config.tenants:
+        if config.tenant_from is not None or config.tenants or config.tenants_file:
             with guard("start_up"):
-                callers = await asyncio.to_thread(open_callers, config, runtime.notices)
+                callers = await asyncio.to_thread(self._open_tenants)
+        # The file may bring limits and targets later, and a decode node reads `kv_transfer_params`.
+        may_need_policy = bool(config.tenants_file or runtime.engine.release_prefill)
         services = RequestServices(
             config,
             runtime.clock,
@@ -156,9 +161,11 @@ class Lifecycle:
             runtime.tracing,
             UploadBudget(config.max_queued_bytes),
             callers,
-            bool(callers or config.gateway or runtime.node.policies.has_targets),
+            bool(callers or config.gateway or runtime.node.policies.has_targets or may_need_policy),
             BodyFields(
-                callers.body_field if callers else (), for_admission=runtime.node.gate.has_limit
+                callers.body_field if callers else (),
+                for_admission=runtime.node.gate.has_limit or may_need_policy,
+                marks=config.admission == "adaptive",
             ),
             runtime.loop_watch,
         )
@@ -181,6 +188,14 @@ class Lifecycle:
         runtime.ticker.each_tick(lambda now: self._tick(node))
         runtime.availability.set("starting", False)
         return node
+
+    def _open_tenants(self) -> Callers | None:
+        """Blocks. The file has a thread of its own, since a volume can hang."""
+        runtime = self.runtime
+        self._tenants = source = TenantSource(runtime.config, runtime.notices, runtime.set_tenants)
+        if runtime.config.tenants_file is not None:
+            self._tenants_timer = runtime.clock.repeat(POLL_S, source.poll)
+        return source.callers
 
     async def _attach_engine(self, app: Any) -> Server | None:
         """Returns the engine's own server, if it has one."""
@@ -220,6 +235,8 @@ class Lifecycle:
         if node is not None:
             node.forwarder.end_streams()
             node.readiness.stop()
+        if self._tenants_timer is not None:
+            self._tenants_timer.cancel()
         for task in self._tasks:
             task.cancel()
 

@@ -1,7 +1,7 @@
 """The node as one of its workers sees it: open requests, the gate, the drain and capacity."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from threading import RLock
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from inferpulse.schema.conditions import Health
 from inferpulse.schema.engine import EngineFacts, Load
 from inferpulse.schema.facts import Stopped
 from inferpulse.schema.status import Capacity, RequestTotals, WorkerStatus
+from inferpulse.schema.tenants import Tenant
 from inferpulse.server.admission.policy import NodeStatus
 from inferpulse.server.link.link import Link
 from inferpulse.server.node.admission import build_gate, build_policy_table
@@ -42,6 +43,7 @@ class Node:
         engine: EngineState,
         peers: Peers,
     ) -> None:
+        self._config = config
         self.availability = availability
         self.engine = engine
         self._link = link
@@ -61,7 +63,7 @@ class Node:
             peers.busy,
             config.drain_notice,
         )
-        self.policies = build_policy_table(config)
+        self.policies = build_policy_table(config, config.tenants)
         self.gate = build_gate(
             config, self.policies, self._status, engine, peers, now, lock, errors.note
         )
@@ -72,6 +74,13 @@ class Node:
     @property
     def health(self) -> Health:
         return self.availability.health
+
+    def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        """For the requests that come from now on."""
+        policies = build_policy_table(self._config, tenants)
+        with self._lock:
+            self.policies = policies
+            self.gate.limit_tenants(policies.limits_a_tenant)
 
     def totals(self) -> RequestTotals:
         with self._lock:

@@ -68,8 +68,13 @@ class EngineState:
         self.devices: DeviceSelection | None = None
         # On all of its hosts.
         self.total_devices: int | None = None
-        self.under_pressure = False
-        self.load_reports = 0
+        self.under_pressure = self.lacks_room = False
+        # Each request also runs on another node, and the two halves wait for each other.
+        self.is_paired = False
+        # On a decode node: has the prefill node free the blocks of a request that will not be
+        # served. It takes the request's id and its `kv_transfer_params`, on the event loop.
+        self.release_prefill: Callable[[str, dict[str, Any]], object] | None = None
+        self.load_reports = self.steps = 0
         # The last that the companion has sent, under adaptive admission.
         self.step_models: list[FittedModel] = []
         self.models: list[str] = []
@@ -89,7 +94,8 @@ class EngineState:
         self._loads: dict[int, Load] = {}
         # Whether every step is reported, if the engine has said.
         self._every_step: bool | None = None
-        self._steps = self._wakes = 0
+        self._wakes = 0
+        self._reported_at = 0.0
         self._busy_since: float | None = None
         self._on_step: list[Callable[[], None]] = []
         requests.reports.on_preempted.append(self._on_preemption)
@@ -117,13 +123,17 @@ class EngineState:
         return bool(self._loads) if self._every_step is None else self._every_step
 
     @property
+    def stepped_at(self) -> float:
+        return max(self._requests.reports.tokens_at, self._reported_at)
+
+    @property
     def reports_requests(self) -> bool:
         return self._info.reports_requests
 
     @property
     def progress_count(self) -> int:
         """Rises whenever the engine shows that it is not hung."""
-        return self._steps + self._wakes + self._requests.reports.finished_sequences
+        return self.steps + self._wakes + self._requests.reports.finished_sequences
 
     @property
     def last_reported_work(self) -> bool:
@@ -151,6 +161,8 @@ class EngineState:
         )
         self.priority_order = facts.pop("priority_order", self.priority_order)
         self.priority_header = facts.pop("priority_header", self.priority_header)
+        self.is_paired = facts.pop("is_paired", self.is_paired)
+        self.release_prefill = facts.pop("release_prefill", self.release_prefill)
         self._stages = facts.pop("stages", self._stages)
         self._advice = facts.pop("advice", self._advice)
         self._info.describe(replace(self.facts, **facts))
@@ -189,7 +201,9 @@ class EngineState:
             steps = 0 if load.running == 0 and not before.running else 1
         if self._times_steps and steps:
             self._record_times(load, durations)
-        self._steps += steps
+        self.steps += steps
+        if durations is None:
+            self._reported_at = self._now()
         if steps:
             self._availability.set("engine_stalled", False)
         if not self.under_pressure and (load.kv_usage or 0) >= KV_HIGH_MARK:

@@ -37,6 +37,8 @@ class Reports:
         end_if_over: Callable[[RequestState], None],
     ) -> None:
         self.finished_sequences = 0
+        # When a step's tokens last came.
+        self.tokens_at = 0.0
         self.on_first_token: list[Callable[[], None]] = []
         # It takes the KV cache's usage.
         self.on_preempted: list[Callable[[float | None], None]] = []
@@ -73,6 +75,7 @@ class Reports:
                     if len(state.sequences) >= _MAX_SEQUENCES:
                         return
                     state.open_sequences += 1
+                    state.handed_over_at = state.handed_over_at or at
                 elif before > stage or (before == stage and stage != DECODING):
                     return
                 state.sequences[index] = stage
@@ -127,7 +130,8 @@ class Reports:
                     plain = []
                 self.apply(state, "tokens", (index, count))
         if plain:
-            self._link.record(Tokens(self._now(), plain))
+            self.tokens_at = now = self._now()
+            self._link.record(Tokens(now, plain))
 
 
 def mark(state: RequestState, name: Mark) -> None:

@@ -64,6 +64,7 @@ class RequestState(Struct, eq=False, gc=False):
     open_sequences: int = 0
     tokens: int = 0
     prefill_updates: int = 0
+    handed_over_at: float | None = None
     prefill_at: float | None = None
     finish_reason: FinishReason | None = None
     # For admission. `prompts` has each one's size and cached tokens.
@@ -101,6 +102,21 @@ class RequestState(Struct, eq=False, gc=False):
     @property
     def is_executing(self) -> bool:
         return self.prefill_at is not None or self.first_output_at is not None
+
+    def is_accepted(self) -> bool | None:
+        """An engine can still reject a stream after its 200."""
+        if self.sequences or self.first_output_at is not None or self.outcome == "completed":
+            return True
+        if self.status_code in (401, 403):
+            return False
+        has_begun = 200 <= (self.status_code or 0) < 300 and self.outcome != "rejected"
+        return True if has_begun and not self.engine.reports_requests else None
+
+    def queued_at(self) -> float | None:
+        return self.handed_over_at
+
+    def sequences_left(self) -> int | None:
+        return self.open_sequences if self.sequences else None
 
     def prompt(self) -> Prompt:
         known = list(self.prompts.values())

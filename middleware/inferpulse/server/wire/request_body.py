@@ -9,6 +9,7 @@ from inferpulse.schema.cache import Outline
 from inferpulse.schema.text import clean_name, clean_text
 from inferpulse.server.wire.decoding import BOM, decode_object
 from inferpulse.server.wire.outline import outline_of
+from inferpulse.server.wire.prompt_text import PromptText, measure_prompt
 from inferpulse.server.wire.skimmer import Skimmer
 
 # A body up to this size is held and decoded at once. Of a larger one, only an outline is kept.
@@ -34,14 +35,17 @@ _CHAT_FIELDS = ("system", "messages", "instructions", "input", "tools")
 _CHAT_TYPES = {"messages": list[msgspec.Raw] | None}
 _starts_list_of_objects = re.compile(rb"\[\s*\{").match
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
-_FOR_ADMISSION = ("priority", *_OUTPUT_LIMITS)
+_FOR_ADMISSION = ("priority", "cache_salt", "kv_transfer_params", *_OUTPUT_LIMITS)
 
 
 class BodyFields:
     """The top-level fields that are read. The decoder passes over all others."""
 
-    def __init__(self, tenant_path: tuple[str, ...] = (), *, for_admission: bool = False) -> None:
-        self.tenant_path = tenant_path
+    def __init__(
+        self, tenant_path: tuple[str, ...] = (), *, for_admission: bool = False, marks: bool = False
+    ) -> None:
+        """With `marks`, admission is also given the hashes of the prompt's prefixes."""
+        self.tenant_path, self.for_admission, self.marks = tenant_path, for_admission, marks
         names = (
             *_ALWAYS_READ,
             *(_FOR_ADMISSION if for_admission else ()),
@@ -86,6 +90,8 @@ class RequestBodyReader:
     stream: bool | None = None
     choices: int | None = None
     outline: Outline | None = None
+    # For admission. It is not known for such a body either, or if no field of a prompt is found.
+    text: PromptText | None = None
     # The parts themselves, so that a body which waits for a slot is in memory only once.
     _held: list[bytes] | None = None
     _size = 0
@@ -107,6 +113,12 @@ class RequestBodyReader:
         if isinstance(sampling := self._wanted.sampling_params, dict):
             limits += sampling.get("max_new_tokens"), sampling.get("max_tokens")
         return next((limit for limit in limits if type(limit) is int and 0 < limit < 2**48), None)
+
+    @property
+    def remote_prefill(self) -> dict[str, Any] | None:
+        """vLLM's `kv_transfer_params`, if they say that another node has computed the prompt."""
+        params = getattr(self._wanted, "kv_transfer_params", None)
+        return params if _field(params, "do_remote_prefill") is True else None
 
     @property
     def tenant(self) -> object:
@@ -152,8 +164,10 @@ class RequestBodyReader:
         if count is None and isinstance(sampling, dict):
             count = sampling.get("n")
         self.choices = count if type(count) is int and count > 0 else None
+        prompts = []
         for name in self._fields.prompt_fields:
             if (value := getattr(wanted, name)) is not None:
+                prompts.append(value)
                 setattr(wanted, name, None)  # it would keep the whole body in memory
                 if _starts_list_of_prompts(value):
                     self.prompts = len(_decode_items(value))
@@ -162,6 +176,9 @@ class RequestBodyReader:
             setattr(wanted, name, None)
         if self._outlines:
             self.outline = _outline(parts)
+        if self._fields.for_admission and (prompts := _in_prompt_order(parts) + prompts):
+            namespace = self.model, wanted.cache_salt
+            self.text = measure_prompt(prompts, namespace, with_marks=self._fields.marks)
 
     def _skim(self, part: bytes) -> None:
         if self._held:
@@ -203,6 +220,11 @@ class RequestBodyReader:
 
 def _field(value: object, name: str) -> object:
     return value.get(name) if isinstance(value, dict) else None
+
+
+def _in_prompt_order(parts: dict[str, Any]) -> list[Any]:
+    first = [parts.get(name) for name in ("system", "instructions", "tools")]
+    return [part for part in (*first, *(parts.get("messages") or ()), parts.get("input")) if part]
 
 
 def _outline(parts: dict[str, Any]) -> Outline | None:

@@ -7,6 +7,7 @@ from inferpulse.companion.analysis.requests.costs import NOTABLE_DELAY_S, Delay
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.sequence import Sequence, Stage
 from inferpulse.companion.analysis.requests.targets import cause_of_miss
+from inferpulse.schema.admission import Refused, describe_rule
 from inferpulse.schema.codes import DelayCause, Reason
 from inferpulse.schema.timeline import MissedSeconds
 
@@ -115,6 +116,10 @@ def _waiting(
     if "admission" in spent:
         behind = _behind(record.http.ahead)
         yield f"waited {format_seconds(spent['admission'])} for admission{behind}"
+    if isinstance(rule := record.http.rule, Refused):
+        yield f"refused by {rule.rule}: {describe_rule(rule)}"
+    elif rule is not None and _notable(spent.get("admission", 0), total):
+        yield f"held by {rule.rule}"
     if _notable(spent.get("tokenize", 0), total):
         yield f"tokenized for {format_seconds(spent['tokenize'])}"
     if last is not None and "queue" in spent:

@@ -17,6 +17,7 @@ from inferpulse.companion.analysis.requests.sequence import Sequence, Stage
 from inferpulse.companion.analysis.requests.targets import Miss
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.identity import NodeIdentity
+from inferpulse.schema.admission import Rule
 from inferpulse.schema.cache import Outline
 from inferpulse.schema.codes import Operation, Outcome, Reason
 from inferpulse.schema.engine import EngineInfo
@@ -73,6 +74,8 @@ class HttpState(Struct, gc=False):
     status_code: int | None = None
     # The requests before it, if it had to wait for admission.
     ahead: int | None = None
+    # What it waited for last, or the `Refused` that turned it away.
+    rule: Rule | None = None
     admitted_at: float | None = None
     # Until its prompt has been looked up in the cache.
     outline: Outline | None = None

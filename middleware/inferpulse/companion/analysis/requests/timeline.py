@@ -5,6 +5,7 @@ from msgspec.structs import asdict
 from inferpulse.companion.analysis.requests.explanation import explain
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.targets import cause_of_miss
+from inferpulse.schema.admission import Refused
 from inferpulse.schema.timeline import SavedEvent, Timeline
 
 
@@ -41,6 +42,7 @@ def timeline_of(record: Record, now: float, *, with_events: bool) -> Timeline:
     one, costs = brief_timeline(record, now), record.costs
     one.time_per_output_token_s = record.time_per_output_token_s
     one.predicted_ttft_s = record.predicted_ttft_s
+    one.refusal = record.http.rule if isinstance(record.http.rule, Refused) else None
     one.met_targets, one.miss_cause = record.met_targets, cause_of_miss(record)
     one.chunks, one.unparsed = record.response.chunks or None, record.response.unparsed
     if sequences := record.engine.sequences.values():

@@ -13,7 +13,6 @@ ADVICE: dict[str, str] = {
     "preempted": "Give the engine a larger KV cache, or set max_kv_usage.",
     "cache_evicted": "Give the engine a larger KV cache. `inferpulse cache` says how much.",
     "prompt_changed": PROMPT_ADVICE,
-    "admission": "Raise max_concurrent or this tenant's priority, or add a replica.",
     "engine_pause": "See the engine's log at that time, and whether its process was short of CPU.",
     "server_busy": "Move blocking work off the event loop, or run more workers.",
     "garbage_collection": (

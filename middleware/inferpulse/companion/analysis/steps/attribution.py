@@ -35,6 +35,7 @@ from inferpulse.companion.analysis.steps.split import Clocks
 from inferpulse.companion.analysis.steps.usage import UsageTable
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.restorable import Restorable
+from inferpulse.schema.admission import Refused, advice_for
 from inferpulse.schema.facts import LoopWasLate
 from inferpulse.schema.step_model import FittedModel
 from inferpulse.schema.timeline import Timeline
@@ -249,7 +250,7 @@ class Attribution(Restorable):
         return inputs
 
     def _count_delays(self, record: Record, delays: tuple[Delay, ...]) -> None:
-        if delays or record.cache or record.costs is not NO_COSTS:
+        if delays or record.cache or record.http.rule or record.costs is not NO_COSTS:
             self._set_costs(record, account_of(record), delays)
         if (cache := record.cache_counts) is not None:
             self.usage.count_cache(record, cache)
@@ -302,7 +303,10 @@ class Attribution(Restorable):
             others_s = account.delayed_others_s or (None if account.misses_steps else 0.0)
             costs = Costs(delays, None, others_s, *self._used(record, account))
         cause = cause_worth_advice(record, costs, self._bus.clock.monotonic())
-        record.set_costs(replace(costs, advice=self._advice.get(cause)) if cause else costs)
+        advice, rule = self._advice.get(cause or ""), record.http.rule
+        if rule is not None and (cause == "admission" or isinstance(rule, Refused)):
+            advice = advice_for(rule)
+        record.set_costs(replace(costs, advice=advice) if advice else costs)
 
     def _used(self, record: Record, account: Account | None) -> Used:
         if account is None or _was_missed(record, account) or account.misses_steps:

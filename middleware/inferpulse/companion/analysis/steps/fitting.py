@@ -57,8 +57,9 @@ def _solve_non_negative(gram: Array, target: Array) -> Array:
     """Least squares with no negative coefficient, by Lawson and Hanson's active-set method.
     SciPy has it, but would add over 100 MB to every installation."""
     scale = 1 / np.sqrt(np.maximum(np.diag(gram), 1e-30))
-    # The small ridge lets terms that the samples cannot tell apart share their weight.
-    gram = gram * scale * scale[:, None] + 1e-7 * np.eye(len(scale))
+    # The small ridge settles terms that the samples cannot tell apart. The constant has none, so
+    # it takes their cost: batches of one do not show that a batch of two takes longer.
+    gram = gram * scale * scale[:, None] + np.diag([1e-12] + [1e-7] * (len(scale) - 1))
     target = target * scale
     solution, free = np.zeros_like(target), np.zeros(len(target), dtype=bool)
     for _ in range(3 * len(target)):

@@ -16,6 +16,7 @@ from inferpulse.schema.timeline import CACHE_COUNTS, Cache, is_uncounted
 # Besides the listed tenants: those with a row of their own, and the first of them, with a label.
 MAX_UNLISTED = 1000
 MAX_UNLISTED_LABELS = 32
+_MAX_EVER_LISTED = 1024
 _MAX_MODELS = 1000
 
 
@@ -52,16 +53,22 @@ class UsageTable:
     """One thread at a time changes it. `rows` is safe to call on any other."""
 
     def __init__(self, listed: Iterable[str]) -> None:
-        self._rows: dict[str | None, TenantUsage] = {
-            name: TenantUsage(name) for name in listed if name != "*"
-        }
-        self._rest = "*" if "other" in self._rows else "other"
-        self._unlisted = self._labels = 0
+        self._rows: dict[str | None, TenantUsage] = {}
+        self._rest = "other"
+        self._listed = self._unlisted = self._labels = 0
+        self.list_tenants(listed)
         # Of requests that were served.
         self._models: set[str | None] = set()
         # A tenant that was served has no row of its own.
         self.has_overflowed = False
         self.recent = RecentAttainment()
+
+    def list_tenants(self, names: Iterable[str]) -> None:
+        """A tenant that has a row keeps its label, so that no counter falls."""
+        for name in names:
+            if name != "*" and name not in self._rows and self._listed < _MAX_EVER_LISTED:
+                self._rows[name], self._listed = TenantUsage(name), self._listed + 1
+                self._rest = "*" if name == "other" else self._rest
 
     def rows(self) -> dict[str | None, TenantUsage]:
         return self._rows.copy()

@@ -21,6 +21,7 @@ REQUESTS = _counter("requests", "Requests that have ended.", "outcome", "reason"
 RECEIVED = _counter("requests_received", "Requests received: the outcomes plus those in flight.")
 IN_FLIGHT = _gauge("requests_in_flight", "Requests received that have no outcome yet.")
 QUEUED = _gauge("requests_queued", "Requests waiting in each queue.", "queue")
+WAITING = _gauge("requests_waiting", "Requests waiting in all queues. Route and scale by this.")
 RUNNING = _gauge("engine_running_sequences", "Sequences in the engine's batch.")
 KV_USAGE = _gauge("kv_cache_usage_ratio", "Share of the KV cache in use.")
 PROMPT_CACHE = _counter("prompt_cache_lookups", "Prompts by how much was reused.", "result")
@@ -78,6 +79,7 @@ def collect_node(
     return [
         known(IN_FLIGHT, {(): status.totals.in_flight}),
         known(QUEUED, {("admission",): capacity.queued, ("engine",): load.waiting}),
+        known(WAITING, {(): capacity.queued + (load.waiting or 0)}),
         known(RUNNING, {(): load.running}),
         known(KV_USAGE, {(): load.kv_usage}),
         known(PROMPT_CACHE, {(result,): cache[key] for result, key in lookups.items()}),

@@ -1,48 +1,39 @@
-"""Keeps adaptive admission's state, and answers the gate from it. Called under the lock."""
+"""Answers the gate: which request goes next, and which is too late. Called under the lock."""
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from inferpulse.schema.step_model import FittedModel
+from inferpulse.schema.admission import Rule
 from inferpulse.server.admission.adaptive import policy
-from inferpulse.server.admission.adaptive.admitted import AdmittedRequests
-from inferpulse.server.admission.adaptive.demand import RecentDemand
+from inferpulse.server.admission.adaptive.deadlines import Deadlines
 from inferpulse.server.admission.adaptive.load_snapshot import (
+    AT_RISK_S,
     Band,
     LoadSnapshot,
     Need,
-    combine_bands,
 )
-from inferpulse.server.admission.adaptive.prediction import (
-    PredictionError,
-    RecentMedian,
-    Turnover,
-    prefill_backlog_s,
-)
-from inferpulse.server.admission.adaptive.signal import EngineFacts, Signal
-from inferpulse.server.admission.adaptive.step_times import StepTimes
-from inferpulse.server.admission.queue import Backlog
+from inferpulse.server.admission.adaptive.outlook import Outlook
+from inferpulse.server.admission.adaptive.prediction import Predictions, engine_s
+from inferpulse.server.admission.adaptive.signal import QUEUED_STEPS, EngineFacts
+from inferpulse.server.admission.queue import MAX_LISTED, Backlog, FairQueue
 from inferpulse.server.admission.request_policy import BANDS, NORMAL
+from inferpulse.server.admission.sizes import SizeEstimates
 from inferpulse.server.admission.ticket import Ticket
 
-# The share of time in which a prompt that cannot be cut may put a better priority off target.
-OVERRUN_SHARE = 0.02
-# The rest of the target is for the better request's own work.
-_OVERRUN_FROM = 0.8
-# From release until the engine has a request. Slots that will free within it are taken as free.
-_HANDOVER_S = 0.03
-# Past requests may have been shorter, so no more are counted than are due to end within this.
-_NEARLY_DONE_S = 1.0
-# The step that is running, on average half of it, and the one that has been scheduled.
-_STEPS_BEFORE = 1.5
-# A request with nobody before it is refused only if it would miss its target by this much.
-_CLEARLY_LATE = 1.25
-_KV_TIGHT = 0.6
-# The share of its time to wait in which smaller requests may pass one that has no KV room.
-_PASSED_SHARE = 0.75
+# The rules that pace a worse priority let others pass the request that they hold, and hold it for
+# no longer than this.
+LONGEST_HOLD_S = 20.0
+_PACING_RULES = ("long_prompt", "kept_token_time", "kept_cache")
+_PASSING = 16
+# With this share of its time gone, a request is no longer held for the sake of others.
+LAST_CHANCE = 0.6
+# A forecast refuses a request at this many times its target; at the second figure, once requests
+# are missing theirs.
+CLEARLY_LATE, LATE = 3.0, 1.25
+# Until then it takes a queue of this length, over which the errors of single estimates even out.
+_LONG_QUEUE = 8
 
 
 class Room(NamedTuple):
@@ -50,15 +41,6 @@ class Room(NamedTuple):
     # Of the slots, with those that are kept for better priorities.
     usage_ratio: float
     reserved_slots: int
-
-
-class _Forecast(NamedTuple):
-    """As it was made, before any correction."""
-
-    wait_s: float
-    engine_s: float
-    # Its time on an engine that has nothing else to do.
-    alone_s: float
 
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -87,271 +69,211 @@ class AdaptiveControl:
     def __init__(
         self,
         engine: EngineFacts,
-        models: Callable[[], list[FittedModel]],
         peer_bands: Callable[[], list[Sequence[Band]]],
-        highest_band: int,
+        sizes: SizeEstimates,
+        queue: FairQueue,
         on_error: Callable[[str, Exception], None],
     ) -> None:
         self._on_error, self._has_failed = on_error, False
-        self.error = PredictionError()
-        self._engine = engine
-        self._peer_bands = peer_bands
-        self._highest_band = highest_band
-        self._times = StepTimes(models)
-        self._admitted = AdmittedRequests(self._times, self._note_first_token)
-        self.signal = Signal(engine, self._admitted)
-        self._demand = [RecentDemand() for _ in BANDS]
-        self._forecasts: dict[Ticket, _Forecast] = {}
-        # When each waiting request that has a target must be released.
-        self._deadlines: dict[Ticket, float] = {}
-        # What waits turn out to be over their forecast, by tenant, and what the engine adds.
-        self._wait_ratios: defaultdict[int, RecentMedian] = defaultdict(lambda: RecentMedian(1))
-        self._overhead_s = RecentMedian(0, 31)
-        self._turnovers: dict[int, Turnover] = {}
-        self._turnovers_of: object = None
-        self._overrun_from = self._ticked_at = -math.inf
-        self._snapshot: LoadSnapshot | None = None
-        self._snapshot_at = -math.inf
-        self._kv_usage = 0.0
-
-    @_fails_open(True)
-    def arrive(self, ticket: Ticket, ahead: Backlog, now: float) -> bool:
-        """Predicts its first token. Returns false if that would be too late to be of use."""
-        self._demand[ticket.band].arrive(ticket, now)
-        self._admitted.bands[ticket.band].waiting += ticket.request.choices
-        self._snapshot = None
-        snapshot = self._look(now)
-        if not self._can_predict(ticket):
-            return True
-        need = self._need(ticket, snapshot)
-        must_wait = ahead.requests >= 0.5 or policy.reason_to_hold(need, snapshot) is not None
-        forecast = self._forecast(ticket, need, ahead if must_wait else None, snapshot, now)
-        self._forecasts[ticket] = forecast
-        wait_s = forecast.wait_s * self._wait_ratios[ticket.inner_share].value
-        passed_s, overhead_s = now - ticket.request.received_at, self._overhead_s.value
-        predicted_s = ticket.predicted_ttft_s = (
-            passed_s + wait_s + max(forecast.engine_s + overhead_s, 0)
-        )
-        ticket.retry_after_s = wait_s
-        if (target := ticket.request.policy.targets.first_token_s) is None:
-            return True
-        ticket.retry_after_s = min(predicted_s - target, predicted_s - forecast.alone_s)
-        if must_wait:
-            self._deadlines[ticket] = ticket.request.received_at + target - forecast.alone_s
-            return predicted_s <= target * (1 if ahead.requests >= 0.5 else _CLEARLY_LATE)
-        # A retry cannot help a request that is too large for its target even alone.
-        return predicted_s <= _CLEARLY_LATE * target or forecast.alone_s + passed_s > target
+        self._queue = queue
+        self._deadlines = Deadlines()
+        self.predictions = Predictions(self._deadlines)
+        self._outlook = Outlook(engine, peer_bands, sizes, queue, self.predictions.learn)
+        self.signal = self._outlook.signal
+        # When a rule that paces first held each request.
+        self._paced_since: dict[Ticket, float] = {}
 
     @_fails_open()
-    def reason_to_hold(self, ticket: Ticket, earlier: int, now: float) -> policy.Hold | None:
-        """`earlier` workers have a better request, and a slot is left for each."""
-        snapshot = self._look(now)
+    def arrive(self, ticket: Ticket, ahead: Backlog, now: float) -> Rule | None:
+        """Predicts its first token. Returns a rule if that would be too late to be of use."""
+        outlook, request = self._outlook, ticket.request
+        need, snapshot = outlook.arrive(ticket, now), outlook.look(now)
+        if (target := request.policy.targets.first_token_s) is not None:
+            self._deadlines.add(ticket, request.received_at + target - outlook.alone_s(need.time))
+            if ahead.first and not ticket.is_behind_all:
+                snapshot = outlook.note_backlog(ticket.band, ahead, target, now)
+        if ahead.first and self._is_overloaded(ticket, snapshot):
+            ahead = self._without_dearer(ahead, ticket, snapshot)
+        if (forecast := self.predictions.forecast(ticket, need, ahead, outlook, now)) is None:
+            return None
+        passed_s = now - request.received_at
+        ticket.predicted_ttft_s = passed_s + self.predictions.remember(ticket, forecast)
+        if target is None or not (ahead.first and need.time.is_seen):
+            return None
+        if not all(t.is_output_learnt and outlook.prompt_times[t].is_seen for t in ahead.first):
+            return None
+        margin = CLEARLY_LATE if ahead.requests >= _LONG_QUEUE else math.inf
+        margin = LATE if snapshot.bands[ticket.band].is_missing else margin
+        # What was learnt of waits may only lower the figure: a refusal could never correct it.
+        is_late = min(ticket.predicted_ttft_s, passed_s + forecast.seconds) > margin * target
+        return Rule("first_token_target", ticket.predicted_ttft_s, target) if is_late else None
+
+    @_fails_open()
+    def choose(
+        self, first: Ticket, is_capped: Callable[[Ticket], bool], earlier: int, now: float
+    ) -> Ticket | Rule | None:
+        """The request to release, if not `first`, or else the rule that holds them all. `earlier`
+        workers have a better request, and a slot is left for each."""
+        snapshot = self._outlook.look(now)
         if self.signal.source == "lost":
             return None
-        need = self._need(ticket, snapshot)
-        if earlier and self._engine.shared:
-            need = need._replace(sequences=need.sequences + earlier)
-        return policy.reason_to_hold(need, snapshot)
-
-    @_fails_open(False)
-    def would_be_late(self, ticket: Ticket, now: float, *, others_wait: bool) -> bool:
-        """Whether it would now only take the place of a request that can still make it."""
-        deadline = self._deadlines.get(ticket)
-        if deadline is None or not others_wait or self.signal.source != "scheduler":
-            return False
-        backlog_s = prefill_backlog_s(self._admitted, self._times, 0, now)
-        return now + backlog_s + self._overhead_s.value > deadline
-
-    @_fails_open(False)
-    def has_time_to_spare(self, ticket: Ticket, now: float) -> bool:
-        """Whether others may pass it. False with no deadline, since the passing would never end."""
-        deadline = self._deadlines.get(ticket, ticket.since)
-        return now - ticket.since < _PASSED_SHARE * (deadline - ticket.since)
-
-    @_fails_open(())
-    def too_late(self, now: float) -> list[Ticket]:
-        """The waiting requests that can no longer meet their targets."""
-        if self.signal.source == "lost":
-            return []
-        return [ticket for ticket, deadline in self._deadlines.items() if now > deadline]
+        if earlier and self._outlook.engine.shared:
+            foreign = snapshot.resources.foreign + earlier
+            snapshot = snapshot._replace(resources=snapshot.resources._replace(foreign=foreign))
+        urgent = self._deadlines.most_urgent(now)
+        if urgent is not None and not is_capped(urgent) and self._may_go_first(urgent, first, now):
+            first = urgent
+        elif self._is_overloaded(first, snapshot):
+            line = self._queue.line_of(first, MAX_LISTED)
+            first = min(line, key=lambda one: self._outlook.cost_s(one, snapshot))
+        if (rule := self._reason_to_hold(first, snapshot, now)) is None:
+            return first
+        for other in self._could_pass(first, rule, snapshot):
+            if not is_capped(other) and self._reason_to_hold(other, snapshot, now) is None:
+                return other
+        return rule
 
     @_fails_open()
-    def stop_waiting(self, ticket: Ticket, now: float, *, is_admitted: bool) -> None:
-        self._admitted.bands[ticket.band].waiting -= ticket.request.choices
-        self._deadlines.pop(ticket, None)
-        forecast, waited_s = self._forecasts.pop(ticket, None), now - ticket.since
-        if forecast is not None and forecast.wait_s > 0 and waited_s > 0:
-            # One that gave up would have waited longer still, so it can only raise the ratio.
-            ratios = self._wait_ratios[ticket.inner_share]
-            if is_admitted or waited_s > forecast.wait_s * ratios.value:
-                ratios.add(min(max(waited_s / forecast.wait_s, 0.25), 16))
-        elif forecast is not None and not is_admitted:
-            # Otherwise a ratio that refuses everybody would never be corrected.
-            ratios = self._wait_ratios[ticket.inner_share]
-            ratios.value = min(ratios.value, 1 + 0.98 * (ratios.value - 1))
-        if is_admitted:
-            self._release(ticket, forecast, now)
-        self._snapshot = None
+    def too_late(self, ticket: Ticket, now: float, *, is_its_turn: bool) -> Rule | None:
+        """For a waiting request that cannot meet its target, and is in the way of those that can.
+        One that others keep waiting is told so in the end, too."""
+        outlook, target = self._outlook, ticket.request.policy.targets.first_token_s
+        snapshot, seconds = outlook.look(now), now - ticket.request.received_at
+        if target is None or self.signal.source == "lost":
+            return None
+        time, is_missing = outlook.prompt_times[ticket], snapshot.bands[ticket.band].is_missing
+        is_busy = is_missing and snapshot.total.blocking_s > target / 2
+        if is_busy or self._deadlines.any_can_make_it(now, besides=ticket):
+            if is_missing and time.is_seen:
+                seconds += engine_s(time, outlook.admitted.step_s, snapshot)
+            is_late = seconds > target
+        else:
+            is_stuck = not is_its_turn and snapshot.total.waiting > 1
+            is_late = is_stuck and seconds > CLEARLY_LATE * target
+        return Rule("first_token_target", seconds, target) if is_late else None
+
+    @_fails_open(())
+    def overdue(self, now: float) -> list[Ticket]:
+        """The waiting requests that could not meet their targets even on an idle engine."""
+        return [ticket for ticket, latest in self._deadlines.latest.items() if now > latest]
+
+    @_fails_open()
+    def stop_waiting(
+        self, ticket: Ticket, now: float, *, is_admitted: bool, is_known: bool
+    ) -> None:
+        """`is_known` says that the app has accepted its caller before."""
+        self._outlook.stop_waiting(ticket, is_admitted=is_admitted)
+        self._paced_since.pop(ticket, None)
+        latest = self._deadlines.latest.pop(ticket, math.inf)
+        if not is_admitted:
+            self.predictions.forget(ticket)
+            if is_known and ticket.since < latest < now:
+                self._outlook.traffic[ticket.band].note_miss(now)
 
     @_fails_open()
     def leave(self, ticket: Ticket, now: float, *, served: bool) -> None:
-        self._admitted.remove(ticket)
-        self._forecasts.pop(ticket, None)
-        if served and (first_at := ticket.request.progress.first_token_at()) is not None:
-            # Its prefill, but no wait inside the server.
-            prefill_s = min(
-                first_at - ticket.since, self.signal.first_tokens.usual_s(ticket.uncached_tokens)
-            )
-            self._demand[ticket.band].note_holding(now - first_at + prefill_s)
-        self._snapshot = None
+        self._outlook.leave(ticket, now, served=served)
+        self.predictions.forget(ticket)
 
     @_fails_open()
     def tick(self, now: float) -> None:
-        self._times.refresh(self._engine.chunking)
-        self._snapshot = None
-        self._look(now)
-        elapsed, self._ticked_at = min(now - self._ticked_at, 1), now
-        for demand, band in zip(self._demand, self._admitted.bands, strict=True):
-            demand.sample(band.sequences + band.waiting, elapsed, now)
+        self._outlook.tick(now)
 
     @_fails_open([Band() for _ in BANDS])
     def own_bands(self, now: float) -> Sequence[Band]:
-        self._look(now)
-        return self._admitted.bands
+        self._outlook.look(now)
+        return self._outlook.admitted.bands
 
     @_fails_open()
     def room(self, now: float) -> Room | None:
         """For the priority that a request has by default. `None` while no limit is known."""
-        snapshot = self._look(now)
-        if (slots := snapshot.resources.slots) is None:
+        snapshot = self._outlook.look(now)
+        if (slots := snapshot.resources.slots) == math.inf:
             return None
-        free, _ = policy.free_room(NORMAL, snapshot)
+        free = snapshot.free_slots - policy.reserve_for(NORMAL, snapshot).slots
         if any(band.waiting for band in snapshot.bands[: NORMAL + 1]):
             free = 0
-        reserved = policy.reserve_for(BANDS[-1], snapshot).slots
+        worst = max((n for n, band in enumerate(snapshot.bands) if band.arrival_rate), default=0)
+        reserved = min(policy.reserve_for(worst, snapshot).slots, slots)
         return Room(max(round(free), 0), min(max(1 - free / slots, 0), 1), round(reserved))
 
+    @_fails_open()
+    def retry_after_s(self, ticket: Ticket, ahead: Backlog, now: float) -> float | None:
+        """When a request like it would meet its target, or with none would not have to wait."""
+        outlook, target = self._outlook, ticket.request.policy.targets.first_token_s
+        need = outlook.need(ticket, outlook.look(now))
+        if (forecast := self.predictions.forecast(ticket, need, ahead, outlook, now)) is None:
+            return None
+        return self.predictions.corrected_s(forecast) - max(target or 0, outlook.alone_s(need.time))
+
     def engine_changed(self) -> None:
-        self._snapshot = None
+        self._outlook.changed()
 
-    def _look(self, now: float) -> LoadSnapshot:
-        if self._snapshot is not None and now == self._snapshot_at:
-            return self._snapshot
-        admitted, signal, has_engine = self._admitted, self.signal, self.signal.has_engine
-        admitted.refresh(now, has_engine=has_engine, is_kv_tight=self._kv_usage > _KV_TIGHT)
-        signal.update(now, has_engine)
-        worse_running, token_s = 0.0, admitted.usual_token_s()
-        for demand, band in zip(reversed(self._demand), reversed(admitted.bands), strict=True):
-            band.demand = demand.mean(now, worse_running, token_s)
-            worse_running += band.sequences
-            band.demand_tokens = band.demand * demand.tokens
-            band.first_token_target = demand.first_token_target(now)
-        bands: Sequence[Band] = admitted.bands
-        if self._engine.shared and (theirs := self._peer_bands()):
-            bands = combine_bands([bands, *theirs])
-        sequences = waiting = ending_per_s = 0.0
-        for demand, band in zip(self._demand, bands, strict=True):
-            sequences, waiting = sequences + band.sequences, waiting + band.waiting
-            ending_per_s += band.sequences / demand.holding_s if demand.holding_s else 0
-        step_tokens = self._times.step_tokens * self._times.ranks
-        resources = signal.resources(now, sequences, step_tokens, has_queue=waiting > 0)
-        if signal.source == "scheduler" and resources.slots:
-            nearly_done = admitted.count_ending_within(_NEARLY_DONE_S)
-            ending_soon = min(ending_per_s * _HANDOVER_S, nearly_done, resources.slots / 2) // 1
-            resources = resources._replace(slots=resources.slots + ending_soon)
-        self._snapshot = LoadSnapshot(
-            resources, bands, self._highest_band, now >= self._overrun_from
+    def _is_overloaded(self, ticket: Ticket, snapshot: LoadSnapshot) -> bool:
+        """Then its tenant's cheapest requests go first, which meets the most targets. They pass no
+        other tenant's, so none gains by sending small ones."""
+        return ticket in self._deadlines.latest and snapshot.bands[ticket.band].is_missing
+
+    def _without_dearer(self, ahead: Backlog, ticket: Ticket, snapshot: LoadSnapshot) -> Backlog:
+        cost_s = functools.partial(self._outlook.cost_s, snapshot=snapshot)
+        own_s, share = cost_s(ticket), ticket.inner_share
+        before = [one for one in ahead.first if one.inner_share != share or cost_s(one) <= own_s]
+        return Backlog(ahead.requests - len(ahead.first) + len(before), before)
+
+    def _may_go_first(self, urgent: Ticket, first: Ticket, now: float) -> bool:
+        """While the order of arrival meets all targets, our own order must cost nobody theirs.
+        After that, it may pass a request that has the time to wait until it has ended."""
+        snapshot = self._outlook.look(now)
+        if urgent is first or urgent.is_behind_all:
+            return False
+        if not snapshot.total.is_at_risk:
+            return True
+        is_own = urgent.inner_share == first.inner_share
+        if is_own or now > self._deadlines.latest[urgent] or first not in self._deadlines.latest:
+            return False
+        ends_at = now + self._outlook.need(urgent, snapshot).holding_s
+        return not self._deadlines.has_used(first, LAST_CHANCE, ends_at)
+
+    def _reason_to_hold(self, ticket: Ticket, snapshot: LoadSnapshot, now: float) -> Rule | None:
+        outlook = self._outlook
+        need = outlook.need(ticket, snapshot)
+        if (rule := policy.engine_is_full(need, snapshot)) is not None:
+            return rule
+        better = snapshot.bands[: need.band]
+        may_overrun = now >= outlook.overrun_at + min(outlook.overrun_gap_s, LONGEST_HOLD_S)
+        may_overrun |= all(one.missed_ago_s >= AT_RISK_S for one in better)
+        # One that has a target of its own is not made to miss it for a chance that another will.
+        if not (is_urgent := self._deadlines.has_used(ticket, LAST_CHANCE, now)):
+            rule = policy.takes_kept_room(need, snapshot)
+        if not is_urgent or any(one.is_at_risk for one in better):
+            rule = rule or policy.delays_others(need, snapshot, may_overrun=may_overrun)
+        if rule is None and better:
+            rule = self._evicts_kept_prefix(ticket, need, snapshot, is_urgent=is_urgent)
+        if rule is not None and rule.rule in _PACING_RULES:
+            return (
+                rule if now - self._paced_since.setdefault(ticket, now) < LONGEST_HOLD_S else None
+            )
+        return rule
+
+    def _evicts_kept_prefix(
+        self, ticket: Ticket, need: Need, snapshot: LoadSnapshot, *, is_urgent: bool
+    ) -> Rule | None:
+        admitted, is_idle = self._outlook.admitted, not snapshot.total.sequences
+        own = ticket.prompt_tokens * (1 - ticket.matched) + ticket.sequences * ticket.output_tokens
+        due = admitted.unwritten_tokens()
+        # A turn may come just after a prompt like this one has begun.
+        behind_s = need.time.blocking_s + QUEUED_STEPS * admitted.step_s
+        spare = self._outlook.prefixes.spare_tokens(
+            ticket.band, own + due, behind_s, is_idle=is_idle, is_urgent=is_urgent
         )
-        self._snapshot_at, self._kv_usage = now, resources.kv_usage
-        return self._snapshot
+        return Rule("kept_cache", own, max(spare - due, 0)) if own + due > spare else None
 
-    def _need(self, ticket: Ticket, snapshot: LoadSnapshot) -> Need:
-        times, tokens, choices = self._times, ticket.uncached_tokens, ticket.request.choices
-        if self.signal.source != "scheduler":
-            return Need(ticket.band, choices, ticket.prompt_tokens)
-        prefill_s = times.prefill_s(tokens, ticket.prompt_tokens - tokens)
-        sequences, context = float(choices), ticket.prompt_tokens
-        for band in snapshot.bands:
-            sequences, context = sequences + band.sequences, context + band.context
-        step_s = times.step_s(sequences, context)
-        outputs = ticket.output_tokens if ticket.is_output_learnt else ticket.request.max_tokens
-        holding_s = prefill_s + outputs * step_s if outputs and step_s else math.inf
-        times_s = prefill_s, times.blocking_s(tokens, prefill_s), step_s, holding_s
-        return Need(ticket.band, choices, tokens + self._admitted.growth_of(ticket), *times_s)
-
-    def _can_predict(self, ticket: Ticket) -> bool:
-        if self.signal.source == "scheduler" and self._times.is_known:
-            return self._times.covers(ticket.uncached_tokens)
-        return self.signal.source != "lost" and bool(self.signal.first_tokens)
-
-    def _forecast(
-        self, ticket: Ticket, need: Need, ahead: Backlog | None, snapshot: LoadSnapshot, now: float
-    ) -> _Forecast:
-        """`ahead` is `None` if it can start at once."""
-        times, admitted, wait_s = self._times, self._admitted, 0.0
-        if ahead is not None:
-            wait_s = self._wait_for_room(ticket, need, ahead, snapshot)
-        if not (self.signal.source == "scheduler" and times.is_known):
-            usual_s = self.signal.first_tokens.usual_s(ticket.uncached_tokens)
-            return _Forecast(wait_s, usual_s, usual_s)
-        steps = times.steps_for(ticket.uncached_tokens)
-        is_busy = any(band.sequences for band in snapshot.bands)
-        engine_s = need.prefill_s + (steps + _STEPS_BEFORE * is_busy) * need.step_s
-        backlog_s = prefill_backlog_s(admitted, times, need.step_s, now)
-        backlog_s += sum(band.blocking_s for band in snapshot.bands)
-        backlog_s -= sum(band.blocking_s for band in admitted.bands)  # which leaves the peers'
-        if ahead is not None:
-            # The prompts before it run while it waits, and what is left of them comes after.
-            each = ahead.uncached_tokens / max(ahead.requests, 1)
-            ahead_s = ahead.requests * times.blocking_s(each, times.prefill_s(each))
-            ahead_s += ahead.uncached_tokens / times.step_tokens / times.ranks * need.step_s
-            in_engine_s = min(backlog_s, backlog_s + ahead_s - wait_s)
-            wait_s, backlog_s = max(wait_s, ahead_s), max(in_engine_s, 0)
-        alone_s = need.prefill_s + steps * times.step_s(1, 0)
-        return _Forecast(wait_s, engine_s + backlog_s, alone_s)
-
-    def _wait_for_room(
-        self, ticket: Ticket, need: Need, ahead: Backlog, snapshot: LoadSnapshot
-    ) -> float:
-        admitted, own = self._admitted, self._admitted.bands
-        if self._turnovers_of is not admitted.endings:
-            self._turnovers, self._turnovers_of = {}, admitted.endings
-        if (turnover := self._turnovers.get(need.band)) is None:
-            turnover = self._turnovers[need.band] = Turnover(admitted.endings, need.band)
-        reserve_share = policy.reserve_share(need, snapshot)
-        free_slots, free_tokens = policy.free_room(need.band, snapshot, reserve_share)
-        slots = ahead.sequences + need.sequences - free_slots - 0.5
-        tokens = ahead.kv_tokens + need.kv_tokens - free_tokens
-        if snapshot.bands is not own:
-            # The other workers' requests wait too, and their endings are taken to be like ours.
-            bands = list(zip(snapshot.bands, own, strict=True))
-            waiting = sum(all_.waiting - ours.waiting for all_, ours in bands[: need.band + 1])
-            share = max(sum(ours.sequences for ours in own), 1) / max(
-                sum(b.sequences for b, _ in bands), 1
-            )
-            slots, tokens = (
-                (slots + waiting) * share,
-                (tokens + waiting * need.kv_tokens) * share,
-            )
-        token_s = admitted.usual_token_s()
-        holding_s = self._demand[need.band].holding_s or ticket.output_tokens * token_s
-        return turnover.wait_s(slots, tokens, token_s, holding_s)
-
-    def _release(self, ticket: Ticket, forecast: _Forecast | None, now: float) -> None:
-        snapshot = self._snapshot or self._look(now)
-        if forecast is not None:
-            # One that waited met another engine than was forecast, so it teaches no overhead.
-            self._forecasts[ticket] = forecast._replace(wait_s=now - ticket.since)
-        self._admitted.add(ticket)
-        target_s = policy.first_token_limit(ticket.band, snapshot) / policy.BLOCKING_SHARE
-        overrun_s = self._admitted.starting[ticket].blocking_s - _OVERRUN_FROM * target_s
-        if overrun_s > 0 and self._times.covers(ticket.uncached_tokens):
-            self._overrun_from = now + overrun_s / OVERRUN_SHARE
-
-    def _note_first_token(self, ticket: Ticket, at: float) -> None:
-        self.signal.first_tokens.add(ticket.uncached_tokens, at - ticket.since)
-        if (forecast := self._forecasts.pop(ticket, None)) is None:
-            return
-        self.error.add(ticket.predicted_ttft_s or 0, at - ticket.request.received_at)
-        if not forecast.wait_s and self.signal.source == "scheduler" and self._times.is_known:
-            self._overhead_s.add(at - ticket.since - forecast.engine_s)
+    def _could_pass(self, first: Ticket, rule: Rule, snapshot: LoadSnapshot) -> list[Ticket]:
+        if rule.rule in _PACING_RULES:
+            return self._queue.after(first, _PASSING)
+        if "kv" in rule.rule and self._is_overloaded(first, snapshot):
+            # What is kept for the streams to grow into is free until they have.
+            others = (one for one in self._queue.after(first, _PASSING) if one.band > first.band)
+            spare_s = (self._deadlines.latest[first] - first.since) * LAST_CHANCE
+            return [one for one in others if self._outlook.need(one, snapshot).holding_s < spare_s]
+        return self._queue.better_strangers(first) if rule.rule.startswith("kept") else []

@@ -9,6 +9,8 @@ _SAMPLES = 32
 _OVERDUE_FACTOR, _OVERDUE_S = 3, 0.1
 # With none overdue for this long, the limit is raised: later, if it has been found twice.
 _CALM_S, _CONFIRMED_CALM_S = 2.0, 30.0
+# A limit was wrong if this many times as many streams have run.
+_DISPROVED = 1.25
 
 
 class FirstTokenTimes:
@@ -47,7 +49,7 @@ class ObservedSlots:
     def __init__(self) -> None:
         self.slots: float | None = None
         self._is_full = False
-        self._changed_at = 0.0
+        self._changed_at = self._used_at = 0.0
         self._calm_s = _CALM_S
         self._raise_by = 1
         # The most that have streamed at once since then.
@@ -57,10 +59,18 @@ class ObservedSlots:
 
     def observe(self, now: float, streaming: float, *, is_overdue: bool, is_limiting: bool) -> None:
         self._reached = max(self._reached, streaming)
+        self._used_at = now if is_overdue or is_limiting else self._used_at
         if is_overdue and streaming:
             self._note_full(streaming)
             self._changed_at, self._reached = now, 0
-        elif self.slots is not None and is_limiting:
+        elif self.slots is None:
+            pass
+        elif streaming > _DISPROVED * self._found or now - self._used_at >= _CONFIRMED_CALM_S:
+            # The first token was slow for another reason, or nothing has borne the limit out.
+            self.slots = None
+        elif streaming > self.slots:
+            self.slots = streaming
+        elif is_limiting:
             # Slots that are kept for a better priority are seldom all used, so a limit that is too
             # high would go unnoticed. Only one that has been reached is raised quickly.
             is_proven = self._reached >= self.slots

@@ -1,12 +1,11 @@
-"""How long the engine takes over a prompt or a step, from the step-time model."""
+"""How long the engine takes over a prompt or a step, by the companion's last model."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from inferpulse.schema.step_model import FittedModel, Work, attention_pairs
 
-# Beyond this many times the largest step so far, the curve is too rough to refuse anyone on.
-_TRUSTED_RANGE = 4
+# A step is like those that were seen if none of its counts is more than this many times theirs.
+_SEEN_RANGE = 2
 _USUAL_STEP_TOKENS = 8192
 
 
@@ -16,52 +15,61 @@ class Chunking(NamedTuple):
     chunk_tokens: int | None = None
 
 
+class PromptTime(NamedTuple):
+    # What a prompt adds to all its steps, to those that a later prompt waits for, and to its first.
+    prefill_s: float = 0.0
+    blocking_s: float = 0.0
+    first_step_s: float = 0.0
+    steps: int = 1
+    # The model has seen such steps. Otherwise the times are good for a forecast, and no more.
+    is_seen: bool = False
+
+
 class StepTimes:
     """All times are 0 until the model has learnt something."""
 
-    def __init__(self, models: Callable[[], list[FittedModel]]) -> None:
+    def __init__(self) -> None:
         self.ranks = 1
-        self.step_tokens = self._chunk_tokens = _USUAL_STEP_TOKENS
-        self._models = models
+        self.step_tokens = self.chunk_tokens = _USUAL_STEP_TOKENS
         self._model: FittedModel | None = None
 
     @property
     def is_known(self) -> bool:
         return self._model is not None
 
-    def refresh(self, chunking: Chunking) -> None:
-        models = self._models()
+    def refresh(self, models: list[FittedModel], chunking: Chunking) -> None:
         fitted = [model for model in models if model.largest.tokens]
         self._model = max(fitted, key=lambda model: model.largest.tokens, default=None)
         self.ranks = len(models) or 1
         self.step_tokens = chunking.step_tokens or _USUAL_STEP_TOKENS
-        self._chunk_tokens = min(chunking.chunk_tokens or self.step_tokens, self.step_tokens)
-
-    def covers(self, tokens: float) -> bool:
-        largest = 0 if self._model is None else self._model.largest.tokens
-        return min(tokens, self._chunk_tokens) <= _TRUSTED_RANGE * largest
+        self.chunk_tokens = min(chunking.chunk_tokens or self.step_tokens, self.step_tokens)
 
     def step_s(self, sequences: float, context: float) -> float:
-        """Of a step that only decodes."""
+        """Of a step that only decodes. A larger one than any so far is taken for the largest."""
         if self._model is None:
             return 0.0
-        count = max(round(sequences / self.ranks), 1)
-        return self._model.usual_s(Work(count, count, int(context / self.ranks)))
+        largest = self._model.largest
+        count = max(min(round(sequences / self.ranks), largest.sequences), 1)
+        work = Work(count, count, int(min(context / self.ranks, largest.context)))
+        # Until a step has had no prompt in it, there is only the curve.
+        return self._model.usual_s(work) or self._model.curve.seconds(work)
 
-    def steps_for(self, tokens: float) -> int:
-        return int((tokens - 1) // self._chunk_tokens) + 1
-
-    def prefill_s(self, tokens: float, cached: float = 0) -> float:
-        """What a prompt adds to the steps that it is in."""
-        if self._model is None or tokens < 1:
-            return 0.0
-        curve, (chunks, rest) = self._model.curve, divmod(int(tokens), self._chunk_tokens)
-        seconds = chunks * curve.for_tokens(self._chunk_tokens) + curve.for_tokens(rest)
-        seconds += self.steps_for(tokens) * curve.with_prefill
-        return seconds + curve.per_pair * attention_pairs(int(tokens), int(cached))
-
-    def blocking_s(self, tokens: float, prefill_s: float) -> float:
-        """How long it holds up a later prompt, which can share its steps if chunks leave room."""
-        if self._chunk_tokens < self.step_tokens:
-            prefill_s *= min(2 * self._chunk_tokens / max(tokens, 1), 1)
-        return prefill_s / self.ranks
+    def of_prompt(self, tokens: float, cached: float = 0) -> PromptTime:
+        """`tokens` are to be computed, after the `cached` ones."""
+        if self._model is None:
+            return PromptTime()
+        curve, largest, size = self._model.curve, self._model.largest, max(int(tokens), 1)
+        chunks, rest = divmod(size, self.chunk_tokens)
+        steps, first = chunks + (rest > 0), min(size, self.chunk_tokens)
+        seconds = chunks * curve.for_tokens(self.chunk_tokens) + curve.for_tokens(rest)
+        seconds += curve.per_pair * attention_pairs(size, int(cached))
+        own_s = seconds + steps * curve.with_prefill
+        # Others wait for that cost once in a step, however many prompts the step has.
+        blocking_s = seconds = seconds + curve.with_prefill * size / self.step_tokens
+        if self.chunk_tokens < self.step_tokens:  # a later prompt can share its steps
+            blocking_s *= min(2 * first / size, 1)
+        last_pairs = attention_pairs(first, int(cached) + size - first)
+        is_seen = (
+            first <= _SEEN_RANGE * largest.tokens and last_pairs <= _SEEN_RANGE**2 * largest.pairs
+        )
+        return PromptTime(own_s, blocking_s / self.ranks, seconds * first / size, steps, is_seen)

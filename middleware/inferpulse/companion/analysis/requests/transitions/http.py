@@ -3,6 +3,7 @@
 from inferpulse.companion.analysis.requests.record import Record, RequestStage
 from inferpulse.companion.analysis.requests.transitions.publishing import emit, publish_progress
 from inferpulse.companion.analysis.requests.transitions.table import advance_request
+from inferpulse.schema.admission import Refused, Rule
 from inferpulse.schema.facts import BodyRead
 from inferpulse.schema.kinds import generation, prefill
 from inferpulse.schema.kinds.request import (
@@ -45,6 +46,11 @@ def queued(record: Record, at: float, ahead: int) -> None:
     if advance_request(record, "queued"):
         record.http.ahead = ahead
         emit(record, RequestQueued("admission", ahead), "node", at)
+
+
+def held(record: Record, at: float, rule: Rule) -> None:
+    if not isinstance(record.http.rule, Refused):
+        record.http.rule = rule
 
 
 def admitted(record: Record, at: float) -> None:

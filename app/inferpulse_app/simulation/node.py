@@ -1,0 +1,149 @@
+"""The real gate and step-time model, joined to a simulated engine as a server joins them."""
+
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from inferpulse.common.ticker import TICK_S
+from inferpulse.companion.analysis.steps.model import StepTimeModel
+from inferpulse.config import Config
+from inferpulse.schema.step_model import FittedModel, Work
+from inferpulse.server.admission.adaptive.step_times import Chunking
+from inferpulse.server.admission.peers import GatePeers
+from inferpulse.server.admission.policy import NodeStatus
+from inferpulse.server.admission.ticket import RequestDescription, Ticket
+from inferpulse.server.node.admission import build_gate, build_policy_table, queue_timeout_s
+from inferpulse_app.simulation.clock import EventClock
+from inferpulse_app.simulation.engine import EngineShape, SimulatedEngine
+from inferpulse_app.simulation.job import Ask, Job
+
+# From a request's release until the engine has it, and more for each token of its prompt.
+HANDOVER_S, HANDOVER_S_PER_TOKEN = 0.004, 5e-7
+_OPEN = NodeStatus(unavailable=False, draining_from=math.inf)
+
+Then = Callable[[Job], object]
+
+
+class SimulatedNode:
+    """It is also the engine that the gate asks."""
+
+    max_requests = None
+    shared = is_paired = False
+
+    def __init__(
+        self,
+        shape: EngineShape,
+        step_time: Callable[[Work], float],
+        config: Config,
+        *,
+        is_hooked: bool = True,
+    ) -> None:
+        """Without `is_hooked`, the gate sees only the responses, as in the proxy."""
+        self.clock = clock = EventClock()
+        self.engine = SimulatedEngine(shape, clock, step_time, self._note_step, self._complete)
+        self.reports_steps, self.chunking = (
+            is_hooked,
+            Chunking(shape.step_tokens, shape.chunk_tokens),
+        )
+        self.load_reports = self.steps = 0
+        self.stepped_at = 0.0
+        self.step_models: list[FittedModel] = []
+        self.policies = build_policy_table(config, config.tenants)
+        parts = self, GatePeers(), lambda: clock.now, threading.RLock()
+        self.gate = build_gate(config, self.policies, lambda: _OPEN, *parts, _raise)
+        self._model = StepTimeModel()
+        self._queue_timeout = queue_timeout_s(config)
+        self._open: dict[Job, tuple[Ticket, Then | None]] = {}
+        clock.later(TICK_S, self._tick)
+
+    def send(self, ask: Ask, then: Then | None = None) -> Job:
+        """`then` is called once it has been answered."""
+        job, now = Job(ask, self.clock.now, self.reports_steps), self.clock.now
+        policy, streams = self.policies.policy_for(ask.tenant), ask.operation != "embeddings"
+        claims = streams, ask.text(), ask.choices, ask.max_tokens
+        request = RequestDescription(now, ask.operation, policy, *claims, job, ask.credential)
+        answer = partial(self._answer, job)
+        job.ticket = ticket = self.gate.enter(request, partial(self.clock.later, 0, answer))
+        self._open[job] = ticket, then
+        if ticket.state != "waiting":
+            answer()
+        elif self._queue_timeout is not None:
+            self.clock.later(self._queue_timeout, partial(self._time_out, job, ticket))
+        return job
+
+    def end(self, job: Job, status: int | None = None) -> None:
+        """With no status, its client has left."""
+        if job in self._open:
+            ticket, then = self._open.pop(job)
+            self.engine.abort(job)
+            job.status, job.ended_at = status, self.clock.now
+            self.gate.leave(ticket, served=status == 200)
+            if then is not None:
+                self.clock.later(0, partial(then, job))
+
+    @property
+    def context_tokens(self) -> int | None:
+        return self.engine.shape.context_tokens
+
+    @property
+    def lacks_room(self) -> bool:
+        return self.engine.lacks_room
+
+    def sizes(self) -> tuple[int | None, int | None]:
+        return self.engine.shape.slots, self.engine.shape.kv_tokens
+
+    def load(self) -> tuple[int | None, int | None, float | None]:
+        return len(self.engine.running), len(self.engine.waiting), self.kv_usage()
+
+    def kv_usage(self) -> float | None:
+        return min(self.engine.cache.held_tokens / self.engine.shape.kv_tokens, 1)
+
+    def _answer(self, job: Job) -> None:
+        if job not in self._open:
+            return
+        if self._open[job][0].state != "admitted":
+            self.end(job, 429)
+            return
+        job.released_at = self.clock.now
+        seconds = HANDOVER_S + HANDOVER_S_PER_TOKEN * job.size + job.ask.preparation_s
+        self.clock.later(HANDOVER_S if job.ask.is_rejected else seconds, partial(self._take, job))
+
+    def _time_out(self, job: Job, ticket: Ticket) -> None:
+        if ticket.state == "waiting":
+            self.end(job, 504)
+
+    def _take(self, job: Job) -> None:
+        if job in self._open:
+            job.accepted = not job.ask.is_rejected
+            if job.accepted:
+                job.taken_at = self.clock.now
+                self.engine.add(job)
+                if job.began_at is not None:
+                    self._report_load()
+            else:
+                self.end(job, 401)
+
+    def _complete(self, job: Job) -> None:
+        self.end(job, 200)
+
+    def _note_step(self, work: Work, decoding: Work, seconds: float, repeats: int) -> None:
+        self.steps, self.stepped_at = self.steps + repeats, self.clock.now
+        if self.gate.adaptive is not None and self.reports_steps:
+            self._model.learn(work, seconds, self._model.estimate(work, decoding), self.clock.now)
+        self._report_load()
+
+    def _report_load(self) -> None:
+        self.load_reports += self.reports_steps
+        self.gate.admit_waiting()
+
+    def _tick(self) -> None:
+        if self.gate.adaptive is not None and self.reports_steps:
+            self.step_models = [self._model.fitted()]
+        self.gate.tick(self.clock.now)
+        self.gate.admit_waiting()
+        self.clock.later(TICK_S, self._tick)
+
+
+def _raise(site: str, error: Exception) -> None:
+    raise error
