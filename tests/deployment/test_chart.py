@@ -7,6 +7,8 @@ import pytest
 import yaml
 
 import inferpulse
+from inferpulse.config.tenants_file import parse_tenants_file
+from inferpulse.schema.tenants import Tenant
 from tests.deployment.programs import CHART, DASHBOARD, alert_rules, attempt, render, run
 
 pytestmark = pytest.mark.system("helm")
@@ -147,7 +149,24 @@ def test_values_reach_the_pod_as_they_were_written(config_of):
         assert pod[name] == EVERYTHING[name]
 
 
-def test_replicas_share_a_tenant_secret_and_the_monitor_bears_the_metrics_token(config_of):
+@pytest.mark.parametrize("as_text", [False, True])
+def test_tenants_are_mounted_so_that_changing_them_restarts_no_pod(config_of, as_text):
+    def with_priority(priority):
+        tenants = {"no": {"priority": priority, "weight": 1000000}, "*": {}}
+        return render({**GPU, "settings": {"tenants": json.dumps(tenants) if as_text else tenants}})
+
+    made, changed = with_priority("high"), with_priority("low")
+    assert made["Deployment"] == changed["Deployment"]
+    path, mounts = config_of(made).tenants_file, container_of(made)["volumeMounts"]
+    (mount,) = (one for one in mounts if one["mountPath"] == str(path.parent))
+    (volume,) = (one for one in pod_of(made)["volumes"] if one["name"] == mount["name"])
+    assert volume["configMap"]["name"] == made["ConfigMap"]["metadata"]["name"]
+    kubernetes_validate.validate(made["ConfigMap"], "1.29", strict=True)
+    tenants = parse_tenants_file(made["ConfigMap"]["data"][path.name].encode(), path)
+    assert tenants == {"no": Tenant("high", 1e6), "*": Tenant()}
+
+
+def test_replicas_share_a_tenant_secret_and_the_monitor_bears_the_metrics_token():
     def references(objects):
         variables = (one for one in container_of(objects)["env"] if "valueFrom" in one)
         return {one["name"]: one["valueFrom"]["secretKeyRef"] for one in variables}
@@ -156,7 +175,6 @@ def test_replicas_share_a_tenant_secret_and_the_monitor_bears_the_metrics_token(
     values = {**GPU, "serviceMonitor": {"enabled": True}, "settings": settings}
     made = render(values)
     assert len({made["Secret"]["data"][one["key"]] for one in references(made).values()}) == 3
-    assert config_of(made).tenants["chat"].priority == "high"
     own = {name: {"existingSecret": "mine"} for name in ("adminToken", "tenantSecret")}
     without_token = render({**values, **own})
     assert "authorization" not in without_token["ServiceMonitor"]["spec"]["endpoints"][0]

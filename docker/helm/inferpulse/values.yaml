@@ -47,6 +47,7 @@ service:
   annotations: {}
 
 # Any setting of docs/settings.md that has no value of its own here, as in `max_concurrent: 8`.
+# `tenants` goes into a ConfigMap, so a change to it reaches running pods.
 settings: {}
 # Further variables, such as HF_TOKEN, in Kubernetes' own form.
 env: []
@@ -99,7 +100,7 @@ disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Needs an adapter that serves inferpulse_requests_queued, summed by pod, as a custom metric.
+# Needs an adapter that serves inferpulse_requests_waiting as a custom metric.
 autoscaling:
   enabled: false
   minReplicas: 1

@@ -67,6 +67,10 @@
   {{- end -}}
 {{- end -}}
 
+{{- if and (hasKey $values.settings "tenants") (hasKey $values.settings "tenants_file") -}}
+{{- fail "Set settings.tenants, or settings.tenants_file for a file that you mount, not both." -}}
+{{- end -}}
+
 {{- $mostPods := int (ternary $values.autoscaling.maxReplicas $values.replicas $values.autoscaling.enabled) -}}
 {{- if and (gt $mostPods 1) (hasKey $values.settings "node_name") -}}
 {{- fail "settings.node_name would give every replica the same name. Without it, each has its pod's." -}}

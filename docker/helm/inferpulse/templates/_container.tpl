@@ -50,7 +50,10 @@ env:
     value: void
   {{- end }}
   {{- end }}
-  {{- range $name, $value := .Values.settings }}
+  {{- if hasKey .Values.settings "tenants" }}
+  - {name: INFERPULSE_TENANTS_FILE, value: /etc/inferpulse/tenants}
+  {{- end }}
+  {{- range $name, $value := omit .Values.settings "tenants" }}
   - name: INFERPULSE_{{ upper $name }}
     value: {{ include "inferpulse.text" $value | quote }}
   {{- end }}
@@ -89,6 +92,10 @@ terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: state, mountPath: /var/lib/inferpulse}
   - {name: tmp, mountPath: /tmp}
+  {{- if hasKey .Values.settings "tenants" }}
+  # The whole folder: Kubernetes does not update a file that is mounted by subPath.
+  - {name: tenants, mountPath: /etc/inferpulse, readOnly: true}
+  {{- end }}
   {{- if $engine }}
   - {name: cache, mountPath: "/home/{{ .Values.mode }}"}
   - {name: shm, mountPath: /dev/shm}

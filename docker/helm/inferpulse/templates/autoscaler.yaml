@@ -13,7 +13,7 @@ spec:
     - type: Pods
       pods:
         metric:
-          name: inferpulse_requests_queued
+          name: inferpulse_requests_waiting
         target:
           type: AverageValue
           averageValue: {{ .Values.autoscaling.queuedPerPod | quote }}

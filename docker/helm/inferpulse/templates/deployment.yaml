@@ -52,6 +52,11 @@ spec:
           {{- include "inferpulse.claimOrEmpty" (.Values.stateClaim | default $own) | nindent 10 }}
         - name: tmp
           emptyDir: {}
+        {{- if hasKey .Values.settings "tenants" }}
+        - name: tenants
+          configMap:
+            name: {{ include "inferpulse.name" . }}-tenants
+        {{- end }}
         {{- with include "inferpulse.engine" . | fromJson }}
         - name: cache
           {{- include "inferpulse.claimOrEmpty" .cacheClaim | nindent 10 }}
