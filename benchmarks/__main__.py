@@ -19,6 +19,8 @@ BENCHMARKS = (
     "sharing",
     "sglang_sharing",
     "overload",
+    "agents",
+    "never_worse",
     "admission_decision",
     "open_streams",
     "million_requests",

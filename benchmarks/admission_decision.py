@@ -5,6 +5,8 @@ import time
 
 from benchmarks.report import row, target
 from inferpulse.server.admission.ticket import RequestDescription
+from inferpulse_app.simulation.job import Ask
+from tests.admission.loads import Team, blocks
 from tests.admission.simulation import Simulation
 
 WAITING = 1000
@@ -27,18 +29,20 @@ def measure(tenants: int, limits: dict[str, object]) -> tuple[float, float]:
     """The simulated engine is full, and its clock moves on between decisions."""
     simulation = Simulation(queue_timeout=None, **limits)
     for number in range(tenants):
-        simulation.clients(f"team-{number}", (WAITING + 32) // tenants + 1, (100, 2000), (200, 600))
+        team = Team(f"team-{number}", 0, (100, 2000), (200, 600), credential=None)
+        simulation.start(team.closed_loop((WAITING + 32) // tenants + 2))
     gate = simulation.run(10).gate
     assert gate.demand().queued >= WAITING
     releases, arrivals = [], []
+    text = Ask(None, blocks(0, 1000), 300).text()
     for number in range(ROUNDS):
         simulation.run(0.002)
-        policy = simulation.policies.policy_for(f"team-{number % tenants}")
-        request = RequestDescription(simulation.now, "chat", policy, True, 4000, 1, 300)
+        policy = simulation.node.policies.policy_for(f"team-{number % tenants}")
+        request = RequestDescription(simulation.now, "chat", policy, True, text, 1, 300)
         began = time.perf_counter()
         gate.admit_waiting()
         releases.append((between := time.perf_counter()) - began)
-        simulation.now += 1e-9
+        simulation.node.clock.now += 1e-9
         ticket = gate.enter(request, lambda: None)
         arrivals.append(time.perf_counter() - between)
         gate.leave(ticket, served=False)

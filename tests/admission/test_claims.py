@@ -6,12 +6,18 @@ import pytest
 
 from inferpulse.companion.analysis.steps.fitting import fit_curve
 from inferpulse.schema.step_model import Work
+from inferpulse.schema.tenants import Targets
+from inferpulse.server.admission.adaptive.prefixes import Prefixes
+from inferpulse.server.admission.request_policy import RequestPolicy
+from inferpulse.server.admission.ticket import RequestDescription, Ticket
+from inferpulse_app.simulation.job import Ask, Job
 from tests.admission.loads import blocks
 from tests.admission.simulation import Simulation
 from tests.admission.test_properties import BATCH, TEAMS, on_target, refused, team
 from tests.support.step_times import TIMINGS
 
 KEY, NO_KEY = 7, 8
+CHAT_POLICY = RequestPolicy((0, 0), targets=Targets(1))
 FORGED = {"credential": NO_KEY, "is_rejected": True}
 
 
@@ -83,6 +89,13 @@ def test_callers_that_the_app_rejects_cost_a_real_tenant_nothing(claim, name):
         return simulation.tokens_of("batch")
 
     assert batch_tokens(20) >= 0.98 * batch_tokens(0)
+
+
+def test_a_batch_of_prompts_that_is_larger_than_the_cache_does_not_block_the_queue():
+    simulation = Simulation(admission="adaptive", kv_tokens=40_000)
+    simulation.start(team(None, (100, 100), (400, 400)).closed_loop(8)).run(5)
+    huge = simulation.send(None, 60_000, 1, choices=256, is_rejected=True)
+    assert huge.released_at == huge.sent_at
 
 
 def with_one_slot_taken(**settings):
@@ -208,6 +221,25 @@ def test_a_flood_that_one_client_makes_is_paced_too_once_a_prefix_has_come_back(
 def test_a_prefix_that_is_cheap_to_compute_again_is_not_kept():
     stock, ours = (beside_agents(3, mode, timing="card") for mode in ("fixed", "adaptive"))
     assert ours.tokens_of("batch") >= 0.97 * stock.tokens_of("batch")
+
+
+def test_a_miss_makes_like_prefixes_be_kept_and_not_those_that_are_far_cheaper():
+    def spare_after_a_miss(size):
+        prefixes, now = Prefixes(lambda tokens: tokens / 10_000), 0
+        prefixes.tick(20_000, now)
+        for number, tokens in ((1, 5000), (1, 5000), (2, size)):
+            job = Job(Ask("chat", blocks(number, tokens), 1), now)
+            request = RequestDescription(
+                now, "chat", CHAT_POLICY, True, job.ask.text(), progress=job
+            )
+            ticket = Ticket(request, None, "admitted", now, prompt_tokens=tokens)
+            prefixes.hold(ticket)
+            prefixes.note_miss(ticket, 0.1, now)
+            prefixes.release(ticket, now := now + 10 * number**2)
+        prefixes.tick(20_000, now)
+        return prefixes.spare_tokens(2, 20_000, 0, is_idle=False, is_urgent=False)
+
+    assert spare_after_a_miss(4000) < 16_000 < spare_after_a_miss(500)
 
 
 def test_prefixes_that_never_come_back_are_not_kept_for_long():

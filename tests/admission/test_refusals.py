@@ -121,6 +121,10 @@ def test_an_inline_image_counts_as_a_fixed_amount_and_is_told_from_another(part)
     assert one.marks[-1] != other.marks[-1]
 
 
+def test_a_body_of_countless_messages_is_not_measured():
+    assert read(messages=[0] * 3000) is None
+
+
 def test_token_ids_are_counted():
     assert read(prompt=[1, 22, 333]).tokens == read(prompt=[[1], [2, 3]]).tokens == 3
     assert read(prompt="1, 2").tokens is None

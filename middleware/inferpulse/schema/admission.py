@@ -26,6 +26,7 @@ _SENTENCES: dict[str, str] = {
     "tenant_max_concurrent": (
         "its tenant has {value:,.0f} running, and a max_concurrent of {limit:,.0f}"
     ),
+    "max_requests": "{value:,.0f} running, and the engine itself takes {limit:,.0f} at most",
     "max_kv_usage": "the KV cache is {value:.0%} full, and max_kv_usage is {limit:.0%}",
     # The engine could not start the request now.
     "slots": "{value:,.0f} sequences fill the engine's {limit:,.0f} slots",
@@ -56,6 +57,7 @@ _ADVICE: dict[str, str] = {
     "max_concurrent": "Raise max_concurrent or this tenant's priority, or add a replica.",
     "tenant_max_concurrent": "Raise this tenant's max_concurrent.",
     "max_kv_usage": "Raise max_kv_usage, give the engine a larger KV cache, or add a replica.",
+    "max_requests": "Raise the engine's own limit on requests, or add a replica.",
     "max_queued_bytes": "Raise max_queued_bytes, or add a replica.",
     "slots": "Give the engine more batch slots, or add a replica.",
     "kv_room": "Give the engine a larger KV cache, or add a replica.",

@@ -84,9 +84,9 @@ class Gate:
         limits, most = self._configured, self._engine.max_requests
         if self._engine.is_paired:
             return Limits()
-        if most is None:
+        if most is None or (limits.max_concurrent or math.inf) <= most:
             return limits
-        return limits._replace(max_concurrent=min(most, limits.max_concurrent or most))
+        return limits._replace(max_concurrent=most, concurrency_rule="max_requests")
 
     @property
     def is_configured(self) -> bool:
@@ -196,7 +196,8 @@ class Gate:
 
     def held_by(self, ticket: Ticket) -> Rule | None:
         """For a ticket that waits."""
-        return self._tenant_limit(ticket) or self._held_by
+        with self._lock:
+            return self._tenant_limit(ticket) or self._held_by
 
     def demand(self) -> Demand:
         """This worker's and the others' together."""
@@ -411,8 +412,9 @@ class Gate:
 
     def _publish_tenant(self, ticket: Ticket) -> None:
         number, _, _, limit = ticket.request.policy.share
-        if limit is not None and self._peers.exist:
-            waiting_since = self._queue.oldest_of(number)
+        # Its count is published with no limit too, since `tenants_file` can bring one.
+        if self._peers.exist:
+            waiting_since = None if limit is None else self._queue.oldest_of(number)
             self._peers.publish_tenant(number, self._running.by_share[number], waiting_since)
 
 

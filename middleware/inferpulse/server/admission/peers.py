@@ -46,7 +46,7 @@ class GatePeers:
         """This worker's slots and queue. `is_over` says that the node's queue is too long."""
 
     def publish_tenant(self, share: int, active: int, waiting_since: float | None) -> None:
-        """For a tenant that has a limit."""
+        """Its slots here, and if it has a limit, since when it has waited."""
 
     def publish_bands(self, bands: Sequence[Band]) -> None:
         """This worker's load on the engine."""

@@ -24,6 +24,8 @@ class Limits(NamedTuple):
     limits_a_tenant: bool = False
     # There is no `queue_timeout` to answer a request that others keep passing.
     refuses_starved: bool = False
+    # Whose `max_concurrent` it is: the operator's, or the engine's `max_requests`.
+    concurrency_rule: str = "max_concurrent"
 
     @property
     def any(self) -> bool:
@@ -56,7 +58,7 @@ def find_shortage(limits: Limits, occupancy: Occupancy) -> Rule | None:
     # A slot is left for each worker whose request goes first, and no more: it may be hung.
     taken = own.active + peers.active + peers.earlier
     if limits.max_concurrent is not None and taken >= limits.max_concurrent:
-        return Rule("max_concurrent", own.active + peers.active, limits.max_concurrent)
+        return Rule(limits.concurrency_rule, own.active + peers.active, limits.max_concurrent)
     # With nothing running, a high reading is stale, and no request would come to refresh it.
     if limits.max_kv_usage is not None and own.active and (kv_usage or 0) >= limits.max_kv_usage:
         return Rule("max_kv_usage", kv_usage or 0, limits.max_kv_usage)

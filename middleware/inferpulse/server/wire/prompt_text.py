@@ -13,7 +13,11 @@ from inferpulse.common.hash_key import hash_key
 _SMALL_BLOCK, _SMALL_UNTIL, _LARGE_BLOCK = 256, 64 * 1024, 2048
 # An image or a clip takes about as many tokens as this much text, however large its file is.
 _MEDIA_BYTES = 2048
-_INLINE_MEDIA = re.compile(rb'(?:;base64,|"data": ?")[^" ]{%d,}' % _MEDIA_BYTES)
+# By a word that is quick to search for. No run holds the start of another, so time is linear.
+_INLINE_MEDIA = {
+    b";base64,": re.compile(rb';base64,[^"; ]{%d,}' % _MEDIA_BYTES),
+    b'"data"': re.compile(rb'"data": ?"[^" ]{%d,}' % _MEDIA_BYTES),
+}
 _is_token_ids = re.compile(rb"\[[\s\[]*\d").match
 
 
@@ -34,7 +38,7 @@ class PromptText(NamedTuple):
 def measure_prompt(parts: Sequence[Any], namespace: object, *, with_marks: bool) -> PromptText:
     """`parts` are raw JSON, in the order in which a template renders them. Prompts share marks only
     within a `namespace`."""
-    texts = [_INLINE_MEDIA.sub(_stand_in, bytes(part)) for part in parts]
+    texts = list(map(_without_media, parts))
     tokens = texts[0].count(b",") + 1 if len(texts) == 1 and _is_token_ids(texts[0]) else None
     if not with_marks:
         return PromptText(sum(map(len, texts)), tokens)
@@ -49,6 +53,13 @@ def measure_prompt(parts: Sequence[Any], namespace: object, *, with_marks: bool)
     blocks = itertools.pairwise([0, *ends])
     marks = [mark := xxh3_64_intdigest(whole[start:end], mark) for start, end in blocks]
     return PromptText(size, tokens, marks, ends)
+
+
+def _without_media(part: Any) -> bytes:
+    text = bytes(part)
+    for word, media in _INLINE_MEDIA.items() if len(text) > _MEDIA_BYTES else ():
+        text = media.sub(_stand_in, text) if word in text else text
+    return text
 
 
 def _stand_in(media: re.Match[bytes]) -> bytes:

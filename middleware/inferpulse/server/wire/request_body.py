@@ -8,7 +8,7 @@ import msgspec
 from inferpulse.schema.cache import Outline
 from inferpulse.schema.text import clean_name, clean_text
 from inferpulse.server.wire.decoding import BOM, decode_object
-from inferpulse.server.wire.outline import outline_of
+from inferpulse.server.wire.outline import MAX_MESSAGES, outline_of
 from inferpulse.server.wire.prompt_text import PromptText, measure_prompt
 from inferpulse.server.wire.skimmer import Skimmer
 
@@ -90,7 +90,7 @@ class RequestBodyReader:
     stream: bool | None = None
     choices: int | None = None
     outline: Outline | None = None
-    # For admission. It is not known for such a body either, or if no field of a prompt is found.
+    # For admission. It is not known for such a body either, or past `MAX_MESSAGES`.
     text: PromptText | None = None
     # The parts themselves, so that a body which waits for a slot is in memory only once.
     _held: list[bytes] | None = None
@@ -176,7 +176,10 @@ class RequestBodyReader:
             setattr(wanted, name, None)
         if self._outlines:
             self.outline = _outline(parts)
-        if self._fields.for_admission and (prompts := _in_prompt_order(parts) + prompts):
+        if (
+            self._fields.for_admission
+            and 0 < len(prompts := _in_prompt_order(parts) + prompts) <= MAX_MESSAGES
+        ):
             namespace = self.model, wanted.cache_salt
             self.text = measure_prompt(prompts, namespace, with_marks=self._fields.marks)
 
@@ -224,7 +227,7 @@ def _field(value: object, name: str) -> object:
 
 def _in_prompt_order(parts: dict[str, Any]) -> list[Any]:
     first = [parts.get(name) for name in ("system", "instructions", "tools")]
-    return [part for part in (*first, *(parts.get("messages") or ()), parts.get("input")) if part]
+    return list(filter(None, (*first, *(parts.get("messages") or ()), parts.get("input"))))
 
 
 def _outline(parts: dict[str, Any]) -> Outline | None:

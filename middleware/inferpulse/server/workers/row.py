@@ -51,7 +51,7 @@ class WorkerRow(ctypes.Structure):
         # The ends of its queue. `first` is all 0 if none may start, and `last` ends with its lead.
         ("first", ctypes.c_double * len(QueueKey._fields)),
         ("last", ctypes.c_double * (len(QueueKey._fields) + 1)),
-        # For each tenant that has a limit: its slots, and since when it has waited, or 0.
+        # For each tenant: its slots, and if it has a limit, since when it has waited, or 0.
         ("tenant_active", ctypes.c_int64 * (REST + 1)),
         ("tenant_since", ctypes.c_double * (REST + 1)),
         # Its load on a shared engine, under adaptive admission.

@@ -151,6 +151,8 @@ class AdmittedRequests:
                 self._handovers_s.append(at - ticket.since)
                 self.handovers_s = sorted(self._handovers_s)
             self._listener.accepted(ticket, starting.time, now)
+        if starting.is_accepted and ticket.request.operation == "embeddings" and progress.is_done():
+            first_at = first_at or now  # its whole answer counts as its first token
         if first_at is not None:
             self.last_first_token_at = max(self.last_first_token_at, first_at)
             self._listener.first_token_came(ticket, starting.time, first_at)

@@ -70,6 +70,8 @@ def combine_bands(workers: Sequence[Sequence[Band]]) -> list[Band]:
 
 
 def add_up(bands: Sequence[Band]) -> Band:
+    if len(bands) == 1:
+        return bands[0]
     columns = list(zip(*map(msgspec.structs.astuple, bands), strict=True))
     return Band(*map(sum, columns[:_ADDED_FIELDS]), *map(min, columns[_ADDED_FIELDS:]))
 
@@ -109,7 +111,7 @@ class Need(NamedTuple):
 
     band: int
     sequences: int
-    # As expected, and if it has as few tokens for its bytes as any recent prompt.
+    # As expected, and for one sequence with as few tokens for its bytes as any recent prompt.
     kv_tokens: float
     least_kv_tokens: float
     # The most that outputs will add to the cache while it runs, its own among them.

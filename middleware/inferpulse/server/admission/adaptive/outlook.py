@@ -124,7 +124,7 @@ class Outlook:
             ticket.band,
             ticket.sequences,
             ticket.kv_tokens,
-            ticket.kv_tokens * ticket.least_share,
+            ticket.kv_tokens * ticket.least_share / ticket.request.choices,
             min(total.kv_growth + admitted.growth_of(ticket), sequences * outputs),
             time if time.is_seen else PromptTime(),
             token_s,
@@ -171,8 +171,8 @@ class Outlook:
         self.signal.first_tokens.add(ticket.uncached_tokens, at - ticket.since)
         self._on_first_token(ticket, at)
         target = ticket.request.policy.targets.first_token_s or math.inf
-        if at - ticket.request.received_at > target:
-            self.prefixes.note_miss(ticket, at)
+        if (late_s := at - ticket.request.received_at - target) > 0:
+            self.prefixes.note_miss(ticket, late_s, at)
             # A prompt that is too long for its target on an idle engine says nothing of the load.
             if self.alone_s(time) < target:
                 self.traffic[ticket.band].note_miss(at)

@@ -64,7 +64,9 @@ def takes_kept_room(need: Need, snapshot: LoadSnapshot) -> Rule | None:
     # However much is kept, a worse priority runs one request if that leaves a slot.
     if not any(one.sequences for one in snapshot.bands[need.band :]):
         slots, tokens, need = min(slots, 1), 0, need._replace(sequences=1, kv_growth=0)
-    if snapshot.free_slots - need.sequences < round(slots):
+    # One with more choices than that would wait until all others had ended.
+    sequences = min(need.sequences, max(snapshot.resources.slots / 4, 1))
+    if snapshot.free_slots - sequences < round(slots):
         return Rule("kept_slots", max(snapshot.free_slots, 0), round(slots))
     growth = need.kv_growth if tokens else 0
     left = snapshot.free_tokens - growth - need.kv_tokens

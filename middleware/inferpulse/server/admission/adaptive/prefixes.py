@@ -16,8 +16,8 @@ from inferpulse.server.admission.ticket import Ticket
 # third figure. Until a few have come back, it is kept for the second at least.
 KEPT_TIMES, FIRST_KEPT_S, MOST_KEPT_S = 3, 30.0, 300.0
 # A prefix is kept if the turn that had to compute it again would take this share of its first-token
-# target. All are, for `MOST_KEPT_S` after a turn has lost its prefix and missed its target.
-COSTLY_SHARE = 0.9
+# target. A turn that has missed for want of its prefix shows that less is too much.
+COSTLY_SHARE, _ALIKE = 0.9, 0.5
 # A priority's prefixes are not kept once so few of them come back.
 _LEAST_REUSED = 0.1
 _SAMPLES, _ENOUGH_SAMPLES = 64, 8
@@ -27,6 +27,8 @@ _CONTINUED_SHARE = 0.75
 _KEPT_SHARE, _MARGIN = 0.75, 0.04
 # While prefixes are kept on a guess, this share is left for what an idle engine takes.
 _IDLE_SHARE = 0.45
+# The most that is left for what the better priorities write themselves.
+_OWN_SHARE = 0.1
 _WRITES_S = 10.0
 _MAX_PREFIXES = 4096
 # An engine that does not give its cache's size is taken to have this much, and no more than the
@@ -63,8 +65,9 @@ class _Reuse:
         # By the mark that a prompt which continues it would have. Oldest first.
         self.awaited: dict[int, _Prefix] = {}
         self.kept_s = FIRST_KEPT_S
-        self.has_come_back = self.keeps_all = False
-        self.missed_at = -math.inf
+        self.has_come_back = False
+        # The share of its target that such a turn's prefix took, and when that was.
+        self.fatal_share, self.missed_at = math.inf, -math.inf
         # Older ones are not kept: they have been away too long, or the newer ones fill the cache.
         self.kept_from = -math.inf
         self.usual_gap_s = _WRITES_S
@@ -86,7 +89,8 @@ class _Reuse:
             self.kept_s = FIRST_KEPT_S if len(self._gaps) < _ENOUGH_SAMPLES else 0
 
     def forget_old(self, room: float, now: float) -> None:
-        self.kept_from, self.keeps_all = now - self.kept_s, now - self.missed_at < MOST_KEPT_S
+        self.kept_from = now - self.kept_s
+        self.fatal_share = self.fatal_share if now - self.missed_at < MOST_KEPT_S else math.inf
         for prefix in reversed(self.awaited.values()):
             if (room := room - prefix.own_tokens) < 0 or prefix.left_at < self.kept_from:
                 self.kept_from = max(self.kept_from, prefix.left_at)
@@ -156,11 +160,15 @@ class Prefixes:
             reuse.end(mark, max(ticket.request.received_at - prefix.left_at, 0))
         self._holding[ticket] = _Holding(grown, own, earlier)
 
-    def note_miss(self, ticket: Ticket, now: float) -> None:
-        """Its first token was late."""
-        holding, cached = self._holding.get(ticket), ticket.prompt_tokens * ticket.cached
-        if holding is not None and cached < holding.earlier_tokens / 2:
-            self._reuse[ticket.band].missed_at = now
+    def note_miss(self, ticket: Ticket, late_s: float, now: float) -> None:
+        """Its first token missed its target by that much."""
+        holding, target_s = self._holding.get(ticket), ticket.request.policy.targets.first_token_s
+        if holding is None or target_s is None:
+            return
+        lost = holding.earlier_tokens - ticket.prompt_tokens * ticket.cached
+        if lost > holding.earlier_tokens / 2 and (lost_s := self._prefill_s(lost)) > late_s:
+            reuse = self._reuse[ticket.band]
+            reuse.fatal_share, reuse.missed_at = min(reuse.fatal_share, lost_s / target_s), now
 
     def release(self, ticket: Ticket, now: float) -> None:
         if ticket not in self._holding:
@@ -194,7 +202,7 @@ class Prefixes:
             return math.inf
         # Their own requests will write too, before the oldest prefix is used again.
         own = sum(r.written_tokens * (1 + r.usual_gap_s / _WRITES_S) for r in kept.values())
-        share = min(own / self._cache.capacity, 1 - _KEPT_SHARE)
+        share = min(own / self._cache.capacity, _OWN_SHARE)
         if not any(reuse.has_come_back for reuse in kept.values()):
             share = _IDLE_SHARE
         spare = -(_MARGIN + share) * self._cache.capacity
@@ -210,9 +218,9 @@ class Prefixes:
         return math.inf
 
     def _is_costly(self, prefix: _Prefix, behind_s: float, *, is_urgent: bool) -> bool:
-        seconds = self._prefill_s(prefix.tokens) + behind_s
-        keeps_all = self._reuse[prefix.band].keeps_all and not is_urgent
-        return keeps_all or seconds >= COSTLY_SHARE * prefix.target_s
+        share = self._prefill_s(prefix.tokens) / prefix.target_s
+        has_missed = share >= _ALIKE * self._reuse[prefix.band].fatal_share and not is_urgent
+        return has_missed or share + behind_s / prefix.target_s >= COSTLY_SHARE
 
 
 def _common(one: Sequence[int], other: Sequence[int]) -> int:

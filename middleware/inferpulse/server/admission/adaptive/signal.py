@@ -94,7 +94,7 @@ class Signal:
             capacity = int(held / usage)
         times, handovers_s = self._times, self._admitted.handovers_s
         handover_s = handovers_s[len(handovers_s) * 9 // 10] + QUEUED_STEPS * self._admitted.step_s
-        full_step_s = times.of_prompt(times.step_tokens).prefill_s or math.inf
+        full_step_s = times.full_step_s or math.inf
         steps = QUEUED_STEPS + handover_s / full_step_s
         # The slots that would stand empty, if each were filled only once it had come free.
         step_s = self._admitted.step_s

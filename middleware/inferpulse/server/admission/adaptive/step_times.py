@@ -31,6 +31,8 @@ class StepTimes:
     def __init__(self) -> None:
         self.ranks = 1
         self.step_tokens = self.chunk_tokens = _USUAL_STEP_TOKENS
+        # Of a step that is full of prompts.
+        self.full_step_s = 0.0
         self._model: FittedModel | None = None
 
     @property
@@ -43,6 +45,7 @@ class StepTimes:
         self.ranks = len(models) or 1
         self.step_tokens = chunking.step_tokens or _USUAL_STEP_TOKENS
         self.chunk_tokens = min(chunking.chunk_tokens or self.step_tokens, self.step_tokens)
+        self.full_step_s = self.of_prompt(self.step_tokens).prefill_s
 
     def step_s(self, sequences: float, context: float) -> float:
         """Of a step that only decodes. A larger one than any so far is taken for the largest."""
