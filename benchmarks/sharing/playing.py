@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
-from tokenizers import Tokenizer
 
 from inferpulse_app.simulation.engine import EngineShape
 from inferpulse_app.simulation.job import Ask
@@ -18,12 +17,13 @@ from tests.admission.loads import Client, Load, Outcome
 from tests.support import sglang_server, vllm_server
 from tests.support.engine_server import MODEL, EngineServer
 from tests.support.prompts import text
-from tests.support.scripted_device import TEXT
 from tests.support.servers import BIN
 from tests.support.waiting import wait_until
 
 ENGINES = ("vllm", "sglang")
 _KEY = "benchmark-key"
+# One that the scripted worker does not otherwise make.
+_STOP_TOKEN = 3000
 
 
 @contextmanager
@@ -53,7 +53,6 @@ class Player:
     def __init__(self, server: EngineServer, tenants_file: Path, *, stops_early: bool) -> None:
         """Only the scripted vLLM can end an answer before its `max_tokens`."""
         self.server, self._tenants_file, self._stops_early = server, tenants_file, stops_early
-        self._script = Tokenizer.from_pretrained(MODEL).encode(TEXT).ids
 
     def play(self, load: Load) -> list[Outcome]:
         wait_until(lambda: self.server.state()["in_flight"] == 0, 60)
@@ -106,8 +105,8 @@ class Player:
             "temperature": 0.5 if ask.choices > 1 and self._stops_early else 0,
         }
         if ask.max_tokens != ask.output and self._stops_early:
-            limit = ask.max_tokens and min(ask.max_tokens, 32_000 - ask.prompt_tokens)
-            body |= {"max_tokens": limit, "min_tokens": ask.output, "stop_token_ids": self._script}
+            limit = min(ask.max_tokens or 30_000, 32_000 - ask.prompt_tokens)
+            body |= {"max_tokens": limit, "min_tokens": ask.output, "stop_token_ids": [_STOP_TOKEN]}
         return json.dumps(body).encode()
 
     async def _send(self, outcome: Outcome, body: bytes) -> int:

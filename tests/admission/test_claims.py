@@ -75,6 +75,15 @@ def test_a_batch_is_limited_by_the_time_of_a_token_and_not_of_a_step(tokens_per_
     assert 0.6 * fitting < len(simulation.engine.running) <= fitting
 
 
+def test_a_token_time_target_that_its_own_stream_cannot_meet_holds_nobody():
+    tenants = {**TEAMS, "chat": {"priority": "high", "token_time_target": 0.018}}
+    options = {"tenants": tenants, "timing": TIMINGS["other_coefficients"]}
+    simulation = Simulation(admission="adaptive", **options)
+    simulation.start(team("chat", (12_000, 12_000), (300, 300), choices=4).closed_loop(1))
+    simulation.start(team("batch", (2000, 2000), (20, 20)).poisson(1, 40, start=2)).run(45)
+    assert max(job.released_at - job.sent_at for job in simulation.of("batch")) < 0.5
+
+
 @pytest.mark.parametrize("claim", [{"choices": 256, "max_tokens": 32_000}, {"size": 30_000}])
 @pytest.mark.parametrize("name", [None, "chat"])
 def test_callers_that_the_app_rejects_cost_a_real_tenant_nothing(claim, name):

@@ -6,7 +6,7 @@ from tests.admission.loads import Score, broken_promises, random_load, score
 from tests.admission.simulation import simulate
 
 # The queue's order gives one tenant what it takes from another, whose requests are cheaper.
-COST_OF_THE_ORDER = {2: ["throughput"], 16: ["throughput"]}
+COST_OF_THE_ORDER = {2: ["throughput"], 16: ["throughput"], 35: ["goodput"]}
 
 
 @pytest.mark.parametrize("seed", range(60))

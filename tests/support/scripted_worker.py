@@ -156,6 +156,10 @@ class ScriptedWorker(ScriptedDevice, BatchWorker):
         return os.environ.get(name)
 
     def choose_token(self, sequence, logits, row):
+        """With a stop token, an answer ends at its `min_tokens`."""
+        params, sequence.made = sequence.params, getattr(sequence, "made", 0) + 1
+        if params.stop_token_ids and 0 < params.min_tokens <= sequence.made:
+            return params.stop_token_ids[0]
         return self.script[len(sequence.tokens) % len(self.script)]
 
     def add_lora(self, lora_request):

@@ -263,8 +263,9 @@ class AdmittedRequests:
         self, ticket: Ticket, target: float, made: float, left: float, now: float
     ) -> None:
         """Its slack is how far it is ahead of its target, and part of what it will still gain. A
-        target that a lone stream would miss protects nothing."""
-        band, fastest_s = self.bands[ticket.band], self._times.step_s(1, 0) * self.steps_per_token
+        stream that would miss its target even alone holds nobody back."""
+        band, context = self.bands[ticket.band], ticket.sequences * ticket.prompt_tokens
+        fastest_s = self._times.step_s(ticket.sequences, context) * self.steps_per_token
         if not 0 < fastest_s < target * STEP_SHARE:
             return
         band.token_time_target = min(band.token_time_target, target)
