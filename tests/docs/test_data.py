@@ -48,6 +48,30 @@ def test_the_listed_key_gets_its_name(block, serve):
     assert node.ended(node.post(request_headers={"x-api-key": "foo"}))["tenant"] == "search"
 
 
+@covers("first_token_target: 500ms", "docs/tenants.md")
+def test_the_tenants_file_gives_each_its_priority(block, serve, tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text(block.text)
+    node = serve(tenant_from="body:user", tenants_file=file)
+    assert [node.ended(node.post(user=name))["priority"] for name in ("chat", "x")] == [
+        "high",
+        "low",
+    ]
+
+
+@covers("queuedRequestsSpec", "docs/deployment.md")
+def test_llm_d_is_given_a_series_with_one_sample_and_the_whole_queue(block, serve):
+    (plugin,) = yaml.safe_load(block.text)
+    name = plugin["parameters"]["engineConfigs"][0]["queuedRequestsSpec"]
+    node = serve(max_concurrent=1, max_queue=4)
+    for number in range(3):
+        node.send_raw(str(number), script=[{"gate": "open"}])
+    node.pulse.engine.step(running=1, waiting=5)
+    wait_until(
+        lambda: re.findall(f"^{name}.*", node.http.get("/metrics").text, re.M) == [f"{name} 7.0"]
+    )
+    node.open_gate("open")
+
+
 @covers("inferpulse status=", "docs/export.md")
 def test_the_console_line_is_what_one_request_prints(block, capsys, serve):
     node, printed = serve(export=inferpulse.ExportConfig(console=True, export_interval=0.05)), []
@@ -118,6 +142,23 @@ class PodScraper(Prometheus):
         ProcessServer.__init__(self, command, folder)
 
 
+@covers("serverAddress", "docs/deployment.md")
+@pytest.mark.system("prometheus")
+def test_kedas_query_gives_one_number(block, serve, tmp_path):
+    (trigger,) = yaml.safe_load(block.text)
+    node = serve()
+    node.send_raw("held", script=[{"gate": "open"}])
+    node.reached("held", "request_admitted")
+    node.pulse.engine.step(running=1, waiting=3)
+    wait_until(lambda: node.metric("inferpulse_requests_waiting") == 3)
+    with PodScraper(tmp_path, node.port) as prometheus:
+        (sample,) = wait_until(
+            lambda: prometheus.query(trigger["metadata"]["query"]), 60, "a scrape"
+        )
+    node.open_gate("open")
+    assert sample["value"][1] == "3"
+
+
 @covers("seriesQuery", "docs/deployment.md")
 @pytest.mark.system("prometheus")
 def test_the_adapters_queries_give_each_pods_queue(block, serve, tmp_path):
@@ -126,7 +167,7 @@ def test_the_adapters_queries_give_each_pods_queue(block, serve, tmp_path):
     node = serve(max_concurrent=1, max_queue=4)
     for number in range(3):
         node.send_raw(str(number), script=[{"gate": "open"}])
-    wait_until(lambda: node.metric("inferpulse_requests_queued") == 2)
+    wait_until(lambda: node.metric("inferpulse_requests_waiting") == 2)
     with PodScraper(tmp_path, node.port) as prometheus:
         (series,) = wait_until(lambda: prometheus.query(rule["seriesQuery"]), 60, "a scrape")
         assert rule["resources"]["overrides"].keys() <= series["metric"].keys()
