@@ -12,7 +12,9 @@ MAX_INPUT_BYTES = 2048
 
 
 def seeds() -> Iterator[bytes]:
-    yield with_header(b'chat: &a\n  priority: high\n  weight: 2\n"*": {<<: *a, max_concurrent: 8}\n')
+    yield with_header(
+        b'chat: &a\n  priority: high\n  weight: 2\n"*": {<<: *a, max_concurrent: 8}\n'
+    )
     yield with_header(b'{"a": {"key_sha256": ["%b"], "first_token_target": "1s"}}' % (b"ab" * 32))
     yield with_header("---\n? a\n: !!map {}\nb: |\n  \u00e9".encode("utf-16"))
     yield with_header(b"{a:" + b"[" * 2000)
