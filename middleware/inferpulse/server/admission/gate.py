@@ -261,7 +261,7 @@ class Gate:
         self._strangers.arrive(ticket)
         is_believed = self._strangers.believes(ticket)
         self._sizes.estimate(ticket, self._engine.context_tokens, is_believed=is_believed)
-        outputs = ticket.sequences * ticket.output_tokens
+        outputs = ticket.all_output_tokens
         ticket.cost = self._sizes.believable_tokens(ticket) + OUTPUT_WEIGHT * outputs
         queue.add(ticket)
         if request.is_prefilled:

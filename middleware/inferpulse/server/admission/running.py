@@ -38,7 +38,7 @@ class RunningRequests:
         if outputs:
             self._sizes.learn_output(ticket, outputs / request.choices)
         elif request.operation != "embeddings":
-            outputs = ticket.sequences * ticket.output_tokens
+            outputs = ticket.all_output_tokens
             self._shares.charge(ticket, self._sizes.believable_tokens(ticket), outputs)
         for key in (share, None):
             mean = self._service_s.setdefault(key, now - ticket.since)

@@ -128,6 +128,11 @@ class Ticket(msgspec.Struct, eq=False):
         return max(self.prompt_tokens * (1 - self.cached), 1)
 
     @property
+    def all_output_tokens(self) -> float:
+        """Of all its sequences."""
+        return self.sequences * self.output_tokens
+
+    @property
     def kv_tokens(self) -> float:
         """What its prompt takes of the KV room. An idle prefix is cached, but counts as free."""
         return self.prompt_tokens * (1 - self.held)

@@ -62,6 +62,8 @@ class Lifecycle:
         self._prefers_process = prefers_process
         self._tasks: list[asyncio.Task[None]] = []
         self._has_adapter = False
+        # The timer refers to the source only weakly.
+        self._tenants: TenantSource | None = None
         self._tenants_timer: Timer | None = None
         self._server: Server | None = None
         self._shutdown: Shutdown | None = None

@@ -96,7 +96,7 @@ class AdmittedRequests:
         band.sequences += ticket.sequences
         band.context += ticket.sequences * ticket.prompt_tokens
         band.kv_growth += self.growth_of(ticket)
-        self._all_outputs += ticket.sequences * ticket.output_tokens
+        self._all_outputs += ticket.all_output_tokens
         self._changes += 1
 
     def remove(self, ticket: Ticket, now: float) -> None:

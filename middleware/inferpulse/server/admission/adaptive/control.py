@@ -259,7 +259,7 @@ class AdaptiveControl:
         self, ticket: Ticket, need: Need, snapshot: LoadSnapshot, *, is_urgent: bool
     ) -> Rule | None:
         admitted, is_idle = self._outlook.admitted, not snapshot.total.sequences
-        own = ticket.prompt_tokens * (1 - ticket.matched) + ticket.sequences * ticket.output_tokens
+        own = ticket.prompt_tokens * (1 - ticket.matched) + ticket.all_output_tokens
         due = admitted.unwritten_tokens()
         # A turn may come just after a prompt like this one has begun.
         behind_s = need.time.blocking_s + QUEUED_STEPS * admitted.step_s

@@ -138,12 +138,12 @@ class Predictions:
                 seconds, tokens = seconds + passed * token_s, tokens + held - passed * growing
                 slots, growing = slots + count, growing - count
             if now + seconds / own_share <= latest.get(one, math.inf):
-                held = one.kv_tokens + one.sequences * one.output_tokens
+                held = one.kv_tokens + one.all_output_tokens
                 heapq.heappush(running, (made + one.output_tokens, one.sequences, held))
                 slots, growing = slots - one.sequences, growing + one.sequences
                 seconds, tokens = seconds + prompt_s / share, tokens - one.kv_tokens
         if ahead.requests > len(ahead.first) > 0:
-            outputs = statistics.fmean(one.sequences * one.output_tokens for one in ahead.first)
+            outputs = statistics.fmean(one.all_output_tokens for one in ahead.first)
             each_s = statistics.fmean(prompts_s) / share + outputs * token_s / max(growing, 1)
             seconds += (ahead.requests - len(ahead.first)) * each_s
         return seconds / own_share
