@@ -32,7 +32,7 @@ class Call:
         self.line = self.file.readline().decode().strip()
         self.headers = []
         while line := self.file.readline().strip():
-            name, _, value = line.decode().partition(":")
+            name, _, value = line.decode("latin-1").partition(":")
             self.headers.append((name.lower(), value.strip()))
 
     def header(self, name):

@@ -106,7 +106,7 @@ def test_secrets_reach_the_upstream_and_no_log_event_or_error(upstream, tmp_path
 
 
 def test_streams_are_limited_neither_by_a_pool_nor_by_the_soft_file_limit(upstream, tmp_path):
-    streams = 150  # aiohttp's default pool holds 100
+    streams = 150
     with ProcessServer(with_file_limit("-Sn 128", upstream.url), tmp_path) as proxy:
         proxy.wait_until_ready()
         connections = [proxy.send_raw(number) for number in range(streams)]

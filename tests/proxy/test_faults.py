@@ -66,6 +66,14 @@ def test_no_valid_answer_gives_502_and_the_request_is_not_sent_again(proxy, upst
     assert upstream.waiting.empty()
 
 
+def test_an_answers_head_without_end_is_given_up(proxy, upstream):
+    connection = proxy.send_raw("endless")
+    call = upstream.take_whole()
+    with pytest.raises(ConnectionError):
+        call.send(b"HTTP/1.1 200 OK\r\nX-Long: " + b"x" * 2**28)
+    assert read_head(connection).status == 502
+
+
 def test_an_upstream_that_speaks_no_tls_is_named_as_the_cause(start_proxy, proxy):
     response = start_proxy(f"https://127.0.0.1:{proxy.port}").post()
     assert (response.status_code, response.json()["error"]["code"]) == (502, "upstream_tls_failed")

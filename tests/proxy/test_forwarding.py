@@ -10,6 +10,7 @@ from tests.proxy.sending import open_stream, send
 from tests.proxy.stand_in import CHUNKED, SSE, StandIn, as_chunk, read_head
 from tests.support.client import CHAT, ending
 from tests.support.frames import COMPLETION, DONE, STOP, TOKEN, usage
+from tests.support.waiting import wait_until
 
 EVERY_BYTE = bytes(range(256))
 # Several times what the kernel's buffers on two connections can hold.
@@ -25,15 +26,16 @@ def test_a_request_arrives_as_sent_with_only_forwarding_headers_added(proxy, ups
     assert call.header("via").startswith("1.1 inferpulse-")
     assert [f"{name}: {value}".lower() for name, value in call.headers if name != "via"] == [
         f"host: 127.0.0.1:{upstream.port}",
-        *map(str.lower, sent),
+        *map(str.lower, sent[:-1]),
         "x-forwarded-proto: http",
         "x-forwarded-host: localhost:8000",
         "x-forwarded-for: 127.0.0.1",
+        "content-length: 256",
         "connection: close",
     ]
 
 
-def test_targets_are_not_normalised_and_no_route_of_fastapi_hides_the_upstreams(proxy, upstream):
+def test_targets_are_not_normalised(proxy, upstream):
     for target in (
         *("/", "/docs", "/redoc", "/openapi.json", "/docs/oauth2-redirect", "/v1/models/"),
         *("/a%2Fb/%7e/%2e%2e/../c//d;e", "/line%0Abreak", "/%FF", "/%zz", "/a#b"),
@@ -69,7 +71,7 @@ def test_an_answer_without_a_body_leaves_the_connection_usable(proxy, upstream, 
         upstream.take().start(status, *(["Content-Length: 12"] if status != 204 else []))
         response = asked.result()
     assert (response.status_code, response.content) == (status, b"")
-    assert response.headers.get("content-length") == (None if status == 204 else "12")
+    assert response.headers.get("content-length") == ("12" if method == "HEAD" else None)
     same_connection = response.extensions["network_stream"]
     assert proxy.http.get("/health").extensions["network_stream"] is same_connection
 
@@ -247,3 +249,63 @@ def test_the_upstream_sees_a_foreign_host_and_can_refuse_it(proxy, upstream, hos
     send(proxy, "GET /api/tags", host=host)
     seen = [value for name, value in upstream.take().headers if name == "host"]
     assert seen == [host if is_foreign else f"127.0.0.1:{upstream.port}"]
+
+
+@pytest.mark.parametrize(
+    "odd", [["Connection: Upgrade", "Upgrade: h2c"], ["Host: twice"]], ids=["upgrade", "invalid"]
+)
+def test_an_odd_request_after_ordinary_ones_is_read_like_a_first(proxy, upstream, odd):
+    connection = send(proxy, "GET /first")
+    upstream.take().answer(204)
+    assert read_head(connection).status == 204
+    head = "\r\n".join(["POST /x HTTP/1.1", "Host: localhost", *odd, "Content-Length: 2"])
+    connection.sendall(f"{head}\r\n\r\n{{}}".encode())
+    if "Upgrade: h2c" in odd:
+        assert upstream.take_whole().body == b"{}"
+    else:
+        assert read_head(connection).status == 400
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "",
+        "GET /x HTTP/1.1\r\nHost: x\r\n\r\n",
+        f"POST /x HTTP/1.1\r\nHost: x\r\n{CHUNKED}\r\n\r\n0\r\n",
+    ],
+    ids=["a head", "a pipelined head", "trailers"],
+)
+def test_headers_without_end_do_not_fill_memory(proxy, start):
+    connection = proxy.connect()
+    line = "" if start.startswith("POST") else "GET /y HTTP/1.1\r\n"
+    connection.sendall(f"{start}{line}X-Long: ".encode())
+    with pytest.raises(ConnectionError):
+        connection.sendall(b"x" * FLOOD_BYTES)
+
+
+def test_an_interim_answer_and_trailers_are_dropped(proxy, upstream):
+    connection = send(proxy, "GET /x")
+    call = upstream.take()
+    call.start(103, "Link: </a>")
+    call.start(200, CHUNKED)
+    call.send(as_chunk("body") + b"0\r\nX-Late: 1\r\n\r\n")
+    response = read_head(connection)
+    assert (response.status, response.read()) == (200, b"body")
+    assert response.getheader("link") is response.getheader("x-late") is None
+
+
+def test_pieces_stay_in_order_when_a_send_has_to_wait_for_the_client(proxy, upstream):
+    connection = send(proxy, "GET /large")
+    call = upstream.take()
+    call.start(200, CHUNKED)
+    response, pieces = read_head(connection), [b"%07d\n" % n * 512 for n in range(8000)]
+
+    def write():
+        for piece in [*pieces, b""]:
+            call.send(as_chunk(piece))
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        wait_until(lambda: not select.select([], [call.connection], [], 0.2)[1])
+        assert response.read() == b"".join(pieces)
+        writing.result()

@@ -15,16 +15,8 @@ class Address:
 
     origin: URL
     authorization: bytes | None = field(default=None, repr=False)
-
-    def url_for(self, raw_path: str, raw_query: str) -> URL:
-        """Built from parts and never parsed, so that no request target can name another host."""
-        return URL.build(
-            scheme=self.origin.scheme,
-            authority=self.origin.raw_authority,
-            path=raw_path,
-            query_string=raw_query,
-            encoded=True,
-        )
+    # The path of a Unix socket, which is used in place of the origin's host and port.
+    socket_path: str | None = None
 
 
 def parse_address(text: str) -> Address:

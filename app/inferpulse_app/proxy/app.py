@@ -1,16 +1,14 @@
-"""The proxy as a FastAPI app under inferpulse."""
+"""The proxy as an ASGI app under inferpulse."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
-
-from fastapi import FastAPI
 
 from inferpulse import Config, Middleware
 from inferpulse.common.clock import Clock
 from inferpulse.server.http.middleware import Ready
 from inferpulse.server.wire.routes import RouteTable
 from inferpulse_app.proxy.address import Address
-from inferpulse_app.proxy.relay import Relay
+from inferpulse_app.proxy.relay import Relay, Tag
 from inferpulse_app.proxy.upstream import Upstream
 
 
@@ -26,19 +24,13 @@ class Proxy(Middleware):
         config: Config,
         *,
         allowed_hosts: Collection[str] = (),
+        tag: Tag | None = None,
         on_ready: Callable[[Path | None], None] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        upstream = Upstream(address)
-        # With no routes at all, not even /docs, every path falls to the default.
-        app = FastAPI(
-            openapi_url=None,
-            lifespan=lambda _: upstream.opened(),
-            # Newer FastAPIs have their own, which would export queries and count our polls.
-            telemetry={"tracing": False, "metrics": False, "logs": False},
-        )
-        app.router.default = Relay(upstream, RouteTable(config.inference_paths), allowed_hosts)
-        super().__init__(app, config, clock=clock)
+        self.upstream = upstream = Upstream(address)
+        relay = Relay(upstream, RouteTable(config.inference_paths), allowed_hosts, tag)
+        super().__init__(relay, config, clock=clock)
         self.pulse.add_check("upstream", upstream.check_listening)
         self._announce = on_ready
 

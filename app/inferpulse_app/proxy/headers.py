@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from starlette.types import Scope
 
@@ -59,25 +59,28 @@ def for_upstream(
         written[b"accept-encoding"] = b"identity"
     if address.authorization is not None:
         written[b"authorization"] = address.authorization
-    if keeps_host:
-        written[b"host"] = dict(received)[b"host"]
-    # Otherwise the HTTP client names the upstream as the host. Our server has answered `Expect`.
+    host = dict(received)[b"host"] if keeps_host else address.origin.raw_authority.encode()
+    # Our server has answered `Expect`.
     left_out = {b"host", b"expect", *written}
-    return [header for header in headers if header[0] not in left_out] + list(written.items())
+    kept = [header for header in headers if header[0] not in left_out]
+    return [(b"host", host), *kept, *written.items()]
 
 
-def for_client(received: Iterable[tuple[bytes, bytes]], address: Address) -> Headers:
-    headers = _end_to_end([(name.lower(), value) for name, value in received])
+def for_client(received: Headers, address: Address) -> Headers:
     return [
         (name, _relative(value, address) if name == b"location" else value)
-        for name, value in headers
+        for name, value in _end_to_end(received)
     ]
 
 
 def list_items(headers: Headers, name: bytes) -> list[bytes]:
     """The comma-separated items of every header of that name, in lower case."""
-    values = (value for found, value in headers if found == name)
-    return [item.strip().lower() for value in values for item in value.split(b",")]
+    return [
+        item.strip().lower()
+        for found, value in headers
+        if found == name
+        for item in value.split(b",")
+    ]
 
 
 def _end_to_end(headers: Headers) -> Headers:

@@ -22,13 +22,12 @@ from inferpulse.parsing.values import MAX_DURATION_S
 from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, read_config
 from inferpulse_app.proxy.address import Address, parse_address
 from inferpulse_app.proxy.app import Proxy
-from inferpulse_app.proxy.upstream import MAX_HEADER_BYTES
+from inferpulse_app.proxy.protocol import ClientProtocol
+from inferpulse_app.proxy.upstream import MAX_HEAD_BYTES
 
 SERVER_OPTIONS: dict[str, Any] = {
-    # httptools loses the body of a request that offers an upgrade to HTTP/2, as Java's client
-    # does, and sends chunks to HTTP/1.0 clients.
-    "http": "h11",
-    "h11_max_incomplete_event_size": MAX_HEADER_BYTES,
+    "http": ClientProtocol,
+    "h11_max_incomplete_event_size": MAX_HEAD_BYTES,
     "ws": "none",
     "lifespan": "on",
     "timeout_keep_alive": KEEP_ALIVE_S,

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from starlette.types import Receive, Scope, Send
 
@@ -12,9 +12,10 @@ from inferpulse.server.wire.dialect import Problem, Route
 from inferpulse.server.wire.dialects import ollama, openai
 from inferpulse.server.wire.routes import RouteTable
 from inferpulse_app.proxy import headers
-from inferpulse_app.proxy.download import stream_response
-from inferpulse_app.proxy.upload import Upload
-from inferpulse_app.proxy.upstream import Upstream, UpstreamError
+from inferpulse_app.proxy.download import Download
+from inferpulse_app.proxy.headers import Headers
+from inferpulse_app.proxy.upload import Edit, upload
+from inferpulse_app.proxy.upstream import ClientLeft, Connection, Upstream, UpstreamError
 
 NO_TUNNELS = Problem(501, "not_supported", "The proxy does not carry WebSockets or CONNECT.")
 BAD_TARGET = Problem(400, "bad_target", "The request target must be a path that starts with /.")
@@ -23,33 +24,53 @@ LOOP = Problem(508, "loop_detected", "The proxy's upstream leads back to the pro
 
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
+# For a tracked request: its headers as they should go on, and what edits its body.
+Tag = Callable[[Headers], tuple[Headers, Edit | None]]
+
 
 class Relay:
     def __init__(
-        self, upstream: Upstream, routes: RouteTable, allowed_hosts: Collection[str]
+        self,
+        upstream: Upstream,
+        routes: RouteTable,
+        allowed_hosts: Collection[str],
+        tag: Tag | None,
     ) -> None:
         self._upstream = upstream
         self._routes = routes
         self._allowed_hosts = {headers.host_name(name) for name in allowed_hosts}
+        self._tag = tag
         self._via = f"inferpulse-{secrets.token_hex(4)}".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for stage in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{stage}.complete"})
+            return
         route = self._routes.match(scope["path"], scope["method"])
         if (problem := self._validate(scope)) is not None:
             await _send_error(problem, route, scope, send)
             return
-        upload = Upload(receive)
-        forwarding = asyncio.create_task(self._forward(scope, route, upload, send))
-        tasks = forwarding, asyncio.create_task(upload.read_until_disconnect())
+        connection = Connection(expects_body=scope["method"] != "HEAD")
+        connecting = asyncio.create_task(self._upstream.connect(connection))
+        uploading = asyncio.create_task(self._upload(connection, scope, route, receive))
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            while connection.status is None:
+                if connection.error is not None:
+                    raise connection.error
+                await connection.wait_for_news()
+            incoming = headers.for_client(connection.headers, self._upstream.address)
+            await Download(connection, route.dialect if route else None, send).run(incoming)
+        except ClientLeft:
+            pass
+        except UpstreamError as error:
+            # From inside the handler, so that the middleware notes the error's type.
+            await _send_error(error.problem, route, scope, send)
         finally:
-            # This closes the upstream's connection, which is how it learns to stop.
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+            connection.close()
+            connecting.cancel()
+            uploading.cancel()
 
     def _validate(self, scope: Scope) -> Problem | None:
         received = scope["headers"]
@@ -63,24 +84,19 @@ class Relay:
             return LOOP
         return None
 
-    async def _forward(self, scope: Scope, route: Route | None, upload: Upload, send: Send) -> None:
-        address = self._upstream.address
-        # The upstream judges a foreign host by its own rules, as it would with no proxy.
-        is_foreign, tracked = headers.has_foreign_host(scope, self._allowed_hosts), bool(route)
-        outgoing = headers.for_upstream(
-            scope, address, self._via, tracked=tracked, keeps_host=is_foreign
-        )
+    async def _upload(
+        self, connection: Connection, scope: Scope, route: Route | None, receive: Receive
+    ) -> None:
         try:
-            response = await self._upstream.send_request(scope, outgoing, await upload.body())
-        except UpstreamError as error:
-            # From inside the handler, so that the middleware notes the error's type.
-            await _send_error(error.problem, route, scope, send)
-            return
-        try:
-            incoming = headers.for_client(response.raw_headers, address)
-            await stream_response(response, incoming, route.dialect if route else None, send)
+            # The upstream judges a foreign host by its own rules, as it would with no proxy.
+            is_foreign = headers.has_foreign_host(scope, self._allowed_hosts)
+            outgoing = headers.for_upstream(
+                scope, self._upstream.address, self._via, tracked=bool(route), keeps_host=is_foreign
+            )
+            outgoing, edit = self._tag(outgoing) if self._tag and route else (outgoing, None)
+            await upload(connection, scope, outgoing, receive, edit)
         finally:
-            response.close()
+            connection.close(ClientLeft)
 
 
 async def _send_error(problem: Problem, route: Route | None, scope: Scope, send: Send) -> None:

@@ -1,29 +1,29 @@
-"""The HTTP client, with everything turned off that would add to a request or limit it."""
+"""One request's connection to the upstream. llhttp parses the answer.
+
+No connection is kept for another request: the upstream could close it just as it is reused, and a
+POST cannot be sent again. In llama.cpp, each idle connection would also hold a thread.
+"""
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import partial
-from typing import Any
+import ssl
+from collections.abc import Callable
+from typing import cast
 
-import aiohttp
-from aiohttp.connector import Connection
-from starlette.types import Scope
+import httptools
 
-from inferpulse.schema.text import decode_header
 from inferpulse.server.wire.dialect import Problem
 from inferpulse_app.proxy.address import Address
 from inferpulse_app.proxy.headers import Headers
 
-MAX_HEADER_BYTES = 64 * 1024
-# aiohttp stops reading from the upstream once it holds twice this for a slow client.
-_READ_BUFFER_BYTES = 64 * 1024
+MAX_HEAD_BYTES = 64 * 1024
+# Reading stops once this much waits for a slow client.
+_MAX_UNSENT_BYTES = 128 * 1024
 
 
 class UpstreamError(Exception):
-    """A subclass's name is the failed request's `error_type`. None has a text: the client
-    library's own quote the URL and its query."""
+    """A subclass's name is the failed request's `error_type`. None has a text, which could quote
+    a URL or an answer."""
 
     problem: Problem
 
@@ -44,87 +44,175 @@ class OutOfFileDescriptors(UpstreamError):
     problem = Problem(503, "too_many_connections", "The proxy is at its limit on open files.")
 
 
-class _AbortingConnector(aiohttp.TCPConnector):
-    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        connection = await super().connect(*args, **kwargs)
-        if connection.transport is not None:
-            connection.add_callback(partial(_abort_if_unsent, connection.transport))
-        return connection
-
-
-def _abort_if_unsent(transport: asyncio.Transport) -> None:
-    """A plain close first sends what is buffered, so an upstream that does not read holds it up."""
-    if transport.get_write_buffer_size():
-        transport.abort()
+class ClientLeft(UpstreamError):
+    """Nobody is there to be told."""
 
 
 class Upstream:
-    _session: aiohttp.ClientSession
-
     def __init__(self, address: Address) -> None:
         self.address = address
+        self._tls = ssl.create_default_context() if address.origin.scheme == "https" else None
+        if self._tls is not None and address.socket_path is not None:
+            # The certificate is for the public name, and only we can reach this socket.
+            self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
 
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        async with aiohttp.ClientSession(
-            # One connection a request: a kept one can be closed just as it is reused, and a POST
-            # cannot be sent again. In llama.cpp, each idle one would also hold a thread.
-            connector=_AbortingConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=None),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
-            auto_decompress=False,
-            trust_env=False,
-            read_bufsize=_READ_BUFFER_BYTES,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-        ) as self._session:
-            yield
-
-    async def send_request(
-        self, scope: Scope, headers: Headers, body: AsyncIterator[bytes] | bytes | None
-    ) -> aiohttp.ClientResponse:
-        """Returns once the answer's headers are in. The caller closes the response."""
+    async def connect(self, connection: "Connection") -> None:
         try:
-            response = await self._session.request(
-                scope["method"],
-                self.address.url_for(
-                    decode_header(scope["raw_path"]), decode_header(scope["query_string"])
-                ),
-                # aiohttp writes headers as UTF-8 only.
-                headers=[(name.decode(), decode_header(value)) for name, value in headers],
-                data=body,
-                allow_redirects=False,
-            )
-        except aiohttp.ClientSSLError:
-            raise UpstreamTlsFailed from None
-        except aiohttp.ClientConnectorError as error:
+            await self._open(connection, self._tls)
+        except ssl.SSLError:
+            connection.close(UpstreamTlsFailed)
+        except OSError as error:
             no_files = error.errno in (errno.EMFILE, errno.ENFILE)
-            raise (OutOfFileDescriptors if no_files else UpstreamUnreachable) from None
-        except aiohttp.ClientError:
-            raise UpstreamBroke from None
-        if not 200 <= response.status < 600:
-            response.close()
-            raise UpstreamBroke
-        _fail_reads_on_close(response)
-        return response
+            connection.close(OutOfFileDescriptors if no_files else UpstreamUnreachable)
 
     async def check_listening(self) -> None:
         """An upstream with no health route, such as Ollama, would otherwise die unnoticed."""
-        origin = self.address.origin
-        _, connection = await asyncio.open_connection(origin.raw_host, origin.port)
-        connection.close()
+        (await self._open(asyncio.Protocol(), None)).close()
+
+    async def _open(
+        self, protocol: asyncio.Protocol, tls: ssl.SSLContext | None
+    ) -> asyncio.Transport:
+        loop, origin = asyncio.get_running_loop(), self.address.origin
+        if (path := self.address.socket_path) is not None:
+            name = origin.raw_host if tls else None
+            opening = loop.create_unix_connection(
+                lambda: protocol, path, ssl=tls, server_hostname=name
+            )
+        else:
+            host, port = origin.raw_host or "", origin.port or 0
+            opening = loop.create_connection(lambda: protocol, host, port, ssl=tls)
+        return (await opening)[0]
 
 
-def _fail_reads_on_close(response: aiohttp.ClientResponse) -> None:
-    """On a garbled chunk aiohttp closes the connection, but leaves the body's reader waiting."""
-    content = response.content
+class Connection(asyncio.Protocol):
+    """One task writes the request, and may begin before the connection is made. Another reads the
+    answer, which is in the public attributes."""
 
-    def on_close(closed: asyncio.Future[None]) -> None:
-        cause = None if closed.cancelled() else closed.exception()
-        if not content.is_eof() and content.exception() is None:
-            content.set_exception(cause or aiohttp.ClientPayloadError())
+    def __init__(self, *, expects_body: bool) -> None:
+        # Set once the final head has come.
+        self.status: int | None = None
+        self.headers: Headers = []
+        self.has_ended = False
+        # Only the closing of the connection ends the body, as in HTTP/1.0.
+        self.ends_by_closing = False
+        # Set once it has closed before the answer's end.
+        self.error: type[UpstreamError] | None = None
+        # While it is set, it gets each piece of the body but the last, in place of `take_body`.
+        self.on_piece: Callable[[bytes], None] | None = None
+        self._expects_body = expects_body
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(
+            lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+        self._transport: asyncio.Transport | None = None
+        self._early: list[bytes] = []
+        self._body = b""
+        # Received since the last of the body: a head, or trailers.
+        self._other_bytes = 0
+        self._is_reading = True
+        self._can_write = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    protocol = response.connection.protocol if response.connection else None
-    if (closed := getattr(protocol, "closed", None)) is not None:  # older releases lack it
-        closed.add_done_callback(on_close)
+    def write(self, data: bytes) -> None:
+        if self._transport is None:
+            self._early.append(data)
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def wait_until_writable(self) -> None:
+        await self._can_write.wait()
+
+    async def wait_for_news(self) -> None:
+        """Returns at once if there has been any since the last call."""
+        await self._changed.wait()
+        self._changed.clear()
+
+    def notify(self) -> None:
+        self._changed.set()
+
+    def take_body(self) -> bytes:
+        """What has arrived of it."""
+        body, self._body = self._body, b""
+        if not self._is_reading and self._transport and not self._transport.is_closing():
+            self._is_reading = True
+            self._transport.resume_reading()
+        return body
+
+    def close(self, error: type[UpstreamError] = UpstreamBroke) -> None:
+        """That is how the upstream learns to stop. What is unsent is dropped, since an upstream
+        that does not read would hold it up."""
+        if not self.has_ended:
+            self.error = self.error or error
+        self._parser = self.on_piece = None
+        if self._transport is not None:
+            self._transport.abort()
+        self._changed.set()
+
+    # What the event loop calls.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self._parser is None:
+            return self._transport.abort()
+        self._can_write.set()
+        early, self._early = self._early, []
+        return self._transport.writelines(early)
+
+    def data_received(self, data: bytes) -> None:
+        if (parser := self._parser) is None:
+            return
+        self._other_bytes += len(data)
+        try:
+            parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close()
+        if self.on_piece is not None and self._body and not self.has_ended:
+            piece, self._body = self._body, b""
+            self.on_piece(piece)
+        elif self._other_bytes > MAX_HEAD_BYTES:
+            self.close()
+        elif self.status is not None:
+            self._changed.set()
+            if len(self._body) > _MAX_UNSENT_BYTES and self._parser and self._transport:
+                self._is_reading = False
+                self._transport.pause_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.has_ended |= self.ends_by_closing and error is None and self.error is None
+        self.close()
+
+    def pause_writing(self) -> None:
+        self._can_write.clear()
+
+    def resume_writing(self) -> None:
+        self._can_write.set()
+
+    # What the parser calls.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.status is None:
+            self.headers.append((name.lower(), value.rstrip()))
+
+    def on_headers_complete(self) -> None:
+        if self._parser is None or self.status is not None:
+            return
+        status, found = self._parser.get_status_code(), dict(self.headers)
+        if status < 200:
+            self.headers = []
+        elif status < 600:
+            self.status, self._other_bytes = status, 0
+            if status in (204, 304):  # our server would wait for a body of that length
+                self.headers = [one for one in self.headers if one[0] != b"content-length"]
+            self.has_ended = not self._expects_body or status in (204, 304)
+            is_chunked = b"chunked" in found.get(b"transfer-encoding", b"").lower()
+            self.ends_by_closing = not (is_chunked or b"content-length" in found)
+        else:
+            self.close()
+
+    def on_body(self, piece: bytes) -> None:
+        if not self.has_ended:
+            self._body += piece
+            self._other_bytes = 0
+
+    def on_message_complete(self) -> None:
+        self.has_ended = self.status is not None
