@@ -20,10 +20,11 @@ import msgspec
 from fuzz.targets import take_header, with_header
 from inferpulse import Config, Pulse
 from inferpulse.common.channel import Channel, encode
+from inferpulse.engines.channel import Hello, Subscription
 from inferpulse.engines.engine import Engine
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.sglang.channel import Hello, Subscription, request_digest
-from inferpulse.engines.sglang.schedulers import Schedulers
+from inferpulse.engines.schedulers import Schedulers
+from inferpulse.engines.sglang.ids import request_digest
 from inferpulse.engines.sglang.sequences import SequenceTracker
 from inferpulse.engines.updates import CoreLoad, Update
 from inferpulse.schema.engine import Blocked, TokenKind
@@ -166,7 +167,9 @@ def _attach(
     manager = SimpleNamespace(tokenizer_ipc_name=None)
     sequences = SequenceTracker(engine, manager, Patcher(print), priority_sign=0)
     schedulers = Schedulers(engine, [subscription], broken.append, engine.died)
-    schedulers.follow(sequences, is_shared=False)
+    schedulers.start_reading()
+    schedulers.follow(sequences.bindings, sequences.handlers, is_shared=False)
+    sequences.start(schedulers.catch_up, None)
     return schedulers, sequences
 
 

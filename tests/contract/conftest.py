@@ -7,9 +7,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture(
     scope="module",
-    params=[
-        pytest.param(one, id=one.name, marks=pytest.mark.xdist_group(one.name)) for one in ENGINES
-    ],
+    params=[pytest.param(one, id=one.id, marks=pytest.mark.xdist_group(one.id)) for one in ENGINES],
 )
 def engine(request):
     return request.param

@@ -5,6 +5,7 @@ Both get the same sizes, priority scheduling, a prefix cache, and a scripted dev
 
 import os
 from pathlib import Path
+from typing import ClassVar
 
 from tests.support import sglang_server, vllm_server
 from tests.support.engine_server import MODEL
@@ -17,7 +18,9 @@ KV_TOKENS = 33_024
 
 
 class Vllm:
-    name = "vllm"
+    id = name = "vllm"
+    # With the Rust one, no hook of ours is in it.
+    front_end = "python"
     # The sign of a priority that goes first.
     urgent = -1
     priority_header = "x-vllm-priority"
@@ -26,6 +29,7 @@ class Vllm:
     metrics_flags = ()
     # Its own counters of prompt and output tokens.
     token_counters = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
+    env: ClassVar = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
 
     def launch(self, folder, kv_tokens=KV_TOKENS, flags=(), **settings):
         """CONTRACT_VLLM names the environment of another version."""
@@ -40,7 +44,7 @@ class Vllm:
         command += ["--kv-cache-memory-bytes", 2**33, "--num-gpu-blocks-override", kv_tokens // 16]
         command += ["--enable-prompt-tokens-details", *flags]
         env = {**vllm_server.LONG_CONTEXT_ENV, "VLLM_SERVER_DEV_MODE": "1"}
-        env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
+        env |= self.env
         settings |= {"start_method": "spawn", "preloaded": not other}
         return vllm_server.VllmServer(command, folder, env=env, **settings)
 
@@ -57,8 +61,14 @@ class Vllm:
         return server.http.post("/reset_prefix_cache")
 
 
+class VllmRust(Vllm):
+    id, front_end = "vllm-rust", "rust"
+    env: ClassVar = {"VLLM_USE_RUST_FRONTEND": "1"}
+
+
 class Sglang:
-    name = "sglang"
+    id = name = "sglang"
+    front_end = "python"
     urgent = 1
     priority_header = None
     scheduler_process = "sglang::scheduler"
@@ -94,4 +104,4 @@ class Sglang:
         return server.post(path, {"authorization": "Bearer engine-admin"}, **body)
 
 
-ENGINES = Sglang(), Vllm()
+ENGINES = Sglang(), Vllm(), VllmRust()

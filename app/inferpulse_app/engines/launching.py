@@ -8,6 +8,7 @@ import click
 
 from inferpulse import Config, ConfigError
 from inferpulse.parsing.environment import read_environment
+from inferpulse.server.http import servers
 from inferpulse.server.http.tenant_source import first_tenants
 from inferpulse_app.engines import launchers
 
@@ -43,27 +44,19 @@ def prepare(title: str, package: str) -> Config:
     return config
 
 
-def refuse_bypass(mode: str, plain_command: str) -> click.ClickException:
+def refuse_bypass(mode: str, instead: str) -> click.ClickException:
     return click.ClickException(
-        f"{mode}, so no request would pass through inferpulse's ASGI middleware. "
-        f"Leave it out, or use plain `{plain_command}`."
+        f"{mode}, so no request would pass through inferpulse. Leave it out, or {instead}."
     )
 
 
 def listen(host: str, port: int) -> socket.socket:
-    host = host.strip("[]")
-    if not host:  # to the kernel, that would mean every address
+    if not host.strip("[]"):  # to the kernel, that would mean every address
         raise click.ClickException("Bad value for --host: expected an address, such as 0.0.0.0.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        both = host == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
-    except (OSError, TypeError) as error:
-        why = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise click.ClickException(f"Cannot listen on {host} port {port}: {why}.") from None
-    # Connections inherit this. asyncio would not set it here, and tokens would wait for an ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        return servers.listen(host, port)
+    except OSError as error:
+        raise click.ClickException(str(error)) from None
 
 
 def say(message: str) -> None:

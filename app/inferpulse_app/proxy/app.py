@@ -14,7 +14,8 @@ from inferpulse_app.proxy.upstream import Upstream
 
 class Proxy(Middleware):
     """`on_ready` gets the file of the generated admin token, if there is one. A request for one
-    of `allowed_hosts` reaches the upstream under the upstream's own name; `*` allows all."""
+    of `allowed_hosts` reaches the upstream under the upstream's own name; `*` allows all, and
+    `None` leaves every `Host` as it is."""
 
     _prefers_process = True
 
@@ -23,12 +24,12 @@ class Proxy(Middleware):
         address: Address,
         config: Config,
         *,
-        allowed_hosts: Collection[str] = (),
+        allowed_hosts: Collection[str] | None = (),
         tag: Tag | None = None,
         on_ready: Callable[[Path | None], None] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self.upstream = upstream = Upstream(address)
+        upstream = Upstream(address)
         relay = Relay(upstream, RouteTable(config.inference_paths), allowed_hosts, tag)
         super().__init__(relay, config, clock=clock)
         self.pulse.add_check("upstream", upstream.check_listening)

@@ -59,7 +59,7 @@ def for_upstream(
         written[b"accept-encoding"] = b"identity"
     if address.authorization is not None:
         written[b"authorization"] = address.authorization
-    host = dict(received)[b"host"] if keeps_host else address.origin.raw_authority.encode()
+    host = (keeps_host and dict(received).get(b"host")) or address.origin.raw_authority.encode()
     # Our server has answered `Expect`.
     left_out = {b"host", b"expect", *written}
     kept = [header for header in headers if header[0] not in left_out]

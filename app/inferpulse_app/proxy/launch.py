@@ -57,18 +57,25 @@ def launch(upstream: str, host: str, port: int, allowed_hosts: list[str]) -> Non
         print_banner = partial(_print_banner, _url_of(listener), address, config, open_files)
         if not (allowed_hosts or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             allowed_hosts = ["*"]  # it was opened to the network, where its names are not known
-        options = uvicorn.Config(
-            Proxy(address, config, allowed_hosts=allowed_hosts, on_ready=print_banner),
-            log_level="warning",
-            # For Ctrl-C, which does not drain.
-            timeout_graceful_shutdown=math.ceil(min(config.drain_timeout, MAX_DURATION_S)),
-            **SERVER_OPTIONS,
-        )
-        logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
+        proxy = Proxy(address, config, allowed_hosts=allowed_hosts, on_ready=print_banner)
+        make_server(proxy, config).run([listener])
+
+
+def make_server(proxy: Proxy, config: Config, **options: Any) -> uvicorn.Server:
+    """`options` are uvicorn's."""
+    logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
+    # For Ctrl-C, which does not drain.
+    timeout = math.ceil(min(config.drain_timeout, MAX_DURATION_S))
+    options = {**SERVER_OPTIONS, "log_level": "warning", **options}
+    return _Server(uvicorn.Config(proxy, timeout_graceful_shutdown=timeout, **options))
+
+
+class _Server(uvicorn.Server):
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
         # Uvicorn raises the signal again when it has stopped, and a finished drain is a success.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        with suppress(KeyboardInterrupt):
-            uvicorn.Server(options).run([listener])
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "should_exit", True))
+        super().run(sockets)
 
 
 def _raise_open_file_limit() -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from starlette.types import Receive, Scope, Send
 
 from inferpulse.server.http.refusals import send_problem
+from inferpulse.server.http.servers import run_empty_lifespan
 from inferpulse.server.wire.dialect import Problem, Route
 from inferpulse.server.wire.dialects import ollama, openai
 from inferpulse.server.wire.routes import RouteTable
@@ -33,20 +34,18 @@ class Relay:
         self,
         upstream: Upstream,
         routes: RouteTable,
-        allowed_hosts: Collection[str],
+        allowed_hosts: Collection[str] | None,
         tag: Tag | None,
     ) -> None:
         self._upstream = upstream
         self._routes = routes
-        self._allowed_hosts = {headers.host_name(name) for name in allowed_hosts}
+        self._allowed_hosts = allowed_hosts and set(map(headers.host_name, allowed_hosts))
         self._tag = tag
         self._via = f"inferpulse-{secrets.token_hex(4)}".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for stage in ("startup", "shutdown"):
-                await receive()
-                await send({"type": f"lifespan.{stage}.complete"})
+            await run_empty_lifespan(receive, send)
             return
         route = self._routes.match(scope["path"], scope["method"])
         if (problem := self._validate(scope)) is not None:
@@ -89,7 +88,8 @@ class Relay:
     ) -> None:
         try:
             # The upstream judges a foreign host by its own rules, as it would with no proxy.
-            is_foreign = headers.has_foreign_host(scope, self._allowed_hosts)
+            allowed = self._allowed_hosts
+            is_foreign = allowed is None or headers.has_foreign_host(scope, allowed)
             outgoing = headers.for_upstream(
                 scope, self._upstream.address, self._via, tracked=bool(route), keeps_host=is_foreign
             )

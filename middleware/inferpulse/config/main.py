@@ -246,6 +246,13 @@ class Config(Settings):
         default=False,
         description="Send `endpoint-load-metrics` on every tracked response, not only on request.",
     )
+    admin_port: Annotated[int | None, fields.optional(values.whole_number(1, 65535))] = Field(
+        default=None,
+        description="With `engine_hooks` and no middleware: the port on which "
+        "[the engine alone](front-ends.md#the-engine-alone) "
+        "serves `/health`, `/metrics` and `/pulse`.",
+    )
+    admin_host: str = Field(default="127.0.0.1", description="The address that `admin_port` binds.")
     agent_port: Annotated[int | None, fields.optional(values.whole_number(1, 65535))] = Field(
         default=None, description="TCP port that answers HAProxy's `agent-check`."
     )

@@ -1,7 +1,7 @@
 """Which of our requests each of an engine's sequences belongs to. It runs in the server.
 
-Ids are never parsed: an adapter binds a sequence where the engine takes it, in its HTTP request's
-context. What an adapter of ours reports is not validated again.
+An adapter binds a sequence where the engine takes it, in its HTTP request's context, or else by a
+tag that the request carried. What an adapter of ours reports is not validated again.
 """
 
 from collections import OrderedDict
@@ -34,6 +34,10 @@ class Binding(msgspec.Struct, eq=False, gc=False):
     is_released: bool = False
     # The engine has refused it, and runs a prompt of one token in its place.
     is_stub: bool = False
+    # It only puts a prompt in the cache, for the choices that follow.
+    is_primer: bool = False
+    # Its output so far, where the scheduler reports that.
+    tokens: int = 0
     # While it waits under priority scheduling, where a lower number goes first.
     priority: int | None = None
     overtaken_by: int = 0
@@ -61,7 +65,9 @@ class Bindings:
         """The scheduler's steps call it by that key."""
         self._link.record(Bound(sent_at, binding.state.id, key, binding.prompt_index))
 
-    def queued(self, binding: Binding, ahead: int | None, priority: int | None) -> None:
+    def queued(
+        self, binding: Binding, ahead: int | None, priority: int | None, at: float | None = None
+    ) -> None:
         """With a `priority`, it passes those that have a worse one."""
         if priority is not None:
             passed = [other for other in self._by_priority if (other.priority or 0) > priority]
@@ -69,7 +75,7 @@ class Bindings:
                 other.overtaken_by += 1
             binding.priority, ahead = priority, None if ahead is None else ahead - len(passed)
             self._by_priority.add(binding)
-        self._report(binding.state, "queued", (binding.index, ahead))
+        self._report(binding.state, "queued", (binding.index, ahead), at)
 
     def start(
         self,

@@ -12,8 +12,11 @@ from inferpulse.engines.engine import Engine
 ENTRY_POINT_GROUP = "inferpulse.engines"
 
 
-async def attach_adapter(app: Any, engine: Engine, notices: Notices) -> Adapter | None:
-    """The first by name that attaches. One that raises is a warning, and the next is tried."""
+async def attach_adapter(
+    app: Any, engine: Engine, notices: Notices, given: Callable[[Engine], Adapter] | None
+) -> Adapter | None:
+    """The `given` one, or else the first by name that attaches. One that raises is a warning, and
+    the next is tried."""
 
     def warn(name: str, step: str, error: Exception) -> None:
         message = (
@@ -21,7 +24,8 @@ async def attach_adapter(app: Any, engine: Engine, notices: Notices) -> Adapter 
         )
         notices.warn(f"adapter:{name}", message, "engine")
 
-    for name, adapter_class in await asyncio.to_thread(_load_adapters, warn):
+    candidates = [("detached", given)] if given else await asyncio.to_thread(_load_adapters, warn)
+    for name, adapter_class in candidates:
         try:
             adapter = adapter_class(engine)
             if await adapter.attach(app):
@@ -33,7 +37,7 @@ async def attach_adapter(app: Any, engine: Engine, notices: Notices) -> Adapter 
     return None
 
 
-def _load_adapters(warn: Callable[[str, str, Exception], None]) -> list[tuple[str, type[Adapter]]]:
+def _load_adapters(warn: Callable[[str, str, Exception], None]) -> list[tuple[str, Any]]:
     loaded = []
     for entry in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name):
         try:

@@ -267,7 +267,7 @@ class Engine:
         with runtime.errors.guard("engine_hook"):
             runtime.failures.engine_died(_diagnosis(error))
 
-    def exited(self, error: BaseException | None = None) -> None:
+    def exited(self, error: BaseException | Diagnosis | None = None) -> None:
         """As `died`, unless the server is stopping and the engine left no work undone. A signal
         to the whole process group ends an engine's process in that way."""
         runtime = self._runtime()

@@ -13,7 +13,7 @@ from inferpulse.schema.catalogue import KINDS
 from inferpulse.schema.devices import Diagnosis
 from inferpulse.schema.facts import Steps
 
-# It takes the rank, and then the event's values.
+# It takes the rank, the time, and then the event's values.
 Handler = Callable[..., object]
 
 # These events become the report of the same name. One that has a kind's name brings its data.
@@ -21,6 +21,7 @@ _REPORTS = frozenset(
     ("prefill_progress", "preempted", "resumed", "media_started", "media_completed")
 )
 _EXPORTED = "runtime_state_export_completed"
+_OF_WHOLE_REQUEST = ("recoverable_native_failure", "compute_failure")
 _Count = Annotated[int, msgspec.Meta(ge=0)] | None
 # A prompt's tokens, those that were cached, and of those the ones from another tier.
 _PromptCounts = tuple[_Count, _Count, _Count]
@@ -41,7 +42,11 @@ class UpdateReceiver:
         self._loads = loads
         self._on_death = on_death
         self._handlers: dict[str, Handler] = {
-            "reset": lambda rank: engine.report("cache_reset"),
+            "reset": lambda rank, at: engine.report("cache_reset"),
+            "paused": lambda rank, at, paused: engine.asleep() if paused else engine.awake(),
+            "out_of_memory": lambda rank, at, found: engine.ran_out_of_memory(
+                msgspec.convert(found, Diagnosis)
+            ),
             "dead": self._dead,
             **handlers,
         }
@@ -79,7 +84,7 @@ class UpdateReceiver:
                 if (handler := self._handlers.get(name)) is None:
                     self.unknown.add(f"fact:{name}")
                 else:
-                    handler(rank, *values)
+                    handler(rank, at + offset, *values)
             elif bindings is not None:
                 if (binding := bindings.by_key.get(key)) is None and name == _EXPORTED:
                     binding = bindings.find_finished(key)
@@ -96,12 +101,15 @@ class UpdateReceiver:
             binding.is_stub = values[0] == 1 and (binding.prompt_tokens or 0) > 1
             if not binding.is_stub:
                 bindings.start(binding, at, *msgspec.convert(values, _PromptCounts))
+        elif name == "first_output":
+            *counts, written = values
+            bindings.start(binding, None, *msgspec.convert(counts, _PromptCounts))
+            if written:
+                bindings.report(binding, "cache_recorded", written, at=at)
         elif name in _REPORTS:
             getattr(binding.request, name)(*values, index=binding.index, at=at)
         elif name in KINDS:
-            data: dict[str, Any] = (
-                {"index": binding.index} if name != "recoverable_native_failure" else {}
-            )
+            data: dict[str, Any] = {} if name in _OF_WHOLE_REQUEST else {"index": binding.index}
             if name == _EXPORTED:
                 data["tokens"] = binding.prompt_tokens
             self._engine.report(name, request=binding.request, at=at, **data, **values[0])
@@ -111,7 +119,7 @@ class UpdateReceiver:
     def _record_steps(self, rank: int, reports: list[Any]) -> None:
         self._runtime.link.send(Steps(self._runtime.clock.monotonic(), rank, reports))
 
-    def _dead(self, rank: int, found: dict[str, Any], in_step: bool) -> None:
+    def _dead(self, rank: int, at: float, found: dict[str, Any], in_step: bool) -> None:
         diagnosis = msgspec.convert(found, Diagnosis)
         if in_step and diagnosis.cause != "out_of_memory":
             error_type = diagnosis.error_type

@@ -25,7 +25,7 @@ FailReason = Literal[
     "out_of_memory",
     "worker_died",
 ]
-CancelReason = Literal["client_disconnected", "server_cancelled", "work_cancelled"]
+CancelReason = Literal["client_disconnected", "server_cancelled", "work_cancelled", "aborted"]
 TimeoutReason = Literal[
     "upload_timeout", "queue_timeout", "first_token_timeout", "request_timeout", "drain_timeout"
 ]

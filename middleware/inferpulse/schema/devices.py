@@ -9,6 +9,8 @@ from inferpulse.schema.codes import Cause, MemoryPool
 
 # What a fault means for its device. `application` and `notice` leave it usable.
 FaultAction = Literal["application", "notice", "degraded", "reset", "lost"]
+# The `error_type` of a death, where it was a front end in a process of its own that died.
+FRONT_END_EXITED = "FrontEndExited"
 
 
 class DeviceSelection(NamedTuple):

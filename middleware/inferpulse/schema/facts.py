@@ -53,7 +53,7 @@ class _Fact(msgspec.Struct, array_like=True, gc=False, tag=True):
 
 class Received(_Fact):
     request: str
-    path: str
+    path: str | None
     operation: Operation
     client_id: str | None
     tenant: str | None

@@ -184,7 +184,8 @@ class Runtime:
         devices = self.engine.devices or DeviceSelection(visible_devices())
         if self.config.devices is not None:
             devices = DeviceSelection(self.config.devices, runtime_order=False)
-        self._send_lasting(facts.DevicesChosen(self.clock.monotonic(), devices, Processes().top))
+        top = self.engine.top_pid or Processes().top
+        self._send_lasting(facts.DevicesChosen(self.clock.monotonic(), devices, top))
         self.failures.host.count_new_kills()
         self.ticker.each_second(lambda: self.failures.host.count_new_kills())
 

@@ -15,7 +15,7 @@ from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, prepare, refu
 from inferpulse_app.engines.sglang import cpu
 from inferpulse_app.engines.sglang.middleware import ServedMiddleware
 
-_PLAIN_COMMAND = "sglang serve"
+_PLAIN_COMMAND = "use plain `sglang serve`"
 _OFF = ("", "0", "false", "no", "n")
 
 

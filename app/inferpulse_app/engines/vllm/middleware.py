@@ -21,7 +21,7 @@ class ServedMiddleware(Middleware):
         ready.availability.on_change(_note_engine_death)
         state = ready.scope["app"].state
         if getattr(state.engine_client.engine_core, "client_index", 0) == 0:
-            text = banner(_served(state.args), self.pulse.config.pulse_path, ready.token_file)
+            text = banner(served_from(state.args), self.pulse.config.pulse_path, ready.token_file)
             self._banner = asyncio.create_task(_print_banner(getattr(state, "server", None), text))
 
 
@@ -35,7 +35,7 @@ async def _print_banner(server: Any, text: str) -> None:
     write_or_drop(sys.stderr, f"{text}\n")
 
 
-def _served(args: Any) -> Served:
+def served_from(args: Any) -> Served:
     from vllm.platforms import current_platform
 
     return Served(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from inferpulse.schema.devices import FRONT_END_EXITED
 from inferpulse.schema.event import Event
 
 # By trigger, most telling first: an OOM explains the death that follows it.
@@ -88,6 +89,8 @@ def _describe(event: Event) -> str:
         sentence = f"The GPU context was lost{error if data['error_type'] else ''}"
         first = data["first_failed_request"]
         return f"{sentence}, and request {first} was the first to fail" if first else sentence
+    if cause == "engine_dead" and data.get("error_type") == FRONT_END_EXITED:
+        return "The engine's front end died"
     return {
         "device_lost": f"{data.get('device')} fell off the bus{xid}",
         "device_needs_reset": f"{data.get('device')} needs a reset{xid}",

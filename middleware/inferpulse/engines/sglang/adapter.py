@@ -5,14 +5,15 @@ import sys
 import time
 from typing import Any
 
-from inferpulse.engines import Adapter, Engine, Server
+from inferpulse.engines import Adapter, Engine, Server, channel
 from inferpulse.engines.background import hook_background_responses
 from inferpulse.engines.changes import ChangeReporter
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import show_warnings
-from inferpulse.engines.sglang import channel, description, fields
+from inferpulse.engines.schedulers import Schedulers
+from inferpulse.engines.sglang import description, fields
+from inferpulse.engines.sglang.ids import run_id
 from inferpulse.engines.sglang.prompts import hook_prompts
-from inferpulse.engines.sglang.schedulers import Schedulers
 from inferpulse.engines.sglang.sequences import SequenceTracker, fits
 from inferpulse.engines.sglang.server import ServerControl
 from inferpulse.engines.startup import report_startup
@@ -88,10 +89,11 @@ class SglangAdapter(Adapter):
         hook_background_responses(state, patcher)
         if not engine.hooks_enabled:
             return self._fall_back_to_wire("INFERPULSE_ENGINE_HOOKS is not set")
-        subscriptions = await asyncio.to_thread(channel.subscribe)
+        subscriptions = await asyncio.to_thread(channel.subscribe, run_id())
         hellos = [subscription.hello for subscription in subscriptions]
         schedulers = Schedulers(engine, subscriptions, self._on_broken, control.on_engine_gone)
         self._schedulers = schedulers
+        schedulers.start_reading()
         description.describe_schedulers(engine, hellos)
         for hello in hellos:
             patcher.note_missing(*hello.missing)
@@ -101,7 +103,9 @@ class SglangAdapter(Adapter):
             return self._fall_back_to_wire(problem)
         sequences = SequenceTracker(engine, manager, patcher, description.priority_sign())
         self._sequences = sequences
-        schedulers.follow(sequences, is_shared=manager.tokenizer_ipc_name is not None)
+        is_shared = manager.tokenizer_ipc_name is not None
+        schedulers.follow(sequences.bindings, sequences.handlers, is_shared=is_shared)
+        sequences.start(schedulers.catch_up, schedulers.loads.count_requests if is_shared else None)
         handlers = [one for one in state._state.values() if hasattr(one, "_validate_request")]
         hook_prompts(manager, handlers, patcher, lambda: sequences.working)
         return engine.set_hooks(

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from inferpulse.engines import Engine
-from inferpulse.engines.sglang.channel import Hello
+from inferpulse.engines.channel import Hello
 
 # Set by `inferpulse serve` when it has found no accelerator.
 CPU_FALLBACK_VARIABLE = "_INFERPULSE_SGLANG_CPU_FALLBACK"

@@ -7,10 +7,11 @@ import msgspec
 
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import diagnose
+from inferpulse.engines.channel import Hello, Publisher
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.sglang import fields
 from inferpulse.engines.sglang.cache_hooks import CacheHooks
-from inferpulse.engines.sglang.channel import Hello, Publisher, request_digest
+from inferpulse.engines.sglang.ids import request_digest, run_id
 from inferpulse.engines.sglang.step_recorder import StepRecorder
 from inferpulse.engines.sglang.waiting import WaitWatcher
 from inferpulse.engines.updates import LACK_OF_ROOM, PEER_WAIT_INTERVAL_S, CoreLoad, Update
@@ -78,7 +79,7 @@ class SchedulerHooks:
         self._hello.missing += patcher.missing
 
     def listen(self) -> None:
-        self._publisher.listen()
+        self._publisher.listen(run_id())
 
     def _wrap(self) -> None:
         scheduler, wrap = self._scheduler, self._patcher.wrap

@@ -12,7 +12,8 @@ from inferpulse.engines.bindings import MAX_BINDINGS, Binding, Bindings
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.receiver import Handler
 from inferpulse.engines.sglang import fields
-from inferpulse.engines.sglang.channel import request_digest
+from inferpulse.engines.sglang.ids import request_digest
+from inferpulse.engines.tokens import TokenCounter
 
 _REQUEST_CLASSES = ("TokenizedGenerateReqInput", "TokenizedEmbeddingReqInput")
 
@@ -23,9 +24,6 @@ class _Binding(Binding, eq=False, gc=False):
     rid: str = ""
     stop_token_ids: Any = None
     sent_at: float = 0.0
-    # It only puts a prompt in the cache, for the choices that follow.
-    is_primer: bool = False
-    tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -60,16 +58,9 @@ class SequenceTracker:
         self._patcher = patcher
         self._priority_sign = priority_sign
         self.bindings = Bindings(engine)
-        # For the scheduler's events. Each takes the rank first.
-        self.handlers: dict[str, Handler] = {
-            "named": self._named,
-            "token": self._one_token_each,
-            "lengths": self._lengths,
-            "lost": lambda rank: self._decoding.pop(rank, None),
-        }
+        self._tokens = TokenCounter(self.bindings)
+        self.handlers: dict[str, Handler] = {"named": self._named, **self._tokens.handlers}
         self._by_rid: dict[str, _Binding] = {}
-        # By rank: this worker's sequences in the last decode step.
-        self._decoding: dict[int, list[_Binding]] = {}
         self._plans: WeakKeyDictionary[Request, _Plan] = WeakKeyDictionary()
         self._catch_up: Callable[[], None] = lambda: None
         self._count_all: Callable[[], int | None] | None = None
@@ -92,34 +83,11 @@ class SequenceTracker:
         """Bind no further request. Those that are bound are reported to their end."""
         self.working = False
 
-    def _named(self, rank: int, key: int, digest: str) -> None:
+    def _named(self, rank: int, at: float, key: int, digest: str) -> None:
         if (binding := self.bindings.by_key.pop(digest, None)) is not None:
             binding.key = key
             self.bindings.add(binding)
             self.bindings.name_in_steps(binding, key, binding.sent_at)
-
-    def _one_token_each(self, rank: int) -> None:
-        decoding = self._decoding.get(rank, ())
-        self._add_tokens([(binding, binding.tokens + 1) for binding in decoding])
-
-    def _lengths(self, rank: int, keys: list[int], lengths: list[int], decodes: bool) -> None:
-        rows = zip(map(self.bindings.by_key.get, keys), lengths, strict=True)
-        own = [row for row in rows if row[0] is not None]
-        self._add_tokens(own)  # type: ignore[arg-type]
-        if decodes:
-            self._decoding[rank] = [binding for binding, _ in own]  # type: ignore[misc]
-
-    def _add_tokens(self, lengths: list[tuple[_Binding, int]]) -> None:
-        """Each is a sequence's output so far. A length that is no news is ignored."""
-        counts = []
-        for binding, length in lengths:
-            is_real = not (binding.is_released or binding.is_primer or binding.is_stub)
-            if length > binding.tokens and is_real:
-                if not binding.is_started:  # another node has computed its prompt
-                    self.bindings.start(binding, None, binding.prompt_tokens)
-                counts.append((binding.state, binding.index, length - binding.tokens))
-                binding.tokens = length
-        self.bindings.add_tokens(counts)
 
     def _on_batch(self, obj: Any, *_: Any, **__: Any) -> None:
         handle, choices = current_request(), getattr(obj, "parallel_sample_num", 1)
@@ -183,7 +151,7 @@ class SequenceTracker:
         for row, rid in enumerate(recv_obj.rids):
             if (reasons[row] or not self.working) and (binding := self._by_rid.get(rid)):
                 if lengths:
-                    self._add_tokens([(binding, lengths[row])])
+                    self._tokens.add([(binding, lengths[row])])
                 if reasons[row]:
                     self._finish(binding, reasons[row])
 

@@ -5,8 +5,8 @@ from typing import Any
 from inferpulse import Pulse
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import Engine
+from inferpulse.engines.channel import Hello
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.sglang.channel import Hello
 from inferpulse.engines.sglang.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.startup import StartupLog
 from inferpulse.schema.devices import visible_devices

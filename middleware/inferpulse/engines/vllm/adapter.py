@@ -12,6 +12,7 @@ from inferpulse.common.clock import call_on
 from inferpulse.engines import Adapter, Diagnosis, Engine, Server
 from inferpulse.engines.background import hook_background_responses
 from inferpulse.engines.changes import ChangeReporter
+from inferpulse.engines.detached import admin_process
 from inferpulse.engines.loads import LoadReporter
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.plugins import show_warnings
@@ -63,6 +64,7 @@ class VllmAdapter(Adapter):
         if self._llm is None:
             return False
         refuse_if_supervised()
+        await asyncio.to_thread(admin_process.close_all)
         self._version = getattr(sys.modules["vllm"], "__version__", None)
         try:
             self._server = find_server(self._state, self._llm)
@@ -145,12 +147,8 @@ class VllmAdapter(Adapter):
             return "the plugin did not load: is inferpulse missing from VLLM_PLUGINS?"
         engine = self.engine
         handlers: dict[str, Handler] = {
-            "paused": lambda rank, paused: engine.asleep() if paused else engine.awake(),
-            "broken": lambda rank, target: self._on_scheduler_broken(target),
-            "fault": lambda rank, found: faults.note_cause(msgspec.convert(found, Diagnosis)),
-            "out_of_memory": lambda rank, found: engine.ran_out_of_memory(
-                msgspec.convert(found, Diagnosis)
-            ),
+            "broken": lambda rank, at, target: self._on_scheduler_broken(target),
+            "fault": lambda rank, at, found: faults.note_cause(msgspec.convert(found, Diagnosis)),
         }
         self._receiver = UpdateReceiver(engine, self._loads, engine.died, handlers)
         transport.receive_with(client, self._receive)

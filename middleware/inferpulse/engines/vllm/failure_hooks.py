@@ -29,7 +29,8 @@ class FailureHooks:
         self._send_to_one = send_to_one
         # Reported already, and the engine has not worked since.
         self._last_memory_error: Diagnosis | None = None
-        patcher.wrap(core, "_send_engine_dead", before=self._on_death)
+        if hasattr(core, "output_queue"):  # else its errors are raised to its caller
+            patcher.wrap(core, "_send_engine_dead", before=self._on_death)
         if (sentinel := getattr(core, "ft_sentinel", None)) is not None:
             patcher.wrap(sentinel, "on_fault", ["exc"], before=self._on_fault)
         inbox.listen(self._on_memory_error)

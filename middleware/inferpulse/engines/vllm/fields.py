@@ -51,6 +51,16 @@ SCHEDULER: Fields = {
     ),
     "vllm.v1.metrics.stats:PrefillStats": _PREFILL_STATS,
 }
+OUTPUTS: Fields = {
+    "vllm.v1.engine:EngineCoreRequest": (
+        *("request_id", "external_req_id", "prompt_token_ids", "priority", "arrival_time"),
+        "lora_request",
+    ),
+    "vllm.v1.engine:EngineCoreOutput": (
+        *("prefill_stats", "num_nans_in_logits", "finish_reason", "stop_reason"),
+    ),
+    "vllm.v1.core.sched.output:SchedulerOutput": ("finished_req_ids",),
+}
 STEP_LOG: Fields = {
     "vllm.v1.core.sched.scheduler:Scheduler": (
         *("running", "waiting", "num_waiting_for_streaming_input"),

@@ -6,10 +6,15 @@ from typing import Any
 
 from inferpulse.common.hash_key import share_hash_key
 from inferpulse.common.internal_errors import InternalErrors
+from inferpulse.engines.channel import Hello
+from inferpulse.engines.detached.events import ALONE_VARIABLE, RUN_VARIABLE
 from inferpulse.engines.patching import Patcher
-from inferpulse.engines.plugins import hooks_are_enabled, show_warnings
+from inferpulse.engines.plugins import has_admin_port, hooks_are_enabled, show_warnings
+from inferpulse.engines.updates import Update
 from inferpulse.engines.vllm import transport
+from inferpulse.engines.vllm.alone import hook_owner
 from inferpulse.engines.vllm.cache_hooks import reuse_unit
+from inferpulse.engines.vllm.description import describe_core
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox, watch_log
 from inferpulse.engines.vllm.orphans import exit_with_parent
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
@@ -17,6 +22,8 @@ from inferpulse.engines.vllm.startup_hooks import StartupHooks
 
 # Set by `inferpulse serve`.
 SERVE_VARIABLE = "_INFERPULSE_SERVE"
+SELECTION_MODULE = "vllm.entrypoints.launchers.frontend_selection"
+NEUTRAL_PLUGINS = "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"
 _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 _HOOKS_VARIABLE = "INFERPULSE_ENGINE_HOOKS"
 
@@ -24,8 +31,9 @@ _HOOKS_VARIABLE = "INFERPULSE_ENGINE_HOOKS"
 def register() -> None:
     show_warnings()
     errors, hooks = InternalErrors(), hooks_are_enabled()
-    has_middleware = any(word.endswith("inferpulse.Middleware") for word in sys.argv)
-    if hooks or has_middleware or SERVE_VARIABLE in os.environ:
+    with errors.guard("vllm_plugin"):
+        _leave_front_end_open()
+    if hooks or _has_middleware():
         with errors.guard("vllm_plugin"):
             patcher = Patcher(errors.note)
             # An engine core loads the plugins from inside its own constructor.
@@ -36,6 +44,20 @@ def register() -> None:
             share_hash_key()
             _pass_on_to_ray()
             _install(errors)
+
+
+def _leave_front_end_open() -> None:
+    """Under `auto`, vLLM takes Python for any third party's plugin that is not on its list of those
+    which leave the front end alone. It loads the plugins first, so ours can join that list."""
+    selection = sys.modules.get(SELECTION_MODULE)
+    if (neutral := getattr(selection, NEUTRAL_PLUGINS, None)) is not None:
+        setattr(selection, NEUTRAL_PLUGINS, neutral | {("inferpulse", "inferpulse")})
+
+
+def _has_middleware() -> bool:
+    """Or our proxy, which `inferpulse serve` puts before a Rust front end."""
+    flagged = any(word.endswith("inferpulse.Middleware") for word in sys.argv)
+    return flagged or SERVE_VARIABLE in os.environ
 
 
 def _pass_on_to_ray() -> None:
@@ -59,14 +81,36 @@ def _install(errors: InternalErrors) -> None:
     patcher.wrap(executor_class, "__init__", before=inbox.open)
     watch_log(errors.note)
 
+    def hooks_of(core: Any) -> SchedulerHooks:
+        if (hooks := getattr(core, "_inferpulse_hooks", None)) is None:
+            hooks = core._inferpulse_hooks = SchedulerHooks(core, errors, inbox)
+        return hooks
+
+    def publish(core: Any, *_: Any, **__: Any) -> None:
+        """Before the engine core takes its first request."""
+        if run := os.environ.get(RUN_VARIABLE):
+            hello = Hello(missing=patcher.missing.copy(), startup=startup.events.copy())
+            describe_core(core, hello)
+            publisher = core._inferpulse_publisher = hooks_of(core).publish(core, run, hello)
+            if os.environ.get(ALONE_VARIABLE):
+                publisher.wait_for_reader()
+
+    def on_shutdown(core: Any, *_: Any, **__: Any) -> None:
+        if (publisher := getattr(core, "_inferpulse_publisher", None)) is not None:
+            publisher.send(Update([("stopping", None, 0.0)]))
+
+    process_class = patcher.find("vllm.v1.engine.core", "EngineCoreProc")
+    patcher.wrap(process_class, "process_input_sockets", before=publish)
+    patcher.wrap(core_class, "shutdown", before=on_shutdown)
+    if has_admin_port():
+        hook_owner(patcher, publish, is_wanted=lambda: not _has_middleware())
+
     def attach(core: Any, client_index: int, protocol: int) -> dict[str, Any]:
         """Called by each API server. Until then the scheduler is untouched and nothing is sent."""
         reply: dict[str, Any] = {"protocol": transport.PROTOCOL}
         if protocol != transport.PROTOCOL:
             return reply
-        hooks = getattr(core, "_inferpulse_hooks", None)
-        if hooks is None:
-            hooks = core._inferpulse_hooks = SchedulerHooks(core, errors, inbox)
+        hooks = hooks_of(core)
         hooks.add_client(client_index)
         return {
             **reply,

@@ -5,17 +5,20 @@ checks at any batch size. They never call the `take_*` methods, which consume vL
 """
 
 from collections import defaultdict
+from itertools import chain
 from time import monotonic
 from typing import Any
 
 from inferpulse.common.channel import encode
 from inferpulse.common.internal_errors import InternalErrors
+from inferpulse.engines.channel import Hello, Publisher
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.updates import LACK_OF_ROOM, CoreLoad, SchedulerEvent, Update
 from inferpulse.engines.vllm import fields
-from inferpulse.engines.vllm.cache_hooks import CacheHooks
+from inferpulse.engines.vllm.cache_hooks import CacheHooks, reuse_unit
 from inferpulse.engines.vllm.failure_hooks import FailureHooks
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
+from inferpulse.engines.vllm.outputs import OutputHooks, untag
 from inferpulse.engines.vllm.step_recorder import StepRecorder
 from inferpulse.engines.vllm.transport import Sender
 from inferpulse.engines.vllm.waiting import WaitWatcher, kv_usage
@@ -26,7 +29,11 @@ _COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
 
 class SchedulerHooks:
     def __init__(self, core: Any, errors: InternalErrors, inbox: MemoryErrorInbox) -> None:
+        # Python's API servers, which get updates on vLLM's own queue.
         self._clients: set[int] = set()
+        # For a server outside the front end, which also needs what `_outputs` reports.
+        self._publisher: Publisher | None = None
+        self._outputs: OutputHooks | None = None
         self._errors = errors
         self._scheduler = scheduler = core.scheduler
         self._send = Sender(core).send
@@ -47,7 +54,7 @@ class SchedulerHooks:
         self.cache: CacheHooks | None = None
         self._waits: WaitWatcher | None = None
 
-        patcher = Patcher(self._on_error)
+        self._patcher = patcher = Patcher(self._on_error)
         self.missing = patcher.missing
         needed = ("schedule", "update_from_output", "get_request_counts")
         fitting = [patcher.has(scheduler, name) for name in needed]
@@ -94,6 +101,35 @@ class SchedulerHooks:
         if self.steps is not None:
             self.steps.request_snapshot()
 
+    def publish(self, core: Any, run: str, hello: Hello) -> Publisher:
+        """Report everything on a channel of our own, from now on."""
+        self._publisher = publisher = Publisher(hello)
+        outputs = None
+        if self.working:
+            outputs = OutputHooks(
+                core,
+                self._patcher,
+                lambda events: publisher.send(Update(events)),
+                lambda events: self._flush(monotonic(), events=events),
+            )
+
+        def on_request(request: Any, *_: Any, **__: Any) -> None:
+            request_id = untag(run, request)  # even once the other hooks have failed
+            if self._outputs is not None:
+                self._outputs.on_arrival(request, request_id)
+
+        wrap = self._patcher.wrap
+        if wrap(core, "preprocess_add_request", ["request"], before=on_request) and outputs:
+            self._outputs = outputs if outputs.working and self.steps is not None else None
+        if (sentinel := getattr(core, "ft_sentinel", None)) is not None:
+            recovered = Update([("recovered", None, 0.0)])
+            wrap(sentinel, "_mark_healthy", after=lambda *_, **__: publisher.send(recovered))
+        hello.reports_steps, hello.reports_cache = self._outputs is not None, self.cache is not None
+        hello.missing += self.missing
+        hello.page_size = reuse_unit(self._scheduler) if self.working else 1
+        publisher.listen(run)
+        return publisher
+
     def _on_arrival(self, request: Any, *_: Any, **__: Any) -> None:
         if self.steps is not None:
             self.steps.on_arrival(request, monotonic())
@@ -114,6 +150,8 @@ class SchedulerHooks:
         if output.scheduled_new_reqs or self._preempted or output.scheduled_encoder_inputs:
             self._note_changes(output)
         cache, finished = self.cache, output.finished_req_ids
+        if finished and self._outputs and (unseen := self._outputs.on_removed(finished, now)):
+            self._flush(now, events=unseen)
         if cache is not None and (self._started or finished or cache.evicted_blocks):
             started, self._started = self._started, []
             cache.on_schedule(finished, started, now)
@@ -172,10 +210,15 @@ class SchedulerHooks:
         else:  # it may be the last, or one of a thousand a second that change nothing
             self._step_began = 0.0
             news = bool(self._step_times) or self._read_load() != self._load
+        events = None if self._outputs is None else self._outputs.on_step(result, now)
         # Events must come before the step's tokens.
         if self._pending or news or (steps is not None and steps.is_urgent):
             # Fault recovery makes an empty step of its own, whose result may not be sent.
-            self._flush(now, result if scheduler_output.total_num_scheduled_tokens else None)
+            self._flush(
+                now, result if scheduler_output.total_num_scheduled_tokens else None, events
+            )
+        elif events and self._publisher is not None:
+            self._publisher.send(Update(events))
 
     def _read_load(self) -> CoreLoad:
         scheduler = self._scheduler
@@ -257,13 +300,16 @@ class SchedulerHooks:
 
     def _on_error(self, target: str, error: Exception) -> None:
         self._errors.note(target, error)
-        self.steps = self.cache = None
+        self.steps = self.cache = self._outputs = None
         self._prefilling.clear()
         self._preempted.clear()
         if target not in self._broken:
             self._broken.add(target)
+            update = Update([("broken", None, monotonic(), target)])
             for client in self._clients:
-                self._send(client, Update([("broken", None, monotonic(), target)]))
+                self._send(client, update)
+            if self._publisher is not None:
+                self._publisher.send(update)
 
     def _note(self, request: Any, name: str, *values: object) -> None:
         self._pending[request.client_index].append((name, request.request_id, monotonic(), *values))
@@ -274,17 +320,28 @@ class SchedulerHooks:
 
     def _send_to_all(self, name: str, *values: object) -> None:
         pending, self._pending = self._pending, defaultdict(list)
+        event = name, None, monotonic(), *values
         for client in self._clients:
-            self._send(client, Update([*pending[client], (name, None, monotonic(), *values)]))
+            self._send(client, Update([*pending[client], event]))
+        if self._publisher is not None:
+            self._publisher.send(Update([*chain(*pending.values()), event]))
 
     def _send_to_one(self, name: str, *values: object) -> None:
-        """For what must be counted once. Safe on any thread."""
-        self._send(
-            min(self._clients.copy(), default=0), Update([(name, None, monotonic(), *values)])
-        )
+        """For what each node must count once. Safe on any thread."""
+        update = Update([(name, None, monotonic(), *values)])
+        if clients := self._clients.copy():
+            self._send(min(clients), update)
+        if self._publisher is not None:
+            self._publisher.send(update)
 
-    def _flush(self, now: float, step_messages: dict[int, Any] | None = None) -> None:
-        """Send the events, each update with a sample of the load that also counts the steps."""
+    def _flush(
+        self,
+        now: float,
+        step_messages: dict[int, Any] | None = None,
+        events: list[SchedulerEvent] | None = None,
+    ) -> None:
+        """Send the events, each update with a sample of the load that also counts the steps.
+        `events` are those of `_outputs`."""
         self._load = load = self._read_load()
         self._counts, times, self._step_times = (load.running, load.waiting), self._step_times, []
         if times:
@@ -296,5 +353,10 @@ class SchedulerHooks:
             for client in self._clients:
                 update = Update(self._pending.get(client, []), *shared)
                 self._send(client, update, step_messages.get(client) if step_messages else None)
+            if (publisher := self._publisher) is not None:
+                publisher.send(Update([*chain(*self._pending.values()), *(events or ())], *shared))
+                if publisher.needs_snapshot and self.steps is not None:
+                    publisher.needs_snapshot = False
+                    self.steps.request_snapshot()
         finally:
             self._pending.clear()

@@ -9,6 +9,7 @@ from inferpulse.engines import Engine
 from inferpulse.engines.bindings import Binding, Bindings
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields
+from inferpulse.engines.vllm.outputs import finish_reason
 
 _TARGETS = {
     "add_request": ["request", "prompt", "parent_req", "request_index"],
@@ -179,7 +180,7 @@ class SequenceTracker:
         elif reason in ("stop", None) and in_core != "stop":
             reason = "stop_string"
         elif reason == "stop":
-            reason = "eos" if output.stop_reason is None else "stop_token"
+            reason = finish_reason(output)
         elif reason not in ("length", "abort", "repetition"):
             self.unknown.add(f"finish_reason:{reason}")
         self.bindings.report(binding, "finished", reason)

@@ -15,6 +15,7 @@ class StartupHooks:
         self._log = StartupLog(self._make_engine)
         self.events = self._log.events
         self._config: Any = None
+        self._cache_bytes: int | None = None
         executor = patcher.find("vllm.v1.executor.abstract", "Executor")
         patcher.wrap(
             executor,
@@ -32,6 +33,8 @@ class StartupHooks:
             after=self._cache_completed if patcher.has_fields(fields.KV_CACHE_SIZE) else None,
             failed=self._cache_failed,
         )
+        if patcher.has_fields(fields.KV_CACHE_SIZE):
+            patcher.wrap(executor, "initialize_from_config", before=self._cache_planned)
         # A worker in a process of its own passes on only that it failed, so it keeps the record.
         worker = patcher.find("vllm.v1.worker.worker_base", "WorkerWrapperBase")
         if worker is not None and "load_model" not in vars(worker):
@@ -60,10 +63,12 @@ class StartupHooks:
         self._config = wrapper.vllm_config
         self._log.fail(error, "weights")
 
-    def _cache_completed(self, layout: Any, core: Any, vllm_config: Any, *_: Any) -> None:
+    def _cache_planned(self, executor: Any, layouts: list[Any], *_: Any) -> None:
         # Every tensor is a view into one allocation, and `size` is that allocation's.
-        size = max((tensor.size for tensor in layout.kv_cache_tensors), default=None)
-        cache = vllm_config.cache_config
+        self._cache_bytes = max((one.size for one in layouts[0].kv_cache_tensors), default=None)
+
+    def _cache_completed(self, layout: Any, core: Any, vllm_config: Any, *_: Any) -> None:
+        cache, size = vllm_config.cache_config, self._cache_bytes
         tokens = getattr(cache, "kv_cache_size_tokens", None)
         self._log.cache_completed(size, layout.num_blocks, cache.block_size, tokens)
 

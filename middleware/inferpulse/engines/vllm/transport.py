@@ -29,7 +29,8 @@ class Sender:
         from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
         self._output, self._message = EngineCoreOutput, EngineCoreOutputs
-        self._put = core.output_queue.put_nowait
+        # An engine core in its caller's process has none, and no API server either.
+        self._queue: Any = getattr(core, "output_queue", None)
 
     def send(self, client_index: int, update: Update, step_message: Any = None) -> None:
         """`step_message` is one that vLLM is about to send to that API server."""
@@ -37,7 +38,7 @@ class Sender:
         if step_message is not None and step_message.outputs:
             step_message.outputs.insert(0, output)
         else:
-            self._put((client_index, self._message(outputs=[output])))
+            self._queue.put_nowait((client_index, self._message(outputs=[output])))
 
 
 async def call_every_core(client: Any, method: str, *arguments: object) -> list[Any]:

@@ -119,6 +119,9 @@ class Admin:
         return state
 
     async def _drain(self, request: Request, _: str) -> Response:
+        if self._runtime.engine.top_pid is not None:
+            message = "No request passes through this node, so it cannot drain. Stop the engine."
+            raise HttpError(501, "no_drain", message)
         query = Query(request.query_params, ("wait", "timeout"))
         wait, timeout = query.one("wait", parse_switch), query.one("timeout", parse_duration)
         self._node.drain.begin(timeout)

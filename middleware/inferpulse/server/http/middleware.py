@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from inferpulse.common.clock import Clock, on_event_loop
 from inferpulse.common.diagnosis import diagnose
 from inferpulse.config import Config
+from inferpulse.engines import Adapter, Engine
 from inferpulse.pulse import Pulse
 from inferpulse.server.http.exchange import Exchange
 from inferpulse.server.http.metrics_route import serve_metrics
@@ -23,7 +25,7 @@ from inferpulse.server.http.untracked import pass_through
 from inferpulse.server.node.availability import Availability
 from inferpulse.server.wire.routes import METHODS, RouteTable
 
-_TRACKED = "inferpulse.tracked"
+TRACKED = "inferpulse.tracked"
 _PING_PATH = "/ping"
 # Each worker builds its apps in the same order, which is how one finds the same app in the others.
 _ordinals = itertools.count()
@@ -41,6 +43,8 @@ class Middleware:
 
     # For its companion, even with no engine and no other workers.
     _prefers_process = False
+    # In place of the installed adapters.
+    _make_adapter: Callable[[Engine], Adapter] | None = None
 
     def __init__(
         self, app: ASGIApp, config: Config | None = None, *, clock: Clock | None = None
@@ -71,11 +75,11 @@ class Middleware:
             path, method = self._route_path(scope), scope.get("method", "")
             # An outer inferpulse may already track it, when a wrapped app is mounted in another.
             is_warm_up = serving.runtime.engine.is_warming_up() and _is_from_this_host(scope)
-            tracks = _TRACKED not in scope and not is_warm_up
+            tracks = TRACKED not in scope and not is_warm_up
             route = self._routes.match(path, method) if tracks else None
             node.tokens.withhold(scope, is_inference=route is not None)
             if route is not None:
-                scope[_TRACKED] = True
+                scope[TRACKED] = True
                 exchange = Exchange(node.services, route, path, scope, receive, send, send_chunk)
             else:
                 handler = await self._choose_handler(serving, node, scope, receive, path)
@@ -100,6 +104,7 @@ class Middleware:
                 self._ordinal,
                 shares_provider=self._makes_server_span,
                 prefers_process=self._prefers_process,
+                make_adapter=self._make_adapter,
             )
         return self._serving
 

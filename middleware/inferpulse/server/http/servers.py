@@ -3,15 +3,38 @@
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from starlette.types import Receive
+from starlette.types import Receive, Send
 
 from inferpulse.engines import Server
 
 _EXIT_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Raises `OSError` with a sentence that names the cause."""
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        both = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
+    except (OSError, TypeError) as error:
+        why = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise OSError(f"Cannot listen on {host} port {port}: {why}.") from None
+    # Connections inherit this. asyncio would not set it here, and tokens would wait for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def run_empty_lifespan(receive: Receive, send: Send) -> None:
+    """For an app of ours that has nothing to start or to stop."""
+    for stage in ("startup", "shutdown"):
+        await receive()
+        await send({"type": f"lifespan.{stage}.complete"})
 
 
 def find_uvicorn() -> Server | None:

@@ -3,12 +3,13 @@
 import asyncio
 import contextvars
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope
 
 from inferpulse.common.clock import Timer
-from inferpulse.engines import Engine, Server
+from inferpulse.engines import Adapter, Engine, Server
 from inferpulse.engines.discovery import attach_adapter
 from inferpulse.pulse import Pulse
 from inferpulse.server.admission.callers import Callers
@@ -50,6 +51,7 @@ class Lifecycle:
         *,
         shares_provider: bool,
         prefers_process: bool,
+        make_adapter: Callable[[Engine], Adapter] | None,
     ) -> None:
         """With `shares_provider` we make the server span, so the app's own should nest under it."""
         self.runtime = pulse._get_runtime()
@@ -60,6 +62,7 @@ class Lifecycle:
         self._shares_provider = shares_provider
         self._opening: asyncio.Task[StartedNode] | None = None
         self._prefers_process = prefers_process
+        self._make_adapter = make_adapter
         self._tasks: list[asyncio.Task[None]] = []
         self._has_adapter = False
         # The timer refers to the source only weakly.
@@ -204,7 +207,11 @@ class Lifecycle:
         runtime = self.runtime
         # Not `pulse.engine`: a hook that fires after the end must not start a new runtime.
         engine = Engine(lambda: runtime)
-        if (adapter := await attach_adapter(app, engine, runtime.notices)) is None:
+        adapter = await attach_adapter(app, engine, runtime.notices, self._make_adapter)
+        if runtime.config.admin_port is not None and runtime.engine.top_pid is None:
+            message = "admin_port is not used, since this server has our routes on its own port"
+            runtime.notices.warn("admin_port", message, "node")
+        if adapter is None:
             return None
         self._has_adapter = True
         runtime.ticker.each_tick(lambda now: adapter.poll())

@@ -31,7 +31,7 @@ _STEADY_AFTER_S = 30.0
 # A pause of our own process says nothing of the companion.
 _LONGEST_TURN_S = 0.5
 # Sent to a whole process group or service, these are for the server. The companion follows it.
-_SERVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+SERVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 _decode = msgspec.msgpack.Decoder(ToServer).decode
 # A child that was forked during a start would keep the lock and the socket for ever.
@@ -132,7 +132,7 @@ class CompanionProcess:
             lock.truncate(0)
             Path(address).unlink(missing_ok=True)
             # The child inherits this thread's mask.
-            signal.pthread_sigmask(signal.SIG_BLOCK, _SERVERS_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_BLOCK, SERVERS_SIGNALS)
             with listen(address) as listener:
                 descriptors = listener.fileno(), lock.fileno()
                 arguments = str(self._folder), *map(str, descriptors)
@@ -140,7 +140,7 @@ class CompanionProcess:
                     [sys.executable, "-P", "-m", "inferpulse.companion", *arguments],
                     stdin=subprocess.DEVNULL,
                     pass_fds=descriptors,
-                    env=_environment(),
+                    env=child_environment(),
                 )
             lock.write(str(self._child.pid))
         return True
@@ -155,7 +155,7 @@ class CompanionProcess:
         self.channel, self.pid, self.problem = None, None, problem
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     # It must import this very copy of inferpulse, and has no use for a pool of threads in NumPy.
     path = os.pathsep.join(filter(None, map(str, sys.path)))
     package_parent = str(Path(__file__).parents[3])

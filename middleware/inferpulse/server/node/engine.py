@@ -66,6 +66,8 @@ class EngineState:
         self.priority_order: PriorityOrder | None = None
         self.priority_header: bytes | None = None
         self.devices: DeviceSelection | None = None
+        # The process that has started the engine, if this one has not.
+        self.top_pid: int | None = None
         # On all of its hosts.
         self.total_devices: int | None = None
         self.under_pressure = self.lacks_room = False

@@ -48,6 +48,8 @@ def close_exchange(state: RequestState, at: float, verdict: Verdict | None) -> N
     goes_on = verdict.outcome == "completed" or (verdict in _DISCONNECTS and state.in_background)
     state.abandoned = not goes_on
     if state.answered_at is None:
+        if state.on_answer is not None:
+            state.on_answer(verdict)
         state.heard_at = max(state.heard_at, at)
         state.answered_at = at  # last: a report from another thread takes no lock, and goes by this
     for task in state.tasks if verdict.outcome == "timed_out" else ():

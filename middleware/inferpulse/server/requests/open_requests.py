@@ -35,7 +35,7 @@ class OpenRequests:
         self.on_received: list[Callable[[], None]] = []
         # Nobody waits for a request's output. That can be before its outcome.
         self.on_abandoned: list[Callable[[RequestState], None]] = []
-        self.on_ended: list[Callable[[RequestState, Verdict], None]] = []
+        self.on_ended: list[Callable[[RequestState, Verdict], object]] = []
         self._link = link
         self._now = clock.monotonic
         self._errors = errors
@@ -47,14 +47,15 @@ class OpenRequests:
 
     def open(
         self,
-        path: str,
+        path: str | None,
         operation: Operation,
         client_id: str | None,
         trace_parent: SpanId | None = None,
         tenant: str | None = None,
         session: str | None = None,
+        at: float | None = None,
     ) -> RequestState:
-        link, now = self._link, self._now()
+        link, now = self._link, at or self._now()
         # An odd multiplier scatters the counter without repeats, so ids differ at a glance.
         name = f"{next(self._numbers) * 0x9E3779B97F4B & 0xFFFFFFFFFFFF:012x}{link.instance}"
         state = RequestState(name, operation, now, tenant, self._engine, ParsedResponse())
@@ -129,6 +130,13 @@ class OpenRequests:
             if state.outcome is None and state.answered_at is not None:
                 self._end(state)
 
+    def end_in_engine(self, state: RequestState, verdict: Verdict, at: float) -> None:
+        """For a request that has no HTTP exchange here."""
+        with self._lock, self._errors.guard("tracker"):
+            if state.outcome is None:
+                state.answered_at = state.heard_at = max(at, state.received_at)
+                self._end(state, verdict)
+
     def note_reports_lost(self) -> None:
         for state in self.in_flight():
             self.reports.apply(state, "reports_lost", ())
@@ -165,8 +173,8 @@ class OpenRequests:
         with self._lock:
             return RequestTotals(self._received, self._ended.copy())
 
-    def _end(self, state: RequestState) -> None:
-        verdict = outcome, reason, source, own_status = lifetime.final_verdict(state)
+    def _end(self, state: RequestState, given: Verdict | None = None) -> None:
+        verdict = outcome, reason, source, own_status = given or lifetime.final_verdict(state)
         del self.by_id[state.id]
         response, at = state.response, state.heard_at
         if response.sending_since is not None:
@@ -174,6 +182,7 @@ class OpenRequests:
         state.outcome, state.abandoned = outcome, outcome != "completed"
         state.status_code = state.status_code or own_status
         on_end, state.on_end, state.catch_up, state.tasks = state.on_end, None, None, ()
+        state.on_answer = None
         ending = outcome, reason or "none"
         self._ended[ending] = self._ended.get(ending, 0) + 1
         try:

@@ -117,8 +117,10 @@ class Reports:
         except Exception as error:
             self._errors.record("tracker", error)
 
-    def add_tokens(self, counts: Iterable[tuple[RequestState, int, int]]) -> None:
-        """(request, sequence, tokens) for a whole step, as one fact."""
+    def add_tokens(
+        self, counts: Iterable[tuple[RequestState, int, int]], at: float | None = None
+    ) -> None:
+        """(request, sequence, tokens) for a whole step, as one fact. `at` dates it back."""
         plain: list[tuple[str, int, int]] = []
         for state, index, count in counts:
             if state.sequences.get(index) == DECODING and state.answered_at is None:
@@ -126,12 +128,12 @@ class Reports:
                 plain.append((state.id, index, count))
             else:
                 if plain and len(state.sequences) > 1:  # a request's own reports stay in order
-                    self._link.record(Tokens(self._now(), plain))
+                    self._link.record(Tokens(at or self._now(), plain))
                     plain = []
-                self.apply(state, "tokens", (index, count))
+                self.apply(state, "tokens", (index, count), at)
         if plain:
             self.tokens_at = now = self._now()
-            self._link.record(Tokens(now, plain))
+            self._link.record(Tokens(at or now, plain))
 
 
 def mark(state: RequestState, name: Mark) -> None:

@@ -83,6 +83,8 @@ class RequestState(Struct, eq=False, gc=False):
     # whether that process still holds others.
     catch_up: Callable[[], bool] | None = None
     awaits_reports: bool = False
+    # Called as the exchange ends, with its verdict, for what only the response can settle.
+    on_answer: Callable[[Verdict], None] | None = None
     # When the exchange ended, or the latest report after that.
     heard_at: float = -math.inf
     # The request's own background tasks that still run. Then whether any has ended, and how.

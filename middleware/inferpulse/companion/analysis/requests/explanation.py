@@ -30,6 +30,7 @@ _REASONS: dict[Reason, str] = {
     "client_disconnected": "the client left",
     "server_cancelled": "the server cancelled its handler",
     "work_cancelled": "its background work was cancelled",
+    "aborted": "the front end aborted it, at a stop string or because the client left",
     "upload_timeout": "its body did not arrive in time",
     "queue_timeout": "no slot came free in time",
     "first_token_timeout": "no first token in time",

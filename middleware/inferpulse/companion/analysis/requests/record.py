@@ -124,7 +124,7 @@ class Progress(Struct, gc=False):
 class Record(Struct, eq=False):
     context: Context
     id: str
-    path: str
+    path: str | None
     operation: Operation
     client_id: str | None
     received_at: float

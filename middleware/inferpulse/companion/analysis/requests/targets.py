@@ -20,7 +20,8 @@ MISS_CAUSES: tuple[str, ...] = (
 )
 _CALLERS_OWN = (
     *("bad_request", "unauthorized", "not_found", "redirected", "context_length"),
-    "upload_timeout",
+    # An abort that only the engine saw may have been a stop string.
+    *("upload_timeout", "aborted"),
 )
 
 

@@ -1,17 +1,17 @@
-"""How updates travel from each scheduler to each HTTP worker: on channels of our own.
+"""How updates travel from each scheduler to each server, where the engine's outputs cannot carry
+them. SGLang sends none while a request waits or prefills, and a Rust front end keeps its own.
 
-SGLang's own outputs cannot carry them, since it sends none while a request waits or prefills.
-A scheduler listens under the run's id and the first free number, so a worker finds them all.
+A scheduler listens under its run's id and the first free number, so a server finds them all.
 """
 
 import hashlib
 import itertools
-import os
 import select
 import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -19,10 +19,25 @@ from inferpulse.common.channel import Channel, accept, encode, frame, listen
 from inferpulse.engines.startup import StartupEvent
 from inferpulse.engines.updates import Update, decode_update
 
-PROTOCOL = 4
+PROTOCOL = 5
 CONNECT_TIMEOUT_S = 10.0
 # What a worker has not read waits in the scheduler. Past this, it is lost.
 MAX_BACKLOG_BYTES = 8 * 1024 * 1024
+
+
+class Description(msgspec.Struct):
+    """What a server cannot read from the engine's settings, if the engine is in other processes."""
+
+    # The arguments of `Engine.describe`.
+    facts: dict[str, Any]
+    advice: dict[Any, str]
+    models: list[str]
+    # As in `CUDA_VISIBLE_DEVICES`: those of this scheduler and of the ones before it.
+    devices: list[str] | None
+    devices_are_certain: bool
+    # The number of GPUs of one scheduler, on all hosts.
+    world_size: int
+    rank: int = 0
 
 
 class Hello(msgspec.Struct):
@@ -40,21 +55,17 @@ class Hello(msgspec.Struct):
     kv_tokens: int = 0
     batch_slots: int = 0
     step_tokens: int = 0
+    description: Description | None = None
 
 
-def request_digest(worker: str | None, rid: str) -> str:
-    """A client can choose the `rid`, of any length, and two workers can have the same one."""
-    text = f"{worker or ''} {rid}".encode(errors="surrogatepass")
-    return hashlib.blake2b(text, digest_size=12).hexdigest()
-
-
-def _addresses() -> Iterator[str]:
-    run = hashlib.blake2b(os.environ["SGLANG_RUN_ID"].encode(), digest_size=12).hexdigest()
-    return (f"\0inferpulse-sglang-{run}-{number}" for number in itertools.count())
+def _addresses(run: str, first: int = 0) -> Iterator[str]:
+    """Any user can list them, so they do not show the run's id."""
+    digest = hashlib.blake2b(run.encode(), digest_size=12).hexdigest()
+    return (f"\0inferpulse-scheduler-{digest}-{number}" for number in itertools.count(first))
 
 
 class Publisher:
-    """A scheduler's end. Sending never blocks."""
+    """A scheduler's end. Any thread may send, and sending never blocks."""
 
     def __init__(self, hello: Hello) -> None:
         # Set when a worker has joined or has lost updates. The caller clears it.
@@ -64,13 +75,19 @@ class Publisher:
         # Those whose worker has to be told that it has lost some.
         self._behind: set[Channel] = set()
         self._steps_sent = 0
+        self._lock = threading.Lock()
+        self._has_reader = threading.Event()
 
-    def listen(self) -> None:
-        for address in itertools.islice(_addresses(), 1024):
+    def listen(self, run: str) -> None:
+        for address in itertools.islice(_addresses(run), 1024):
             with suppress(OSError):
                 arguments, name = [listen(address)], "inferpulse-listener"
                 threading.Thread(None, self._accept, name, arguments, daemon=True).start()
                 return
+
+    def wait_for_reader(self) -> None:
+        """Before the engine serves, so that its first requests are recorded too."""
+        self._has_reader.wait(CONNECT_TIMEOUT_S)
 
     def send(self, update: Update, steps: Sequence[object] = ()) -> None:
         """`steps` are reports for the step log."""
@@ -78,6 +95,10 @@ class Publisher:
             update.steps, update.steps_before = encode(steps), self._steps_sent
             self._steps_sent += len(steps)
         data = frame(update)
+        with self._lock:
+            self._send_to_each(data)
+
+    def _send_to_each(self, data: bytes) -> None:
         for channel in self._channels.copy():
             if channel.is_broken:
                 self._channels.remove(channel)
@@ -100,10 +121,11 @@ class Publisher:
                     channel.send(self._hello)
                     self._channels.append(channel)
                     self.needs_snapshot = True
+                    self._has_reader.set()
 
 
 class Subscription:
-    """An HTTP worker's end, to one scheduler."""
+    """A server's end, to one scheduler."""
 
     def __init__(self, channel: Channel) -> None:
         """Blocks until the scheduler has answered."""
@@ -121,10 +143,10 @@ class Subscription:
         return list(map(decode_update, messages))
 
 
-def subscribe() -> list[Subscription]:
-    """To every scheduler on this host that has the plugin. Blocks."""
+def subscribe(run: str, first: int = 0) -> list[Subscription]:
+    """To every scheduler on this host that has the plugin, less the `first` ones. Blocks."""
     found = []
-    for address in _addresses():
+    for address in _addresses(run, first):
         try:
             channel = Channel.connect(address)
         except OSError:

@@ -1,20 +1,20 @@
-"""An HTTP worker's connections to the schedulers, read on its event loop."""
+"""A server's connections to the schedulers, read on its event loop."""
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from inferpulse.engines import Diagnosis, Engine
+from inferpulse.engines.bindings import Bindings
+from inferpulse.engines.channel import Subscription
 from inferpulse.engines.loads import LoadReporter
 from inferpulse.engines.receiver import Handler, UpdateReceiver
-from inferpulse.engines.sglang.channel import Subscription
-from inferpulse.engines.sglang.sequences import SequenceTracker
 from inferpulse.engines.updates import CoreLoad, Update
 
 # A scheduler may write as fast as we read.
 _MAX_READS_AT_ONCE = 32
 # Without the hooks that follow requests, only these matter.
-_VITAL_EVENTS = ("dead", "broken")
+_VITAL_EVENTS = ("dead", "broken", "stopping")
 
 
 class Schedulers:
@@ -25,6 +25,8 @@ class Schedulers:
         on_broken: Callable[[str], None],
         on_gone: Callable[[Diagnosis | None], None],
     ) -> None:
+        # A scheduler has said that it ends on purpose.
+        self.is_stopping = False
         self.loads = LoadReporter(engine)
         self._engine = engine
         self._subscriptions = subscriptions
@@ -36,29 +38,33 @@ class Schedulers:
         # The ranks that have given their GPU memory up, as between two rounds of training.
         self._released: dict[int, bool] = {}
         handlers: dict[str, Handler] = {
-            "broken": lambda rank, target: on_broken(target),
-            "released": self._released.__setitem__,
+            "broken": lambda rank, at, target: on_broken(target),
+            "released": lambda rank, at, released: self._released.update({rank: released}),
+            "stopping": lambda rank, at: setattr(self, "is_stopping", True),
         }
         self.receiver = UpdateReceiver(
             engine, self.loads, lambda found: loop.call_soon(on_gone, found), handlers
         )
-        for one in subscriptions:
-            contextvars.Context().run(loop.add_reader, one.channel.fileno(), self._read, one)
+
+    def start_reading(self) -> None:
+        for one in self._subscriptions:
+            contextvars.Context().run(self._loop.add_reader, one.channel.fileno(), self._read, one)
 
     @property
     def any_released(self) -> bool:
         return any(self._released.copy().values())
 
-    def follow(self, sequences: SequenceTracker, *, is_shared: bool) -> None:
+    def follow(
+        self, bindings: Bindings, handlers: Mapping[str, Handler], *, is_shared: bool
+    ) -> None:
         """Without this, only their deaths are heard of."""
         reporting = [one for one in self._subscriptions if one.hello.reports_steps]
         self._ranks = {one: rank for rank, one in enumerate(reporting)}
-        self.receiver.follow(sequences.bindings, sequences.handlers)
+        self.receiver.follow(bindings, handlers)
         for one, rank in self._ranks.items():
             self.receiver.log_steps(rank, with_cache=one.hello.reports_cache)
             if not is_shared:  # nothing has been sent yet
                 self.loads.report(CoreLoad(0, 0, 0.0), rank=rank, durations=())
-        sequences.start(self._catch_up, self.loads.count_requests if is_shared else None)
 
     def stop_following(self) -> None:
         self._ranks = {}
@@ -66,7 +72,8 @@ class Schedulers:
         self.receiver.stop_following()
         self.loads.keep_only(())
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Applies the updates that have arrived."""
         for subscription in self._ranks:
             for _ in range(_MAX_READS_AT_ONCE):
                 if not self._read(subscription):

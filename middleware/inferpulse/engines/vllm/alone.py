@@ -1,0 +1,49 @@
+"""Hooks in the process that starts vLLM's engine cores, which runs the server on `admin_port`.
+
+That is `vllm serve` itself, whatever its front end, or the program that makes an `LLM`.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from inferpulse.engines.detached.admin_process import AdminProcess
+from inferpulse.engines.patching import Hook, Patcher
+
+_ADMIN = "_inferpulse_admin"
+
+
+def hook_owner(patcher: Patcher, publish: Hook, *, is_wanted: Callable[[], bool]) -> None:
+    """`publish` makes an engine core in this process report."""
+
+    def start(owner: Any, local_engine_count: int = 1, *_: Any, **__: Any) -> None:
+        if is_wanted():
+            setattr(owner, _ADMIN, AdminProcess(local_engine_count))
+
+    def before_shutdown(manager: Any, *_: Any, **__: Any) -> None:
+        """vLLM also shuts the others down when one has died."""
+        if (admin := getattr(manager, _ADMIN, None)) and not manager.finished_procs():
+            admin.note_stopping()
+
+    def close(result: object, owner: Any, *_: Any, **__: Any) -> None:
+        if (admin := getattr(owner, _ADMIN, None)) is not None:
+            admin.close()
+
+    def on_built_here(result: None, client: Any, *_: Any, **__: Any) -> None:
+        if (admin := getattr(client, _ADMIN, None)) is not None:
+            publish(client.engine_core)
+            weakref.finalize(client, admin.close)
+
+    manager = patcher.find("vllm.v1.engine.utils", "CoreEngineProcManager")
+    patcher.wrap(manager, "__init__", ["local_engine_count"], before=start, failed=close)
+    patcher.wrap(manager, "shutdown", before=before_shutdown, after=close)
+    # With VLLM_ENABLE_V1_MULTIPROCESSING=0.
+    client = patcher.find("vllm.v1.engine.core_client", "InprocClient")
+    patcher.wrap(
+        client,
+        "__init__",
+        before=lambda owner, *_, **__: start(owner),
+        after=on_built_here,
+        failed=close,
+    )
+    patcher.wrap(client, "shutdown", after=close)
