@@ -29,7 +29,7 @@ test test-system test-versions: export TRITON_HOME ?= $(XDG_CACHE_HOME)
 test test-system test-versions: export TORCHINDUCTOR_CACHE_DIR ?= $(XDG_CACHE_HOME)/torchinductor
 test test-system test-versions: export CUDA_CACHE_PATH ?= $(XDG_CACHE_HOME)/cuda
 
-test: .venv/ready .venv-newest/ready .venv-sglang/ready ## The middleware under the newest FastAPI, then all that needs only Python
+test: .venv/ready .venv-newest/ready .venv-sglang/ready .tools/grpc/ready ## The middleware under the newest FastAPI, then all that needs only Python
 	.venv-newest/bin/pytest -q --without-system-programs -n 2 --dist loadfile tests/asgi
 	$(BIN)/pytest -q --without-system-programs --require-every-kind -n 2 --dist loadgroup
 
@@ -87,4 +87,10 @@ $(UV):
 	@echo "==> Installing the newest FastAPI, without vLLM, into .venv-newest"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-newest
 	@$(INSTALL) --quiet --python .venv-newest -c constraints-newest.txt -e . --group newest
+	@touch $@
+
+# For the test of `vllm serve --grpc`. In .venv, their plugin would make vLLM's `auto` choose Python.
+.tools/grpc/ready: Makefile | .venv/ready
+	@$(INSTALL) --quiet --python .venv --target .tools/grpc --no-deps \
+		grpcio-health-checking==1.86.0 smg-grpc-proto==0.4.28 smg-grpc-servicer==0.15.0
 	@touch $@

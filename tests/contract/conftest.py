@@ -13,6 +13,19 @@ def engine(request):
     return request.param
 
 
+def applies(item):
+    engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
+    if engine not in ENGINES:
+        return True
+    if engine.id.endswith("alone"):
+        return item.get_closest_marker("engine_alone") is not None
+    return engine.front_end == "python" or item.get_closest_marker("python_front_end") is None
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = filter(applies, items)
+
+
 @pytest.fixture
 def _idle_and_clean_afterwards(server):
     yield

@@ -21,6 +21,7 @@ class Vllm:
     id = name = "vllm"
     # With the Rust one, no hook of ours is in it.
     front_end = "python"
+    has_tenants = True
     # The sign of a priority that goes first.
     urgent = -1
     priority_header = "x-vllm-priority"
@@ -29,13 +30,14 @@ class Vllm:
     metrics_flags = ()
     # Its own counters of prompt and output tokens.
     token_counters = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
+    program, server = "inferpulse", vllm_server.VllmServer
     env: ClassVar = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
 
     def launch(self, folder, kv_tokens=KV_TOKENS, flags=(), **settings):
         """CONTRACT_VLLM names the environment of another version."""
         other = os.environ.get("CONTRACT_VLLM")
         command = [
-            (Path(other).absolute() / "bin" if other else BIN) / "inferpulse",
+            (Path(other).absolute() / "bin" if other else BIN) / self.program,
             "serve",
             MODEL,
         ]
@@ -46,7 +48,7 @@ class Vllm:
         env = {**vllm_server.LONG_CONTEXT_ENV, "VLLM_SERVER_DEV_MODE": "1"}
         env |= self.env
         settings |= {"start_method": "spawn", "preloaded": not other}
-        return vllm_server.VllmServer(command, folder, env=env, **settings)
+        return self.server(command, folder, env=env, **settings)
 
     def prompt_repeats(self, n):
         return n - 1
@@ -66,9 +68,17 @@ class VllmRust(Vllm):
     env: ClassVar = {"VLLM_USE_RUST_FRONTEND": "1"}
 
 
+class VllmAlone(VllmRust):
+    """Plain `vllm serve`. Only the tests that are marked `engine_alone` apply."""
+
+    id, program, server = "vllm-alone", "vllm", vllm_server.VllmAloneServer
+    has_tenants = False
+
+
 class Sglang:
     id = name = "sglang"
     front_end = "python"
+    has_tenants = True
     urgent = 1
     priority_header = None
     scheduler_process = "sglang::scheduler"
@@ -104,4 +114,4 @@ class Sglang:
         return server.post(path, {"authorization": "Bearer engine-admin"}, **body)
 
 
-ENGINES = Sglang(), Vllm(), VllmRust()
+ENGINES = Sglang(), Vllm(), VllmRust(), VllmAlone()

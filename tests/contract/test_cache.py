@@ -184,6 +184,7 @@ def test_an_edited_message_is_named_by_its_place(server):
     assert cache["changed"] == pytest.approx(6 * 105, rel=0.05)
 
 
+@pytest.mark.engine_alone
 def test_a_reset_and_a_part_of_a_block_are_not_evictions(engine, server):
     tokens = prompt(1000)
     assert ask(server, "team", prompt=tokens)["cache"]["new"] >= 1000 - 16
@@ -195,6 +196,7 @@ def test_a_reset_and_a_part_of_a_block_are_not_evictions(engine, server):
     assert (cleared["other"], cleared["other_reason"]) == (1000, "reset")
 
 
+@pytest.mark.engine_alone
 def test_an_answer_that_comes_back_in_the_next_prompt_was_in_the_cache(server):
     start = text(300, "echo")
     response = server.post("/v1/completions", model=MODEL, prompt=start, max_tokens=200).json()
@@ -211,26 +213,22 @@ def test_choices_count_their_prompt_once_and_a_batch_counts_each(server):
     assert cache["new"] == pytest.approx(320, abs=16)
 
 
-def test_a_session_groups_its_turns(server):
+def test_a_session_groups_its_turns(engine, server):
+    name = "s/1 é" if engine.front_end == "python" else "s/1 e"  # Rust's refuses such a header
     turns = [
-        ask(server, "team", {"x-session-id": "s/1 é".encode()}, messages=conversation("s", 1)),
-        ask(server, "team", messages=conversation("s", 2), prompt_cache_key=" s/1 é "),
-        ask(
-            server,
-            "team",
-            {"x-session-id": "no"},
-            messages=conversation("s", 3),
-            session_id="s/1 é",
-        ),
+        ask(server, "team", {"x-session-id": name.encode()}, messages=conversation("s", 1)),
+        ask(server, "team", messages=conversation("s", 2), prompt_cache_key=f" {name} "),
+        ask(server, "team", {"x-session-id": "no"}, messages=conversation("s", 3), session_id=name),
     ]
-    listed = server.admin.get("/pulse/requests", params={"session": "s/1 é"}).json()["requests"]
+    listed = server.admin.get("/pulse/requests", params={"session": name}).json()["requests"]
     assert [one["id"] for one in listed] == [one["id"] for one in reversed(turns)]
-    shown = run_in_process("explain", "--url", server.url, "--session", "s/1 é", "--json")
+    shown = run_in_process("explain", "--url", server.url, "--session", name, "--json")
     assert [one["cache"] for one in json.loads(shown.out)["requests"]] == [
         t["cache"] for t in turns
     ]
 
 
+@pytest.mark.engine_alone
 def test_a_new_companion_does_not_call_a_prompt_new_that_it_may_have_missed(server):
     """It comes last, since the doubt lasts."""
     server.replace_companion()

@@ -16,6 +16,7 @@ from tests.support.engine_server import MODEL, Controls
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.engine_alone
 def test_an_oom_in_mid_stream_fails_each_request_once_and_leaves_an_incident(engine, tmp_path):
     with engine.launch(tmp_path) as server:
         server.start()
@@ -56,6 +57,7 @@ def test_a_killed_scheduler_fails_liveness_and_its_stream_and_the_command(engine
         assert server.process.wait(60) == 1
         assert "The engine died." in server.log
         assert server.incident()["summary"].startswith("The engine died")
+        assert server.incident()["summary"].endswith("1 request was in flight.")
         server.wait_until_gone(started)
 
 
@@ -98,6 +100,7 @@ def count_words(stream):
     return words
 
 
+@pytest.mark.engine_alone
 def test_an_oom_at_start_up_leaves_an_incident(engine, tmp_path):
     Controls(tmp_path / "worker").write("fail_load", 1)
     with engine.launch(tmp_path) as server:

@@ -41,6 +41,7 @@ def generated(timeline):
     return sum(event["data"]["output_tokens"] for event in events)
 
 
+@pytest.mark.engine_alone
 def test_start_up_is_on_record_and_nothing_else_has_happened(engine, server):
     stages = ("backend_initialization", "kv_cache_initialization")
     expected = [f"{stage}_{end}" for stage in stages for end in ("started", "completed")]
@@ -57,6 +58,7 @@ def test_start_up_is_on_record_and_nothing_else_has_happened(engine, server):
     assert not state["node"]["fallbacks"].keys() & {"engine_hooks", "step_log", "signals"}
 
 
+@pytest.mark.engine_alone
 def test_a_stream_gives_its_events_in_order_and_counts_equal_to_usage(server):
     *_, last = server.chat(stream=True, stream_options={"include_usage": True}, max_tokens=9)
     timeline = server.ended(last.id)
@@ -72,6 +74,7 @@ def test_a_stream_gives_its_events_in_order_and_counts_equal_to_usage(server):
     assert generated(timeline) == last.usage.completion_tokens == 9
 
 
+@pytest.mark.engine_alone
 def test_a_request_that_does_not_stream_has_a_live_first_token(server):
     with server.worker.frozen(after_steps=6):
         server.send_raw("whole", COMPLETIONS, model=MODEL, prompt=prompt(20), max_tokens=120)
@@ -79,6 +82,7 @@ def test_a_request_that_does_not_stream_has_a_live_first_token(server):
     assert generated(server.ended("whole")) == 120
 
 
+@pytest.mark.engine_alone
 def test_each_prefill_chunk_is_seen_while_the_request_runs(server):
     with server.worker.frozen(after_steps=3):
         server.send_raw("chunked", COMPLETIONS, model=MODEL, prompt=prompt(30_000), max_tokens=2)
@@ -88,6 +92,7 @@ def test_each_prefill_chunk_is_seen_while_the_request_runs(server):
     assert [event["data"]["computed_tokens"] / STEP_TOKENS for event in chunks] == [1, 2, 3]
 
 
+@pytest.mark.engine_alone
 def test_a_repeated_prompt_is_a_cache_hit_until_the_cache_is_reset(engine, server):
     ask = {"prompt": prompt(321), "max_tokens": 1}
     _, again = complete(server, **ask), complete(server, **ask)
@@ -108,7 +113,7 @@ def test_a_stop_string_is_a_success_and_is_not_recorded(server):
     timeline = server.ended(answer)
     assert ending(timeline) == ("completed", "stop")
     assert data_of(timeline, "stop_condition_reached")["condition"] == "stop_string"
-    assert generated(timeline) == answer.json()["usage"]["completion_tokens"]
+    assert timeline["output_tokens"] == answer.json()["usage"]["completion_tokens"]
     assert "seven" not in repr(timeline)
 
 
@@ -124,6 +129,7 @@ def test_several_prompts_and_choices_are_one_request_that_counts_each_prompt_onc
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.engine_alone
 def test_the_responses_and_anthropic_apis_are_tracked_too(server, stream):
     asks = {
         "/v1/responses": {"input": HELLO, "max_output_tokens": 4},
@@ -143,6 +149,7 @@ def test_a_prompt_that_does_not_fit_is_the_callers_error(server, stream):
     assert "tokenization_failed" not in kinds(refused)
 
 
+@pytest.mark.engine_alone
 def test_an_answer_that_fills_the_context_says_so(server):
     messages = [{"role": "user", "content": " one" * (CONTEXT - 50)}]
     timeline = server.ended(server.post(model=MODEL, messages=messages))
@@ -180,6 +187,7 @@ def test_a_client_that_leaves_is_cancelled_and_the_engine_stops(
     assert server.state()["totals"]["cancelled"] == cancelled + 1
 
 
+@pytest.mark.engine_alone
 def test_a_request_that_loses_its_cache_is_resumed_and_its_explanation_says_so(server):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         with server.worker.frozen():
@@ -196,6 +204,7 @@ def test_a_request_that_loses_its_cache_is_resumed_and_its_explanation_says_so(s
         server.events.wait_for(kind)
 
 
+@pytest.mark.engine_alone
 def test_streams_name_the_long_prompt_that_stalled_them(engine, server):
     streams = streaming(server, 4, output=900)
     long = Call(server, "batch", 28_000, 1)
@@ -203,8 +212,9 @@ def test_streams_name_the_long_prompt_that_stalled_them(engine, server):
     running = [stream.wait_for_tokens(5).timeline for stream in streams]
     ended = [stream.leave() for stream in streams]
     seconds = [assert_blamed(timeline, long, server.worker) for timeline in running + ended]
+    of_tenant = ", tenant batch" * engine.has_tenants
     for timeline in ended:
-        assert f"28,000-token prompt of {culprit['id']}, tenant batch" in timeline["explanation"]
+        assert f"28,000-token prompt of {culprit['id']}{of_tenant}" in timeline["explanation"]
         assert f"{engine.step_tokens_flag} (now {STEP_TOKENS})" in timeline["advice"]
     assert long.timeline["delayed_others_s"] == pytest.approx(sum(seconds[4:]))
     assert long.timeline["gpu_seconds"] > 0.85 * seconds[0]
@@ -224,13 +234,15 @@ def test_the_tenants_gpu_time_adds_up_to_the_time_that_the_device_worked(server)
     assert server.usage()["short"]["output_tokens"] == 300
 
 
+@pytest.mark.engine_alone
 def test_a_full_batch_names_its_largest_tenant_and_priority_decides_who_was_ahead(engine, server):
+    many = "many" if engine.has_tenants else None
     streams = streaming(server, SLOTS - 2, "many") + streaming(server, 2, "few")
     waiting = []
     for priority in (-5, -5, 5):
         waiting.append(Call(server, "chat", output=1, priority=priority * engine.urgent))
         server.reached(waiting[-1].name, "request_queued")
-    wait_until(lambda: lost(waiting[-1].timeline, "batch_full", tenant="many") > 0.5)
+    wait_until(lambda: lost(waiting[-1].timeline, "batch_full", tenant=many) > 0.5)
     state = server.state()
     assert (state["engine"]["running"], state["engine"]["waiting"]) == (SLOTS, 3)
     assert state["capacity"]["headroom"] == 0
@@ -239,21 +251,24 @@ def test_a_full_batch_names_its_largest_tenant_and_priority_decides_who_was_ahea
     assert f"behind {SLOTS} requests;" in urgent["explanation"]
     assert f"behind {SLOTS + 1} requests (1 came later, with a higher" in first["explanation"]
     assert f"behind {SLOTS + 2} requests (1 came later" in second["explanation"]
-    assert lost(first, "batch_full", tenant="many") > 0.5
+    assert lost(first, "batch_full", tenant=many) > 0.5
     assert lost(first, "kv_full") == 0
     assert f"{engine.slots_flag} (now {SLOTS})" in first["advice"]
 
 
-def test_a_full_cache_names_the_tenant_that_held_most_of_it(server):
+@pytest.mark.engine_alone
+def test_a_full_cache_names_the_tenant_that_held_most_of_it(engine, server):
+    large = "large" if engine.has_tenants else None
     streams = streaming(server, 1, "large", prompt=25_000, output=7_000) + streaming(server, 2)
     late = Call(server, "chat", 12_000, 1)
-    wait_until(lambda: lost(late.timeline, "kv_full", tenant="large") > 0.5)
+    wait_until(lambda: lost(late.timeline, "kv_full", tenant=large) > 0.5)
     for stream in streams:
         stream.leave()
-    assert lost(late.ended(), "kv_full", tenant="large") > 0.5
+    assert lost(late.ended(), "kv_full", tenant=large) > 0.5
     assert lost(late.ended(), "batch_full") == 0
 
 
+@pytest.mark.engine_alone
 def test_a_hang_fails_readiness_once_and_the_next_step_restores_it(server):
     earlier = len(server.events.of("node_unavailable"))
     (stream,) = streaming(server, 1)
@@ -266,6 +281,7 @@ def test_a_hang_fails_readiness_once_and_the_next_step_restores_it(server):
     assert len(server.events.of("node_unavailable")) == earlier + 1
 
 
+@pytest.mark.engine_alone
 def test_a_paused_engine_is_live_and_unready_and_its_aborts_are_failures(engine, server):
     (stream,) = streaming(server, 1)
     engine.abort_all_and_pause(server).raise_for_status()

@@ -22,7 +22,7 @@ CHAT = "/v1/chat/completions"
 class NodeClient:
     def __init__(self, port):
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = self.admin_url = f"http://127.0.0.1:{port}"
         limits = httpx.Limits(max_connections=None)
         options = {"base_url": self.url, "timeout": 30, "trust_env": False, "verify": False}
         self.http = httpx.Client(limits=limits, **options)
@@ -123,7 +123,7 @@ class NodeClient:
     def follow_events(self):
         """Everything on `/pulse/events`, from the start, read on a thread."""
         events, connected = CapturedEvents(), threading.Event()
-        url, headers = f"{self.url}/pulse/events?replay=true", self.admin.headers
+        url, headers = f"{self.admin_url}/pulse/events?replay=true", self.admin.headers
 
         def read():
             with (

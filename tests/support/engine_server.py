@@ -3,14 +3,16 @@
 import concurrent.futures
 import contextlib
 import json
+import secrets
 from typing import NamedTuple
 
+import httpx
 import psutil
 
 from inferpulse.companion.store.incident_files import read_incident
 from tests.history.saved import SavedHistory
 from tests.support.servers import ProcessServer
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_port, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "Count to ten."}]
@@ -146,3 +148,44 @@ class EngineServer(ProcessServer):
         self.wait_until_ready()
         self.events = self.follow_events()
         return self
+
+
+class Alone:
+    """For an `EngineServer` with no middleware. Our routes are on another port, and no response
+    has our id, so each request is given one of its caller's."""
+
+    def __init__(self, command, folder, **settings):
+        port = settings.pop("admin_port", None) or free_port()
+        command = [*command, "--host", "127.0.0.1"]
+        super().__init__(command, folder, engine_hooks=1, admin_port=port, **settings)
+        self.admin_url = self.admin.base_url = f"http://127.0.0.1:{port}"
+        self.http.event_hooks = {"request": [_name_request]}
+
+    def wait_until_ready(self, timeout=240):
+        super().wait_until_ready(timeout)
+        return self.wait_until_watched()
+
+    def wait_until_watched(self):
+        def is_ready():
+            assert self.process.poll() is None, self.log[-6000:]
+            with contextlib.suppress(httpx.TransportError):
+                return self.health()[0] == 200
+
+        wait_until(is_ready, 240, "a healthy admin port")
+        return self
+
+    def openai(self, **options):
+        return super().openai(
+            http_client=httpx.Client(event_hooks=self.http.event_hooks), **options
+        )
+
+    def health(self, path="/health"):
+        response = self.admin.get(path)
+        return response.status_code, response.json()["status"], response.json()["reasons"]
+
+    def timeline(self, of):
+        return super().timeline(of if isinstance(of, str) else of.request.headers["x-request-id"])
+
+
+def _name_request(request):
+    request.headers.setdefault("x-request-id", secrets.token_hex(8))

@@ -2,12 +2,14 @@
 
 import dataclasses
 import gc
+import json
 import os
 import time
 from collections import deque
 
 import transformers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
@@ -67,6 +69,12 @@ class ScriptedWorker(ScriptedDevice, BatchWorker):
             self.reports_sent = number + len(reports)
             return number, reports
 
+        def add_request(scheduler, request, add=Scheduler.add_request):
+            with (self.folder / "sessions").open("a") as sessions:
+                print(json.dumps(getattr(request, "session_id", None)), file=sessions)
+            add(scheduler, request)
+
+        Scheduler.add_request = add_request
         KVCacheManager.allocate_slots = allocate_slots
         StepRecorder.take, self.reports_sent = take_reports, 0
         StructuredOutputManager._create_grammar = staticmethod(create_grammar)

@@ -3,7 +3,7 @@
 import functools
 import json
 
-from tests.support.engine_server import MODEL, EngineServer
+from tests.support.engine_server import MODEL, Alone, EngineServer
 from tests.support.preloading import Preloaded
 from tests.support.servers import BIN
 
@@ -62,3 +62,7 @@ class VllmServer(EngineServer):
         """By vLLM's own account and ours."""
         busy = self.metric("vllm:num_requests_running") + self.metric("vllm:num_requests_waiting")
         return busy == 0 and self.state()["in_flight"] == 0
+
+
+class VllmAloneServer(Alone, VllmServer):
+    pass

@@ -21,10 +21,9 @@ def serve(*arguments, **env):
 @pytest.mark.parametrize(
     ("arguments", "env", "message"),
     [
-        (["m", "--grpc"], {}, "--grpc serves over gRPC, so no request would pass"),
+        (["m", "--grpc"], {}, "or set INFERPULSE_ADMIN_PORT to watch the engine alone"),
         (["m", "--headless"], {}, "use plain `INFERPULSE_ENGINE_HOOKS=1 vllm serve --headless`"),
         (["m", "--data-parallel-multi-port-external-lb"], {}, "stops every rank at the first 503"),
-        (["m"], {"VLLM_USE_RUST_FRONTEND": "1"}, "serves HTTP outside Python"),
         (["m"], {"INFERPULSE_MAX_QUEUE": "lots"}, "'lots' for INFERPULSE_MAX_QUEUE"),
         (["m"], {"INFERPULSE_CPU_FALLBACK": "off", "CUDA_VISIBLE_DEVICES": ""}, "no accelerator"),
         ([], {}, "Name a model"),

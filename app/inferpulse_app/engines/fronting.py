@@ -27,6 +27,9 @@ from inferpulse_app.proxy.upload import Edit
 
 # After the engine's death, the front end has this long to give each stream an error of its own.
 _LAST_WORDS_S = 1.0
+# A front end also exits when its engine dies, and can do so before the kernel has closed all of
+# that engine's sockets.
+_DEATH_SHOWS_S = 0.5
 
 
 class FrontEnd(NamedTuple):
@@ -66,13 +69,11 @@ class FrontingProxy(Proxy):
             self._adapter.engine.exited()
 
     def on_front_end_gone(self) -> None:
-        self._adapter.schedulers.catch_up()  # it also exits when its engine has died
-
         def report() -> None:
             if not self.server.should_exit:
                 self._adapter.engine.exited(Diagnosis("unknown", FRONT_END_EXITED))
 
-        asyncio.get_running_loop().call_soon(report)
+        asyncio.get_running_loop().call_later(_DEATH_SHOWS_S, report)
 
     def _route_path(self, scope: Any) -> str:
         return super()._route_path({"path": scope["path"], "root_path": self._front_end.root_path})

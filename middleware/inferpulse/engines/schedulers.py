@@ -92,6 +92,7 @@ class Schedulers:
         except Exception as error:
             self._engine.hook_failed(error)
             self._on_broken("scheduler reports")
-        if channel.is_closed and self._loop.remove_reader(channel.fileno()):
+        if channel.is_closed:
+            self._loop.remove_reader(channel.fileno())
             self._loop.call_soon(self._on_gone, None)
         return channel.bytes_read > read_before

@@ -120,7 +120,7 @@ class DetachedAdapter(Adapter):
         self.schedulers.stop_following()
         self.engine.set_hooks(None)
         if self.sequences is not None:
-            self.sequences.stop()
+            self.sequences.give_up()
             self.sequences = None
         what = "no request is recorded" if self._is_alone else "events come from the wire only"
         self.engine.fall_back("engine_hooks", f"{what}: {why}")

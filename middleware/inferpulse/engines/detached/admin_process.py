@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from typing import Literal
 
 from inferpulse.common.channel import Channel
 from inferpulse.engines.detached.events import start_run
@@ -40,9 +41,9 @@ class AdminProcess:
         _running.append(self)
         atexit.register(self.close)
 
-    def note_stopping(self) -> None:
-        """The schedulers are about to be ended on purpose, perhaps by a kill."""
-        self._channel.send("stopping")
+    def tell(self, news: Literal["stopping", "died", "front_end_died"]) -> None:
+        """Why the schedulers are about to be ended, perhaps by a kill."""
+        self._channel.send(news)
 
     def close(self) -> None:
         """Blocks until the server has saved what it has."""

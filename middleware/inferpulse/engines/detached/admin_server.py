@@ -26,18 +26,21 @@ from inferpulse.engines.channel import Subscription, subscribe
 from inferpulse.engines.detached.adapter import DetachedAdapter
 from inferpulse.engines.detached.admin_process import BAD_SETTING
 from inferpulse.engines.detached.events import RUN_VARIABLE
+from inferpulse.schema.devices import FRONT_END_EXITED
 from inferpulse.server.http.middleware import TRACKED, Middleware, Ready
 from inferpulse.server.http.servers import listen, run_empty_lifespan
 from inferpulse.server.link.process import SERVERS_SIGNALS
+from inferpulse.server.requests.state import Verdict
 
 _POLL_S = 0.05
 # The server of an engine that has just been stopped may still have the port.
-_BIND_WAIT_S = 5.0
+_BIND_WAIT_S = 3.0
 # These act on requests that pass through us.
 _NOT_USED = (
     *("tenant_from", "tenants", "tenants_file", "gateway", "admission", "max_concurrent"),
     *("max_queue", "max_kv_usage", "first_token_timeout", "request_timeout", "drain_notice"),
 )
+_STOPPED = Verdict("cancelled", "server_cancelled", "engine")
 _log = logging.getLogger("inferpulse")
 
 
@@ -82,33 +85,38 @@ class AdminServer(Middleware):
             self._adapter.engine.fall_back("request_settings", message)
         self._adapter.start()
         asyncio.get_running_loop().add_reader(self._owner.channel.fileno(), self._on_owner)
+        self._on_owner()
 
     def _on_owner(self) -> None:
         """If the owner has been killed, its schedulers exit by themselves, and that is a death."""
+        loop = asyncio.get_running_loop()
         self._owner.read()
         if self._owner.channel.is_closed:
-            asyncio.get_running_loop().remove_reader(self._owner.channel.fileno())
-        if "exit" in self._owner.said:
+            loop.remove_reader(self._owner.channel.fileno())
+        if self._owner.said - {"stopping"}:
             self._adapter.schedulers.catch_up()
-            # A scheduler's death, if that has just been read, comes first.
-            asyncio.get_running_loop().call_soon(self._stop)
+            loop.call_soon(self._finish, None)  # after a scheduler's own account of its death
 
     def _on_gone(self, found: Diagnosis | None) -> None:
         self._owner.read()
-        adapter = self._adapter
-        on_purpose = "stopping" in self._owner.said or adapter.schedulers.is_stopping
-        if found is not None or not (on_purpose or self.server.should_exit):
-            adapter.engine.died(found)
-            if adapter.sequences is not None:
-                adapter.sequences.end_all()
-            self._stop()
+        on_purpose = self._owner.said or self._adapter.schedulers.is_stopping
+        if found is not None or not on_purpose:
+            self._finish(found or Diagnosis())
         elif all(one.channel.is_closed for one in self._subscriptions):
-            self._stop()
+            self._finish(None)
 
-    def _stop(self) -> None:
-        if self._adapter.sequences is not None:
-            self._adapter.sequences.stop()
-        self.server.should_exit = True
+    def _finish(self, death: Diagnosis | None) -> None:
+        if self.server.should_exit:
+            return
+        self.server.should_exit, said = True, self._owner.said
+        if death is None and "front_end_died" in said:
+            death = Diagnosis("unknown", FRONT_END_EXITED)
+        elif death is None and "died" in said and "stopping" not in said:
+            death = Diagnosis()
+        if death is not None:
+            self._adapter.engine.died(death)
+        if (sequences := self._adapter.sequences) is not None:
+            sequences.end_all(None if death else _STOPPED)
 
 
 class Owner:
@@ -147,9 +155,8 @@ def _wait_for_schedulers(owner: Owner, count: int) -> list[Subscription] | None:
     return found
 
 
-def _listen(config: Config) -> list[socket.socket]:
+def _listen(config: Config, deadline: float) -> list[socket.socket]:
     """With no port, the node still keeps its history and exports."""
-    deadline = time.monotonic() + _BIND_WAIT_S
     while True:
         try:
             return [listen(config.admin_host, config.admin_port or 0)]
@@ -163,14 +170,14 @@ def _listen(config: Config) -> list[socket.socket]:
 def main() -> int:
     for number in SERVERS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    owner = Owner()
+    owner, bind_by = Owner(), time.monotonic() + _BIND_WAIT_S
     try:
         config = Config()
     except ConfigError as error:
         _log.error("inferpulse records nothing of this engine. %s", error)
         return BAD_SETTING
     if (subscriptions := _wait_for_schedulers(owner, int(sys.argv[1]))) is not None:
-        AdminServer(config, owner, subscriptions).server.run(_listen(config))
+        AdminServer(config, owner, subscriptions).server.run(_listen(config, bind_by))
     return 0
 
 

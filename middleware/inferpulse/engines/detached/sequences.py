@@ -20,7 +20,7 @@ from inferpulse.schema.facts import Admitted, BodyRead, Key, PolicyChosen
 from inferpulse.schema.text import clean_name, clean_text
 from inferpulse.server.handles.served import ServedRequest
 from inferpulse.server.requests.state import RequestState, Verdict
-from inferpulse.server.requests.verdict import SERVER_CANCELLED, verdict_for_response
+from inferpulse.server.requests.verdict import verdict_for_response
 
 # A prompt's first choice can end before its last has arrived, so its request waits this long.
 _LAST_CHOICE_S = 0.1
@@ -51,7 +51,7 @@ class Sequences:
             **self._tokens.handlers,
             "arrived": self._arrived,
             "ended": self._ended,
-            "lost": self._lost,
+            "lost": lambda rank, at: self.give_up(),
         }
         self._runtime = runtime = engine._runtime()
         self._catch_up = catch_up
@@ -74,8 +74,10 @@ class Sequences:
         for request in list(self._by_prompt.values()):
             self._end(request, time.monotonic(), verdict if request.state.open_sequences else None)
 
-    def stop(self) -> None:
-        self.end_all(SERVER_CANCELLED._replace(source="engine"))
+    def give_up(self) -> None:
+        """Updates have been lost, and endings may be among them."""
+        self._runtime.requests.note_reports_lost()
+        self.end_all(_ABORTED)
 
     def _new_request(self, state: RequestState, own_prompt: str | None = None) -> _Request:
         handle = ServedRequest(state, self._runtime.requests, self._runtime.handles)
@@ -162,11 +164,6 @@ class Sequences:
                 self.bindings.release(binding)
                 at = request.dropped.get(binding.index)
                 self.bindings.report(binding, "finished", stop if is_whole else "abort", at=at)
-
-    def _lost(self, rank: int, at: float) -> None:
-        """This server fell so far behind that updates were dropped, and endings among them."""
-        self._runtime.requests.note_reports_lost()
-        self.end_all(_ABORTED)
 
     def _end_if_done(self, request: _Request, at: float) -> None:
         if not request.state.open_sequences:

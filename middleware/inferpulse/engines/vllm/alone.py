@@ -3,6 +3,8 @@
 That is `vllm serve` itself, whatever its front end, or the program that makes an `LLM`.
 """
 
+import re
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +13,10 @@ from inferpulse.engines.detached.admin_process import AdminProcess
 from inferpulse.engines.patching import Hook, Patcher
 
 _ADMIN = "_inferpulse_admin"
+# What `vllm serve` raises. Its Rust front end also exits, with 1, when the engine has died.
+_DEATH = re.compile(
+    r"^(?P<killed_front_end>Process RustFrontend .* code -)|^(Engine core p|P)rocess .* died "
+)
 
 
 def hook_owner(patcher: Patcher, publish: Hook, *, is_wanted: Callable[[], bool]) -> None:
@@ -21,9 +27,17 @@ def hook_owner(patcher: Patcher, publish: Hook, *, is_wanted: Callable[[], bool]
             setattr(owner, _ADMIN, AdminProcess(local_engine_count))
 
     def before_shutdown(manager: Any, *_: Any, **__: Any) -> None:
-        """vLLM also shuts the others down when one has died."""
-        if (admin := getattr(manager, _ADMIN, None)) and not manager.finished_procs():
-            admin.note_stopping()
+        """vLLM also shuts the engine cores down once one of its processes has died."""
+        if (admin := getattr(manager, _ADMIN, None)) is None:
+            return
+        error = sys.exception()
+        death = _DEATH.search(str(error)) if type(error) is RuntimeError else None
+        if death and death["killed_front_end"]:
+            admin.tell("front_end_died")
+        elif death or getattr(manager, "failed_proc_name", None) or manager.finished_procs():
+            admin.tell("died")
+        else:
+            admin.tell("stopping")
 
     def close(result: object, owner: Any, *_: Any, **__: Any) -> None:
         if (admin := getattr(owner, _ADMIN, None)) is not None:

@@ -87,7 +87,7 @@ class OutputHooks:
         now, key, tokens = time.monotonic(), request.request_id, request.prompt_token_ids
         named = request.external_req_id or key
         # A choice's id is its number, and then its prompt's.
-        choice = None if key.startswith(named) else _match_choice(key)
+        choice = None if f"{key}-".startswith(f"{named}-") else _match_choice(key)
         arrival = Arrival(
             key,
             None if tokens is None else len(tokens),

@@ -16,7 +16,7 @@ from inferpulse.schema.payload import Payload, kind
 Fault = Literal["caller", "overload", "node", "unknown"]
 
 
-@kind("state", "wire")
+@kind("state", "wire", "engine")
 class RequestReceived(Payload):
     """An inference route was called. `client_id` is the caller's `X-Request-Id`. A `tenant` that
     is read from the body is not known yet."""
@@ -82,7 +82,7 @@ class RequestRejected(RequestEnded):
     reason: RejectReason | None = None
 
 
-@kind("terminal", "wire")
+@kind("terminal", "wire", "engine")
 class RequestCompleted(RequestEnded):
     """The whole answer was sent and held no error. `reason` is why generation ended."""
 

@@ -112,10 +112,11 @@ class FailureReporter:
                 return
             self._engine_dead = True
             out_of_memory = diagnosis.cause == "out_of_memory"
+            # First, so that the incident lists the requests which this ends.
+            self._link.send(EngineDied(self._now(), diagnosis, was_killed))
             self._requests.note_engine_death(
                 "out_of_memory" if out_of_memory else "engine_dead", diagnosis.error_type
             )
-            self._link.send(EngineDied(self._now(), diagnosis, was_killed))
             self._availability.set("engine_dead", True)
             if out_of_memory:
                 self.conditions.ran_out_of_memory()

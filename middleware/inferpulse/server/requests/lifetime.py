@@ -72,7 +72,9 @@ def note_task(state: RequestState) -> None:
 
 def final_verdict(state: RequestState) -> Verdict:
     if state.abandoned and state.verdict is not None:
-        return state.verdict
+        # A front end in another process can fail a response before the death is known here.
+        is_explained = state.verdict.outcome == "failed" and state.failure in _ENGINE_GONE
+        return Verdict("failed", state.failure, "engine") if is_explained else state.verdict
     if _runs_in_background(state):
         return verdict_for_background(state)
     return verdict_for_response(state)

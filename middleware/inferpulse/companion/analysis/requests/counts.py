@@ -29,9 +29,19 @@ def count_tokens(record: "Record") -> TokenCounts:
         return TokenCounts(input=0, output=0) if adds_to_usage else TokenCounts()
     engine, wire = _from_engine(record), _from_wire(record)
     done, cached, output, size = [w if e is None else e for e, w in zip(engine, wire, strict=True)]
+    if output and wire.output and _may_have_run_on(record):
+        output = min(output, wire.output)
     if cached is not None and done is not None and cached > done:
         cached = None
     return TokenCounts(done, cached, output, size)
+
+
+def _may_have_run_on(record: "Record") -> bool:
+    """A front end in another process finds a stop string, and the scheduler can take further steps
+    before it hears of that. Their tokens are not part of the answer."""
+    if record.outcome != "completed" or record.context.engine.facts.hooks != "scheduler":
+        return False
+    return any(one.finish_reason == "stop" for one in record.engine.sequences.values())
 
 
 def _from_engine(record: "Record") -> TokenCounts:

@@ -22,7 +22,7 @@ ENGINE_REPORT_WAIT_S = 0.25
 def received(record: Record, at: float, tenant: str | None, session: str | None) -> None:
     record.tenant, record.session = tenant, session
     event = RequestReceived(record.path, record.operation, record.client_id, tenant)
-    emit(record, event, "wire", at)
+    emit(record, event, "engine" if record.path is None else "wire", at)
 
 
 def policy_known(
