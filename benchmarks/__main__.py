@@ -8,6 +8,7 @@ import sys
 BENCHMARKS = (
     "stream_cost",
     "vllm_load",
+    "front_ends",
     "sglang_load",
     "loop_calls",
     "decode_step",

@@ -22,6 +22,7 @@ STREAMS = 64
 STEP_MS = int(os.environ.get("STEP_MS", "20"))
 ROUNDS = int(os.environ.get("ROUNDS", "30"))
 RAMP_S, ROUND_S = 1.5, 2.5
+_PARTS = {"inferpulse.companion": "companion", "vllm-rs": "rust", "admin_server": "server"}
 _numbers = itertools.count()
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -30,7 +31,7 @@ Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 @dataclass
 class LoadStats:
     tokens: int = 0
-    # By part: `server`, `companion`, and `engine` for all the other processes.
+    # By part: `server`, `companion`, `rust` for that front end, and `engine` for the rest.
     cpu_s: dict[str, float] = field(default_factory=dict)
     first_token_s: list[float] = field(default_factory=list)
 
@@ -86,10 +87,13 @@ async def apply_load(server: EngineServer, seconds: float, seed: int) -> LoadSta
 
 
 def processes_of(server: EngineServer) -> dict[str, list[int]]:
-    parts: dict[str, list[int]] = {"server": [server.process.pid], "companion": [], "engine": []}
+    parts: dict[str, list[int]] = {part: [] for part in ("engine", *_PARTS.values())}
+    parts["server"].append(server.process.pid)
     for child in psutil.Process(server.process.pid).children(recursive=True):
-        is_companion = "inferpulse.companion" in " ".join(child.cmdline())
-        parts["companion" if is_companion else "engine"].append(child.pid)
+        command = " ".join(child.cmdline())
+        parts[next((_PARTS[mark] for mark in _PARTS if mark in command), "engine")].append(
+            child.pid
+        )
     return parts
 
 
@@ -137,7 +141,7 @@ class Comparison:
             target(label, ratio, limit)
         target("the companion's memory", self._companion_bytes / 1e6, 120, " MB")
 
-    def show_service(self) -> None:
+    def show_service(self, added_ms: float = 2) -> None:
         rates, waits = {}, {}
         for name, rounds in self.rounds.items():
             rates[name] = statistics.mean(stats.tokens for stats in rounds) / ROUND_S
@@ -154,7 +158,7 @@ class Comparison:
             statistics.stdev(by_round) / ROUNDS**0.5,
             waits["inferpulse"] - waits["stock"],
         )
-        target(f"added to the median first token, ± {error:.2f} ms", added, 2, " ms")
+        target(f"added to the median first token, ± {error:.2f} ms", added, added_ms, " ms")
         row("  stock again over stock", f"{waits['stock again'] - waits['stock']:.2f} ms")
 
 

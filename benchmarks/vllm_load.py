@@ -50,18 +50,19 @@ async def read_prefill_events(server: VllmServer) -> dict[str, float]:
     return read_at
 
 
-def start(stack: ExitStack, *flags: str, **settings: object) -> VllmServer:
+def start(
+    stack: ExitStack,
+    *flags: str,
+    command: tuple[object, ...] = STOCK_COMMAND,
+    kind: type[VllmServer] = VllmServer,
+    rust: bool = False,
+    **settings: object,
+) -> VllmServer:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     env = {**PORTABLE, "SCRIPTED_WORKER_DIR": "", "SCRIPTED_STEP_MS": str(STEP_MS)}
-    server = VllmServer(
-        [*STOCK_COMMAND, *FLAGS, *flags],
-        folder,
-        env=env,
-        start_method="spawn",
-        strict=0,
-        **settings,
-    )
-    return stack.enter_context(server)
+    env["VLLM_USE_RUST_FRONTEND"] = str(int(rust))
+    settings |= {"env": env, "start_method": "spawn", "strict": 0}
+    return stack.enter_context(kind([*command, *FLAGS, *flags], folder, **settings))
 
 
 def run() -> None:

@@ -22,7 +22,7 @@ def run(folder, *arguments, **env):
         (BIN, ["m", "--engine"], {}, "--engine must be vllm or sglang, not ''"),
         (BIN, ["m", "--engine=SGLang"], {}, "`sglang` extra, or pass --engine vllm"),
         (BIN, ["--engine", "sglang"], {}, "Name a model"),
-        (BIN, ["--engine", "sglang", "m"], {"SGLANG_RUST_SERVER": "1"}, "HTTP outside Python"),
+        (BIN, ["--engine", "sglang", "m"], {"SGLANG_RUST_SERVER": "1"}, "whose request it is"),
         (
             SGLANG_BIN,
             ["m", "--engine", "sglang"],

@@ -10,23 +10,21 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from inferpulse import Config, ConfigError, ExportConfig, Pulse
 from inferpulse.companion.store.incident_files import IncidentFolder
+from inferpulse.engines.startup import STARTING_VARIABLE, note_serving
 from inferpulse_app.exits import CommandError
 from inferpulse_app.local_settings import setting, state_folders
 
-# A file that exists until the node has served. Any of its processes may be the one that serves.
-_MARK_VARIABLE = "_INFERPULSE_STARTING"
 _began_at = time.time()
 
 
 @contextmanager
 def recording_failure() -> Iterator[None]:
-    if _MARK_VARIABLE not in os.environ:  # else this process has replaced itself
+    if STARTING_VARIABLE not in os.environ:  # else this process has replaced itself
         with suppress(OSError), tempfile.NamedTemporaryFile(delete=False) as mark:
-            os.environ[_MARK_VARIABLE] = mark.name
+            os.environ[STARTING_VARIABLE] = mark.name
     try:
         yield
     except SystemExit as stop:
@@ -38,15 +36,6 @@ def recording_failure() -> Iterator[None]:
         raise
     finally:
         note_serving()
-
-
-def note_serving() -> bool:
-    """Returns whether the node was starting until now."""
-    try:
-        Path(os.environ.pop(_MARK_VARIABLE)).unlink()
-    except (KeyError, OSError):
-        return False
-    return True
 
 
 def record_failure(error: BaseException | None) -> None:

@@ -14,11 +14,11 @@ from inferpulse.common.streams import write_or_drop
 from inferpulse.engines import Diagnosis, Engine
 from inferpulse.engines.channel import subscribe
 from inferpulse.engines.detached.adapter import DetachedAdapter
+from inferpulse.engines.startup import note_serving
 from inferpulse.schema.conditions import Health
 from inferpulse.schema.devices import FRONT_END_EXITED
 from inferpulse.server.http.middleware import Ready
 from inferpulse_app.engines.banner import Served, banner
-from inferpulse_app.engines.failed_start import note_serving
 from inferpulse_app.proxy.address import Address
 from inferpulse_app.proxy.app import Proxy
 from inferpulse_app.proxy.headers import Headers

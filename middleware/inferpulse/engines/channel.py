@@ -32,11 +32,12 @@ class Description(msgspec.Struct):
     facts: dict[str, Any]
     advice: dict[Any, str]
     models: list[str]
-    # As in `CUDA_VISIBLE_DEVICES`: those of this scheduler and of the ones before it.
+    # As in `CUDA_VISIBLE_DEVICES`: those of this scheduler and of the ones before it, less each
+    # `Hello.device`.
     devices: list[str] | None
     devices_are_certain: bool
-    # The number of GPUs of one scheduler, on all hosts.
-    world_size: int
+    # The number of GPUs of one scheduler, on all hosts. `None` if all are on this one.
+    world_size: int | None
     rank: int = 0
 
 

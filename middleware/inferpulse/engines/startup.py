@@ -3,8 +3,10 @@
 They are kept with their times, and handed to the API server when it attaches.
 """
 
+import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from inferpulse.common.diagnosis import diagnose
@@ -12,6 +14,18 @@ from inferpulse.engines.engine import Engine
 
 # (kind, data, Unix time)
 StartupEvent = tuple[str, dict[str, Any], float]
+# Under `inferpulse serve`: a file that exists until the node has served. Any of its processes may
+# be the one that serves.
+STARTING_VARIABLE = "_INFERPULSE_STARTING"
+
+
+def note_serving() -> bool:
+    """Returns whether the node was starting until now."""
+    try:
+        Path(os.environ.pop(STARTING_VARIABLE)).unlink()
+    except (KeyError, OSError):
+        return False
+    return True
 
 
 def report_startup(engine: Engine, events: list[StartupEvent]) -> None:

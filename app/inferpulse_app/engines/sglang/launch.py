@@ -9,6 +9,8 @@ import wrapt
 
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
+from inferpulse.engines.plugins import has_admin_port
+from inferpulse.engines.sglang.alone import uses_rust_server
 from inferpulse.engines.sglang.middleware import MIDDLEWARE_VARIABLE
 from inferpulse_app.engines.failed_start import record_failure
 from inferpulse_app.engines.launching import KEEP_ALIVE_S, listen, prepare, refuse_bypass, say
@@ -16,14 +18,19 @@ from inferpulse_app.engines.sglang import cpu
 from inferpulse_app.engines.sglang.middleware import ServedMiddleware
 
 _PLAIN_COMMAND = "use plain `sglang serve`"
-_OFF = ("", "0", "false", "no", "n")
+_RUST_SERVER = (
+    "inferpulse cannot stand before SGLang's Rust server, which on several routes passes nothing "
+    "to its scheduler that would tell whose request it is. Unset SGLANG_RUST_SERVER, or set "
+    "INFERPULSE_ADMIN_PORT to watch the engine alone."
+)
 
 
 def launch(arguments: list[str]) -> None:
-    if os.environ.get("SGLANG_RUST_SERVER", "").strip().lower() not in _OFF:
-        raise refuse_bypass("SGLANG_RUST_SERVER serves HTTP outside Python", _PLAIN_COMMAND)
+    if uses_rust_server() and not has_admin_port():
+        raise click.ClickException(_RUST_SERVER)
     config = prepare("SGLang", "sglang")
-    os.environ["SGLANG_RUST_SERVER"] = "0"  # whatever SGLang's default becomes
+    # Whatever SGLang's default becomes.
+    os.environ["SGLANG_RUST_SERVER"] = "1" if uses_rust_server() else "0"
     os.environ[MIDDLEWARE_VARIABLE] = f"{ServedMiddleware.__module__}:{ServedMiddleware.__name__}"
     os.environ.setdefault("SGLANG_TIMEOUT_KEEP_ALIVE", str(KEEP_ALIVE_S))
     if allowed := os.environ.get("SGLANG_PLUGINS"):
@@ -43,9 +50,9 @@ def launch(arguments: list[str]) -> None:
 def _run(arguments: list[str]) -> None:
     """As `python -m sglang.launch_server` does."""
     from sglang.launch_server import run_server
+    from sglang.srt import utils
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
-    from sglang.srt.utils import kill_process_tree
 
     load_plugins()
     server_args = prepare_server_args(arguments)
@@ -58,7 +65,7 @@ def _run(arguments: list[str]) -> None:
         with suppress(KeyboardInterrupt):
             run_server(server_args)
     finally:
-        kill_process_tree(os.getpid(), include_parent=False)
+        utils.kill_process_tree(os.getpid(), include_parent=False)
 
 
 def _hook_kill(module: Any) -> None:

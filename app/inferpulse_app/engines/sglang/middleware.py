@@ -7,9 +7,9 @@ from inferpulse import Event
 from inferpulse.common.streams import write_or_drop
 from inferpulse.engines.sglang.description import CPU_FALLBACK_VARIABLE
 from inferpulse.engines.sglang.middleware import SglangMiddleware
+from inferpulse.engines.startup import note_serving
 from inferpulse.server.http.middleware import Ready
 from inferpulse_app.engines.banner import Served, banner
-from inferpulse_app.engines.failed_start import note_serving
 
 
 class ServedMiddleware(SglangMiddleware):

@@ -6,10 +6,10 @@ from typing import Any
 
 from inferpulse import Middleware
 from inferpulse.common.streams import write_or_drop
+from inferpulse.engines.startup import note_serving
 from inferpulse.schema.conditions import Health
 from inferpulse.server.http.middleware import Ready
 from inferpulse_app.engines.banner import Served, banner
-from inferpulse_app.engines.failed_start import note_serving
 
 
 class ServedMiddleware(Middleware):

@@ -46,7 +46,7 @@ class DetachedAdapter(Adapter):
         if descriptions := [hello.description for hello in self._hellos if hello.description]:
             self._describe(descriptions)
         for hello in self._hellos:
-            report_startup(engine, hello.startup)
+            report_startup(engine, hello.startup if hello.description else [])
         if problem := self._problem or self._problem_with_schedulers():
             self._stop_following(problem)
             return True
@@ -80,26 +80,29 @@ class DetachedAdapter(Adapter):
 
     def _describe(self, descriptions: list[Description]) -> None:
         engine, first = self.engine, descriptions[0]
+        ranks = [hello for hello in self._hellos if hello.description]
         self._version, self._models = first.facts.get("version"), first.models
         engine.describe(
             **first.facts,
-            block_size=self._hellos[0].page_size,
-            kv_capacity_tokens=sum(hello.kv_tokens for hello in self._hellos) or None,
-            batch_slots=sum(hello.batch_slots for hello in self._hellos) or None,
+            block_size=ranks[0].page_size,
+            kv_capacity_tokens=sum(hello.kv_tokens for hello in ranks) or None,
+            batch_slots=sum(hello.batch_slots for hello in ranks) or None,
         )
         if any(one.devices is None for one in descriptions):
             devices = None
         else:
-            devices = list({name: 0 for one in descriptions for name in one.devices or ()})
+            named = [name for one in descriptions for name in one.devices or ()]
+            devices = list(dict.fromkeys(named + [h.device for h in self._hellos if h.device]))
         certain = all(one.devices_are_certain for one in descriptions)
-        engine.set_devices(devices, certain=certain, total=first.world_size * len(descriptions))
+        total = first.world_size and first.world_size * len(descriptions)
+        engine.set_devices(devices, certain=certain, total=total)
         engine.set_advice({**first.advice, "server_busy": "Give inferpulse's process more CPU."})
         engine.set_models(first.models)
 
     def _problem_with_schedulers(self) -> str | None:
         if any(hello.protocol != PROTOCOL for hello in self._hellos):
             return "the scheduler runs another version of inferpulse"
-        if not all(hello.reports_steps for hello in self._hellos):
+        if not all(hello.reports_steps for hello in self._hellos if hello.description):
             return f"the scheduler of version {self._version} cannot be hooked"
         return None
 

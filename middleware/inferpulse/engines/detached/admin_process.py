@@ -28,12 +28,12 @@ _running: list["AdminProcess"] = []
 
 
 class AdminProcess:
-    def __init__(self, schedulers: int) -> None:
-        """Call it before that many schedulers are started."""
+    def __init__(self, schedulers: int | None) -> None:
+        """Call it before that many schedulers are started. With no number, tell it `started`."""
         self._schedulers = schedulers
         start_run(alone=True)
         self._environment = child_environment()
-        self._pid = os.getpid()
+        self._pid, self._has_started = os.getpid(), False
         self._is_closing = threading.Event()
         self._start()
         self._watcher = threading.Thread(target=self._watch, name="inferpulse-admin", daemon=True)
@@ -41,8 +41,9 @@ class AdminProcess:
         _running.append(self)
         atexit.register(self.close)
 
-    def tell(self, news: Literal["stopping", "died", "front_end_died"]) -> None:
-        """Why the schedulers are about to be ended, perhaps by a kill."""
+    def tell(self, news: Literal["started", "stopping", "died", "front_end_died"]) -> None:
+        """All but the first say why the schedulers are about to be ended, perhaps by a kill."""
+        self._has_started |= news == "started"
         self._channel.send(news)
 
     def close(self) -> None:
@@ -57,9 +58,17 @@ class AdminProcess:
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
+        if self._has_started:
+            self.tell("started")
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.admin_server", str(self._schedulers)],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    f"{__package__}.admin_server",
+                    str(self._schedulers or 0),
+                ],
                 stdin=theirs.fileno(),
                 env=self._environment,
                 start_new_session=True,  # so that it records a kill of the engine's whole group

@@ -1,6 +1,6 @@
 """The process that serves our routes on `admin_port`, for an engine that runs with no middleware.
 
-`python -m` starts it with the number of schedulers. Its standard input is a channel from the
+`python -m` starts it with the number of schedulers, or 0. Its standard input is a channel from the
 process that starts those. No request passes through it, and it ends with the engine.
 """
 
@@ -26,6 +26,7 @@ from inferpulse.engines.channel import Subscription, subscribe
 from inferpulse.engines.detached.adapter import DetachedAdapter
 from inferpulse.engines.detached.admin_process import BAD_SETTING
 from inferpulse.engines.detached.events import RUN_VARIABLE
+from inferpulse.engines.startup import note_serving
 from inferpulse.schema.devices import FRONT_END_EXITED
 from inferpulse.server.http.middleware import TRACKED, Middleware, Ready
 from inferpulse.server.http.servers import listen, run_empty_lifespan
@@ -33,6 +34,7 @@ from inferpulse.server.link.process import SERVERS_SIGNALS
 from inferpulse.server.requests.state import Verdict
 
 _POLL_S = 0.05
+_OWNER_ANSWERS_S = 0.5
 # The server of an engine that has just been stopped may still have the port.
 _BIND_WAIT_S = 3.0
 # These act on requests that pass through us.
@@ -55,6 +57,7 @@ class AdminServer(Middleware):
         super().__init__(_no_such_route, config.model_copy(update=changes))
         self._owner = owner
         self._subscriptions = subscriptions
+        self._has_lost_one = False
         self._make_adapter = self._attach
         self.server = _Server(
             uvicorn.Config(
@@ -80,6 +83,7 @@ class AdminServer(Middleware):
         return self._adapter
 
     def _on_ready(self, ready: Ready) -> None:
+        note_serving()
         if self._unused:
             message = f"{', '.join(self._unused)} cannot apply, since no request passes through us"
             self._adapter.engine.fall_back("request_settings", message)
@@ -99,9 +103,12 @@ class AdminServer(Middleware):
 
     def _on_gone(self, found: Diagnosis | None) -> None:
         self._owner.read()
-        on_purpose = self._owner.said or self._adapter.schedulers.is_stopping
-        if found is not None or not on_purpose:
-            self._finish(found or Diagnosis())
+        if found is not None:
+            self._finish(found)
+        elif not (self._adapter.schedulers.is_stopping or "stopping" in self._owner.said):
+            self._has_lost_one = True
+            # Ctrl-C can end a scheduler before its owner has said anything.
+            asyncio.get_running_loop().call_later(_OWNER_ANSWERS_S, self._finish, None)
         elif all(one.channel.is_closed for one in self._subscriptions):
             self._finish(None)
 
@@ -111,7 +118,7 @@ class AdminServer(Middleware):
         self.server.should_exit, said = True, self._owner.said
         if death is None and "front_end_died" in said:
             death = Diagnosis("unknown", FRONT_END_EXITED)
-        elif death is None and "died" in said and "stopping" not in said:
+        elif death is None and (self._has_lost_one or "died" in said) and "stopping" not in said:
             death = Diagnosis()
         if death is not None:
             self._adapter.engine.died(death)
@@ -125,10 +132,13 @@ class Owner:
     def __init__(self) -> None:
         self.pid = os.getppid()
         self.channel = Channel(socket.socket(fileno=os.dup(sys.stdin.fileno())))
+        self.has_started = False
         self.said: set[str] = set()
 
     def read(self) -> None:
         self.said.update(map(msgspec.msgpack.decode, self.channel.read()))
+        self.has_started |= "started" in self.said
+        self.said.discard("started")
 
 
 class _Server(uvicorn.Server):
@@ -147,12 +157,14 @@ async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
 def _wait_for_schedulers(owner: Owner, count: int) -> list[Subscription] | None:
     """`None` if the engine ends before it has started. It records that failure itself."""
     found: list[Subscription] = []
-    while len(found := found + subscribe(os.environ[RUN_VARIABLE], len(found))) < count:
-        select.select([owner.channel], [], [], _POLL_S)
+    while True:
         owner.read()
+        found += subscribe(os.environ[RUN_VARIABLE], len(found))
+        if found and (len(found) >= count > 0 or owner.has_started):
+            return found
         if owner.channel.is_closed or "exit" in owner.said:
             return None
-    return found
+        select.select([owner.channel], [], [], _POLL_S)
 
 
 def _listen(config: Config, deadline: float) -> list[socket.socket]:

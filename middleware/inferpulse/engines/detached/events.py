@@ -5,7 +5,7 @@ import secrets
 
 import msgspec
 
-from inferpulse.schema.codes import Operation
+from inferpulse.schema.codes import Operation, RejectReason
 from inferpulse.schema.facts import Key
 
 # Set by the process that starts the schedulers, if they are to report in this way.
@@ -16,7 +16,7 @@ ALONE_VARIABLE = "_INFERPULSE_ALONE"
 # The event `ended` has a reason, as for `Request.finished`, or one of these. The first is the front
 # end's abort, which may be a stop string or a client that has left. The others are refusals.
 DROPPED = "dropped"
-REFUSALS = ("unavailable", "overloaded")
+REFUSALS: tuple[RejectReason, ...] = ("unavailable", "overloaded", "bad_request")
 
 
 class Arrival(msgspec.Struct, array_like=True, gc=False):

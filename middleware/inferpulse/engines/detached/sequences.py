@@ -138,7 +138,7 @@ class Sequences:
             if request.own_prompt is None and state.answered_at is None:
                 return
         elif reason in REFUSALS:
-            binding.request._mark(reason)
+            state.refusal = reason
         elif reason == "error":
             binding.request.emit("recoverable_native_failure", cause="unknown")
         is_abort = reason == DROPPED or reason in REFUSALS

@@ -1,10 +1,11 @@
 """The engine's sizes, stages and GPUs, and the flags that would shorten each kind of delay."""
 
 import os
+import time
 from typing import Any
 
 from inferpulse.engines import Engine
-from inferpulse.engines.channel import Hello
+from inferpulse.engines.channel import Description, Hello
 
 # Set by `inferpulse serve` when it has found no accelerator.
 CPU_FALLBACK_VARIABLE = "_INFERPULSE_SGLANG_CPU_FALLBACK"
@@ -21,25 +22,57 @@ def priority_sign() -> int:
 
 def describe(engine: Engine, manager: Any) -> None:
     """What the HTTP process knows by itself."""
-    from sglang.srt.runtime_context import get_device, get_disagg, get_parallel
+    from sglang.srt.runtime_context import get_device, get_disagg
+
+    engine.describe(**_facts(manager), shared=manager.tokenizer_ipc_name is not None)
+    if get_disagg().disaggregation_mode in ("prefill", "decode"):
+        engine._pair()
+    if get_device().device == "cpu":
+        engine.set_devices(())
+    for kind, data in _platform_events():
+        engine.report(kind, **data)
+
+
+def describe_scheduler(scheduler: Any, hello: Hello) -> None:
+    """In a scheduler, for a server that has no SGLang of its own to ask."""
+    from sglang import __version__
+    from sglang.srt.runtime_context import get_parallel, get_serving
+
+    parallel, facts = get_parallel(), _facts(scheduler)
+    hello.description = Description(
+        {"name": "sglang", "version": __version__, "step_tokens": hello.step_tokens, **facts},
+        _advice(hello.batch_slots * parallel.num_dp_ranks, hello),
+        [get_serving().served_model_name],
+        devices=[],
+        devices_are_certain=True,
+        world_size=parallel.tp_size * parallel.pp_size if parallel.nnodes > 1 else None,
+    )
+    hello.startup += [(kind, data, time.time()) for kind, data in _platform_events()]
+
+
+def _facts(part: Any) -> dict[str, Any]:
+    """`part` is a tokenizer manager or a scheduler."""
+    from sglang.srt.runtime_context import get_disagg, get_parallel
 
     role, ranks = get_disagg().disaggregation_mode, get_parallel().pp_size
     stages = [role] if role in ("prefill", "decode") else ["prefill", "decode"]
-    stages = stages if manager.is_generation else ["prefill"]
-    engine.describe(
-        context_tokens=manager.max_req_len,
-        stages=stages + [f"pipeline_rank_{n}" for n in range(ranks) if ranks > 1],
-        shared=manager.tokenizer_ipc_name is not None,
-    )
-    if role in ("prefill", "decode"):
-        engine._pair()
-    if sign := priority_sign():
-        engine.describe(priority_order="lower_first" if sign > 0 else "higher_first")
+    stages = stages if part.is_generation else ["prefill"]
+    return {
+        "context_tokens": part.max_req_len,
+        "stages": stages + [f"pipeline_rank_{n}" for n in range(ranks) if ranks > 1],
+        "priority_order": {1: "lower_first", -1: "higher_first"}.get(priority_sign()),
+    }
+
+
+def _platform_events() -> list[tuple[str, dict[str, Any]]]:
+    from sglang.srt.runtime_context import get_device
+
+    events: list[tuple[str, dict[str, Any]]] = []
     if CPU_FALLBACK_VARIABLE in os.environ:
-        engine.report("cpu_fallback_activated")
+        events.append(("cpu_fallback_activated", {}))
     if get_device().device == "cpu":
-        engine.set_devices(())
-        engine.report("device_selected", device="cpu")
+        events.append(("device_selected", {"device": "cpu"}))
+    return events
 
 
 def describe_schedulers(engine: Engine, hellos: list[Hello]) -> None:

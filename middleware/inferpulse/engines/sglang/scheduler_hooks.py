@@ -53,7 +53,7 @@ class SchedulerHooks:
     def install(self, *, reports_steps: bool, decode_tokens: int) -> None:
         """Every rank reports its own death."""
         scheduler, patcher = self._scheduler, self._patcher
-        patcher.wrap(scheduler, "run_event_loop", failed=self._on_death)
+        patcher.wrap(scheduler, "run_event_loop", after=self._on_exit, failed=self._on_death)
         if (
             reports_steps
             and patcher.has_set(scheduler, fields.SCHEDULER)
@@ -70,8 +70,9 @@ class SchedulerHooks:
             if scheduler.device == "cpu":  # a GPU computes after the call has returned
                 patcher.wrap(scheduler, "run_batch", after=self._on_computed)
             launches = patcher.switch(scheduler, "run_batch", after=self._on_launch_returned)
+            model = self._hello.description.models[0] if self._hello.description else None
             self._steps = StepRecorder(
-                cache, launches, caches_prefixes=caches, decode_tokens=decode_tokens
+                cache, launches, caches_prefixes=caches, decode_tokens=decode_tokens, alone_as=model
             )
             self._hello.reports_cache = cache is not None
             self._wrap()
@@ -80,6 +81,8 @@ class SchedulerHooks:
 
     def listen(self) -> None:
         self._publisher.listen(run_id())
+        if self._hello.description is not None:
+            self._publisher.wait_for_reader()
 
     def _wrap(self) -> None:
         scheduler, wrap = self._scheduler, self._patcher.wrap
@@ -176,6 +179,9 @@ class SchedulerHooks:
     def _on_reset(self, *_: Any, **__: Any) -> None:
         if self._steps is not None:
             self._steps.on_reset(monotonic())
+
+    def _on_exit(self, *_: Any, **__: Any) -> None:
+        self._publisher.send(Update([("stopping", None, 0.0)]))
 
     def _on_death(self, error: Exception, *_: Any, **__: Any) -> None:
         found = msgspec.to_builtins(diagnose(error))

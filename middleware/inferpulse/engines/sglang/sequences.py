@@ -12,7 +12,7 @@ from inferpulse.engines.bindings import MAX_BINDINGS, Binding, Bindings
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.receiver import Handler
 from inferpulse.engines.sglang import fields
-from inferpulse.engines.sglang.ids import request_digest
+from inferpulse.engines.sglang.ids import finish_reason, place_in_queue, request_digest
 from inferpulse.engines.tokens import TokenCounter
 
 _REQUEST_CLASSES = ("TokenizedGenerateReqInput", "TokenizedEmbeddingReqInput")
@@ -136,9 +136,7 @@ class SequenceTracker:
         ahead: int | None = len(self._by_rid)
         if self._count_all is not None:  # other workers' priorities are not known here
             ahead = None if self._priority_sign else self._count_all()
-        # A request with no priority goes last.
-        rank = 2**63 if priority is None else priority * self._priority_sign
-        self.bindings.queued(binding, ahead, rank if self._priority_sign else None)
+        self.bindings.queued(binding, ahead, place_in_queue(priority, self._priority_sign))
 
     def _on_outputs(self, recv_obj: Any, *_: Any, **__: Any) -> None:
         """Tokens come from the scheduler: of a request that does not stream, this process hears
@@ -166,22 +164,16 @@ class SequenceTracker:
 
     def _finish(self, binding: _Binding, ending: dict[str, Any]) -> None:
         self._release(binding.rid)
-        request, reason, matched = binding.request, ending.get("type"), ending.get("matched")
-        if reason == "abort":
-            status = ending.get("status_code") or 0
-            if status == 503:
-                request.overloaded()
-            reason = "error" if status >= 500 and status != 503 else "abort"
+        kind, reason = ending.get("type"), finish_reason(ending, binding.stop_token_ids)
+        if kind == "abort":
+            if ending.get("status_code") == 503:
+                binding.request.overloaded()
         elif binding.is_primer:
             return
         elif not self._manager.is_generation:
             reason = None
-        elif reason == "stop" and isinstance(matched, str):
-            reason = "stop_string"
-        elif reason == "stop" and isinstance(matched, int):
-            reason = "stop_token" if matched in (binding.stop_token_ids or ()) else "eos"
-        elif reason not in ("stop", "length"):
-            self.unknown.add(f"finish_reason:{reason}")
+        elif kind not in ("stop", "length"):
+            self.unknown.add(f"finish_reason:{kind}")
         self.bindings.report(binding, "finished", reason)
 
     def _release(self, rid: str) -> None:

@@ -1,12 +1,15 @@
 """Hooks on a scheduler's start-up. Once it is built, they put the other hooks on it."""
 
+import os
 from typing import Any
 
 from inferpulse import Pulse
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines import Engine
 from inferpulse.engines.channel import Hello
+from inferpulse.engines.detached.events import ALONE_VARIABLE
 from inferpulse.engines.patching import Patcher
+from inferpulse.engines.sglang.description import describe_scheduler
 from inferpulse.engines.sglang.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.startup import StartupLog
 from inferpulse.schema.devices import visible_devices
@@ -71,6 +74,8 @@ class StartupHooks:
         )
         speculates = not scheduler.spec_algorithm.is_none()
         decode_tokens = (speculates and get_spec().speculative_num_draft_tokens) or 1
+        if os.environ.get(ALONE_VARIABLE) and is_scheduler_io_rank():
+            describe_scheduler(scheduler, hello)
         hooks = SchedulerHooks(scheduler, hello, self._errors)
         hooks.install(reports_steps=is_scheduler_io_rank(), decode_tokens=decode_tokens)
         hooks.listen()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferpulse.engines.patching import Switch
+from inferpulse.engines.sglang.alone import arrival_of, ending_of
 from inferpulse.engines.sglang.cache_hooks import CacheHooks
 from inferpulse.engines.updates import SchedulerEvent
 
@@ -26,9 +27,9 @@ Change = tuple[int, int, int, str]
 class _Sequence:
     key: int
     request: Any
-    # Its `queued` report, and the event that tells its worker of its key.
+    # Its `queued` report, and the events that tell its worker of its key.
     arrival: tuple[Any, ...]
-    naming: SchedulerEvent
+    naming: list[SchedulerEvent]
     was_scheduled: bool = False
     is_running: bool = False
     # Its whole prompt has been launched.
@@ -58,9 +59,11 @@ class StepRecorder:
         *,
         caches_prefixes: bool,
         decode_tokens: int,
+        alone_as: str | None = None,
     ) -> None:
         """`launches` turns the calls of `on_launch_returned` on or off, from the next launch.
-        `decode_tokens` is what a step computes for a decoding sequence."""
+        `decode_tokens` is what a step computes for a decoding sequence. `alone_as` is the model's
+        name, if no hook is in the front end and so arrivals and endings are reported too."""
         # For the step log, and for the server.
         self.reports: list[Any] = []
         self.events: list[SchedulerEvent] = []
@@ -68,6 +71,7 @@ class StepRecorder:
         self.running = 0
         self.sequences: dict[Any, _Sequence] = {}
         self.released: list[Any] = []
+        self._alone_as = alone_as
         self._cache = cache
         self._launches = launches
         self._caches_prefixes = caches_prefixes
@@ -98,10 +102,14 @@ class StepRecorder:
         # How long it waited for its grammar is not a wait in the queue.
         is_late = request.grammar is not None
         arrival = "queued", self._arrivals, now, len(request.origin_input_ids), is_late
-        naming = "named", None, now, self._arrivals, digest
+        naming: list[SchedulerEvent] = []
+        if self._alone_as is None:
+            naming = [("named", None, now, self._arrivals, digest)]
+        else:
+            self.events += arrival_of(request, self._arrivals, self._alone_as, now)
         self.sequences[request] = _Sequence(self._arrivals, request, arrival, naming)
         self.reports.append(arrival)
-        self.events.append(naming)
+        self.events += naming
 
     def on_retraction(self, request: Any, kv_usage: float, now: float) -> None:
         if (sequence := self.sequences.get(request)) is not None and sequence.is_running:
@@ -148,7 +156,7 @@ class StepRecorder:
         if step is not None and step.is_plain and not (self._needs_lengths or self.released):
             self.events.append(("token", None, now))
         elif batch.reqs:
-            self._report_lengths(batch, step)
+            self._report_lengths(batch, step, now)
         if self.released:
             self._remove_released(now)
         if not (self.running or self._unended):
@@ -243,7 +251,7 @@ class StepRecorder:
             sequences = self.sequences.values()
             self.reports.append(("restart", [sequence.key for sequence in sequences]))
             self.reports += [sequence.arrival for sequence in sequences]
-            self.events += [sequence.naming for sequence in sequences]
+            self.events += [event for sequence in sequences for event in sequence.naming]
         mode = step.blocked, step.prefill_only
         if step.changes or was_idle or mode != self._mode:
             self.reports.append(("began", self._since, step.changes, *mode))
@@ -268,12 +276,12 @@ class StepRecorder:
         if following is not None:
             self._begin(following, at)
 
-    def _report_lengths(self, batch: Any, step: _Step | None) -> None:
+    def _report_lengths(self, batch: Any, step: _Step | None, now: float) -> None:
         sequences = list(filter(None, map(self.sequences.get, batch.reqs)))
         keys = [sequence.key for sequence in sequences]
         lengths = [_output_length(sequence.request) for sequence in sequences]
         decodes = step is not None and not step.prefills
-        self.events.append(("lengths", None, 0.0, keys, lengths, decodes))
+        self.events.append(("lengths", None, now, keys, lengths, decodes))
         self._needs_lengths &= not decodes
 
     def _remove_released(self, now: float) -> None:
@@ -285,6 +293,8 @@ class StepRecorder:
                 self._needs_lengths = True
                 if self._cache is not None:
                     self._cache.on_release(sequence.key, request, sequence.prefilled, now)
+                if self._alone_as is not None:
+                    self.events.append(ending_of(request, sequence.key, now))
                 self.reports.append(("removed", sequence.key, now))
         self.released.clear()
 
