@@ -1,4 +1,4 @@
-"""The load of `vllm_load` on vLLM's Rust front end: stock, behind our proxy, and the engine alone."""
+"""The load of `vllm_load` on the Rust front end: stock, behind our proxy, and the engine alone."""
 
 import asyncio
 import statistics

@@ -30,8 +30,8 @@ def test_a_request_arrives_as_sent_with_only_forwarding_headers_added(proxy, ups
         "x-forwarded-proto: http",
         "x-forwarded-host: localhost:8000",
         "x-forwarded-for: 127.0.0.1",
-        "content-length: 256",
         "connection: close",
+        "content-length: 256",
     ]
 
 

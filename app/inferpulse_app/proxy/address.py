@@ -17,6 +17,8 @@ class Address:
     authorization: bytes | None = field(default=None, repr=False)
     # The path of a Unix socket, which is used in place of the origin's host and port.
     socket_path: str | None = None
+    # How long it is known to keep an idle connection open, at least.
+    keeps_alive_s: float = 0.0
 
 
 def parse_address(text: str) -> Address:

@@ -11,7 +11,7 @@ from inferpulse.server.wire.parsed import ParsedResponse
 from inferpulse.server.wire.reader import ResponseReader
 from inferpulse.server.wire.response import open_reader
 from inferpulse_app.proxy.headers import Headers
-from inferpulse_app.proxy.upstream import ClientLeft, Connection, UpstreamBroke
+from inferpulse_app.proxy.upstream import Connection, UpstreamBroke
 
 _BODY = "http.response.body"
 
@@ -30,8 +30,8 @@ class Download:
         self._waiting: tuple[Coroutine[Any, Any, None], object] | None = None
         self._error: Exception | None = None
 
-    async def run(self, headers: Headers) -> None:
-        """Returning without a last message is what makes the server break the connection."""
+    async def run(self, headers: Headers) -> bool:
+        """Returns whether it sent a last message. With none, the server breaks the connection."""
         connection, send = self._connection, self._send
         await send({"type": "http.response.start", "status": connection.status, "headers": headers})
         # Where closing the connection ends a body, only its content tells a crash from the end.
@@ -47,9 +47,7 @@ class Download:
                 if is_cut:
                     break
                 if ended:
-                    return
-            elif connection.error is ClientLeft:
-                return
+                    return True
             elif connection.error is not None:
                 break
             elif detector is not None:
@@ -58,6 +56,7 @@ class Download:
                 await self._send_as_they_come()
         if (reader := detector or self._open_reader()) and (frame := self._error_frame(reader)):
             await send({"type": _BODY, "body": frame, "more_body": True})
+        return False
 
     async def _send_as_they_come(self) -> None:
         self._connection.on_piece = self._send_now

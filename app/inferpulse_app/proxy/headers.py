@@ -59,6 +59,8 @@ def for_upstream(
         written[b"accept-encoding"] = b"identity"
     if address.authorization is not None:
         written[b"authorization"] = address.authorization
+    if not address.keeps_alive_s:
+        written[b"connection"] = b"close"
     host = (keeps_host and dict(received).get(b"host")) or address.origin.raw_authority.encode()
     # Our server has answered `Expect`.
     left_out = {b"host", b"expect", *written}

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from starlette.types import Receive, Scope, Send
 
@@ -16,7 +17,7 @@ from inferpulse_app.proxy import headers
 from inferpulse_app.proxy.download import Download
 from inferpulse_app.proxy.headers import Headers
 from inferpulse_app.proxy.upload import Edit, upload
-from inferpulse_app.proxy.upstream import ClientLeft, Connection, Upstream, UpstreamError
+from inferpulse_app.proxy.upstream import Connection, Upstream, UpstreamError
 
 NO_TUNNELS = Problem(501, "not_supported", "The proxy does not carry WebSockets or CONNECT.")
 BAD_TARGET = Problem(400, "bad_target", "The request target must be a path that starts with /.")
@@ -51,25 +52,34 @@ class Relay:
         if (problem := self._validate(scope)) is not None:
             await _send_error(problem, route, scope, send)
             return
+        # The upstream judges a foreign host by its own rules, as it would with no proxy.
+        upstream, allowed = self._upstream, self._allowed_hosts
+        is_foreign = allowed is None or headers.has_foreign_host(scope, allowed)
+        outgoing = headers.for_upstream(
+            scope, upstream.address, self._via, tracked=bool(route), keeps_host=is_foreign
+        )
+        outgoing, edit = self._tag(outgoing) if self._tag and route else (outgoing, None)
         connection = Connection(expects_body=scope["method"] != "HEAD")
-        connecting = asyncio.create_task(self._upstream.connect(connection))
-        uploading = asyncio.create_task(self._upload(connection, scope, route, receive))
+        tasks = (
+            []
+            if upstream.reuse(connection)
+            else [asyncio.create_task(upstream.connect(connection))]
+        )
         try:
-            while connection.status is None:
-                if connection.error is not None:
-                    raise connection.error
-                await connection.wait_for_news()
-            incoming = headers.for_client(connection.headers, self._upstream.address)
-            await Download(connection, route.dialect if route else None, send).run(incoming)
-        except ClientLeft:
-            pass
-        except UpstreamError as error:
-            # From inside the handler, so that the middleware notes the error's type.
-            await _send_error(error.problem, route, scope, send)
+            # This task does the reading, since the middleware would otherwise start one for that.
+            async with asyncio.timeout(None) as until_answered:
+                answering = self._answer(connection, scope, route, send, until_answered)
+                tasks.append(asyncio.create_task(answering))
+                await upload(connection, scope, outgoing, receive, edit)
+        except TimeoutError:
+            tasks[-1].result()
+        else:
+            if connection.has_ended and not tasks[-1].done():
+                await tasks[-1]  # a server says that the client has left once the answer is whole
         finally:
-            connection.close()
-            connecting.cancel()
-            uploading.cancel()
+            upstream.release(connection)
+            for task in tasks:
+                task.cancel()
 
     def _validate(self, scope: Scope) -> Problem | None:
         received = scope["headers"]
@@ -83,20 +93,32 @@ class Relay:
             return LOOP
         return None
 
-    async def _upload(
-        self, connection: Connection, scope: Scope, route: Route | None, receive: Receive
+    async def _answer(
+        self,
+        connection: Connection,
+        scope: Scope,
+        route: Route | None,
+        send: Send,
+        reading: asyncio.Timeout,
     ) -> None:
+        """Unless it has sent a whole answer, it ends the wait for the client in `reading`."""
+        is_whole = False
         try:
-            # The upstream judges a foreign host by its own rules, as it would with no proxy.
-            allowed = self._allowed_hosts
-            is_foreign = allowed is None or headers.has_foreign_host(scope, allowed)
-            outgoing = headers.for_upstream(
-                scope, self._upstream.address, self._via, tracked=bool(route), keeps_host=is_foreign
+            while connection.status is None:
+                if connection.error is not None:
+                    raise connection.error
+                await connection.wait_for_news()
+            incoming = headers.for_client(connection.headers, self._upstream.address)
+            is_whole = await Download(connection, route.dialect if route else None, send).run(
+                incoming
             )
-            outgoing, edit = self._tag(outgoing) if self._tag and route else (outgoing, None)
-            await upload(connection, scope, outgoing, receive, edit)
+        except UpstreamError as error:
+            # From inside the handler, so that the middleware notes the error's type.
+            await _send_error(error.problem, route, scope, send)
         finally:
-            connection.close(ClientLeft)
+            if not (is_whole and connection.is_sent):
+                with suppress(RuntimeError):  # that wait is over already
+                    reading.reschedule(0)
 
 
 async def _send_error(problem: Problem, route: Route | None, scope: Scope, send: Send) -> None:

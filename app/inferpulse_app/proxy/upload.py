@@ -46,6 +46,7 @@ async def upload(
                 await connection.wait_until_writable()
         else:
             return
+    connection.is_sent = True
     del message  # or the prompt would stay in memory for as long as the answer runs
     await receive()
 
@@ -55,7 +56,7 @@ def _head(scope: Scope, headers: Headers, framing: bytes) -> bytes:
     target = scope["raw_path"] + b"?" + query if query else scope["raw_path"]
     lines = [b"%b %b HTTP/1.1" % (scope["method"].encode(), target)]
     lines += [b"%b: %b" % header for header in headers if header[0] != b"content-length"]
-    return b"\r\n".join([*lines, *([framing] if framing else ()), b"connection: close\r\n\r\n"])
+    return b"\r\n".join([*lines, framing, b"\r\n"] if framing else [*lines, b"\r\n"])
 
 
 async def _read_and_edit(message: Message, receive: Receive, edit: Edit) -> Message:

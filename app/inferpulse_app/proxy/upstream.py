@@ -1,12 +1,15 @@
 """One request's connection to the upstream. llhttp parses the answer.
 
-No connection is kept for another request: the upstream could close it just as it is reused, and a
-POST cannot be sent again. In llama.cpp, each idle connection would also hold a thread.
+A connection is kept for another request only if the upstream's keep-alive time is known. Otherwise
+the upstream could close it just as it is reused, and a POST cannot be sent again. In llama.cpp,
+each idle connection would also hold a thread.
 """
 
 import asyncio
 import errno
 import ssl
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import cast
 
@@ -44,17 +47,34 @@ class OutOfFileDescriptors(UpstreamError):
     problem = Problem(503, "too_many_connections", "The proxy is at its limit on open files.")
 
 
-class ClientLeft(UpstreamError):
-    """Nobody is there to be told."""
-
-
 class Upstream:
     def __init__(self, address: Address) -> None:
         self.address = address
+        # Each with the time until which it is safe to use. The newest is last.
+        self._idle: deque[tuple[asyncio.Transport, float]] = deque()
         self._tls = ssl.create_default_context() if address.origin.scheme == "https" else None
         if self._tls is not None and address.socket_path is not None:
             # The certificate is for the public name, and only we can reach this socket.
             self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
+
+    def reuse(self, connection: "Connection") -> bool:
+        """Gives it a kept connection, if there is one."""
+        while self._idle:
+            transport, good_until = self._idle.pop()
+            if time.monotonic() < good_until and not transport.is_closing():
+                transport.set_protocol(connection)
+                connection.connection_made(transport)
+                return True
+            transport.abort()
+        return False
+
+    def release(self, connection: "Connection") -> None:
+        keeps_alive_s = self.address.keeps_alive_s
+        if (transport := connection.reusable_transport() if keeps_alive_s else None) is None:
+            return connection.close()
+        while self._idle and self._idle[0][0].is_closing():
+            self._idle.popleft()
+        return self._idle.append((transport, time.monotonic() + keeps_alive_s / 2))
 
     async def connect(self, connection: "Connection") -> None:
         try:
@@ -89,6 +109,8 @@ class Connection(asyncio.Protocol):
     answer, which is in the public attributes."""
 
     def __init__(self, *, expects_body: bool) -> None:
+        # The writer sets it once the whole request is written.
+        self.is_sent = False
         # Set once the final head has come.
         self.status: int | None = None
         self.headers: Headers = []
@@ -109,7 +131,7 @@ class Connection(asyncio.Protocol):
         self._body = b""
         # Received since the last of the body: a head, or trailers.
         self._other_bytes = 0
-        self._is_reading = True
+        self._is_reading, self._stays_open = True, False
         self._can_write = asyncio.Event()
         self._changed = asyncio.Event()
 
@@ -138,6 +160,14 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
         return body
 
+    def reusable_transport(self) -> asyncio.Transport | None:
+        """If both messages are whole. This object then closes it if anything more arrives."""
+        transport = self._transport
+        if not (self.is_sent and self._stays_open and self._parser and transport):
+            return None
+        self._parser = None
+        return transport if self._is_reading and not transport.get_write_buffer_size() else None
+
     def close(self, error: type[UpstreamError] = UpstreamBroke) -> None:
         """That is how the upstream learns to stop. What is unsent is dropped, since an upstream
         that does not read would hold it up."""
@@ -160,6 +190,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if (parser := self._parser) is None:
+            self.close()
             return
         self._other_bytes += len(data)
         try:
@@ -216,3 +247,6 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self.has_ended = self.status is not None
+        self._stays_open = self.has_ended and bool(
+            self._parser and self._parser.should_keep_alive()
+        )

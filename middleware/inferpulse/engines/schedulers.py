@@ -11,6 +11,7 @@ from inferpulse.engines.loads import LoadReporter
 from inferpulse.engines.receiver import Handler, UpdateReceiver
 from inferpulse.engines.updates import CoreLoad, Update
 
+READ_EVERY_S = 0.025
 # A scheduler may write as fast as we read.
 _MAX_READS_AT_ONCE = 32
 # Without the hooks that follow requests, only these matter.
@@ -46,9 +47,12 @@ class Schedulers:
             engine, self.loads, lambda found: loop.call_soon(on_gone, found), handlers
         )
 
-    def start_reading(self) -> None:
+    def start_reading(self, is_urgent: Callable[[], bool] = lambda: True) -> None:
+        """While it is not urgent, a busy scheduler is read on a timer. Its messages then wake
+        nobody, which costs both processes less."""
+        self._is_urgent = is_urgent
         for one in self._subscriptions:
-            contextvars.Context().run(self._loop.add_reader, one.channel.fileno(), self._read, one)
+            contextvars.Context().run(self._watch, one)
 
     @property
     def any_released(self) -> bool:
@@ -75,9 +79,29 @@ class Schedulers:
     def catch_up(self) -> None:
         """Applies the updates that have arrived."""
         for subscription in self._ranks:
-            for _ in range(_MAX_READS_AT_ONCE):
-                if not self._read(subscription):
-                    break
+            self._read_all(subscription)
+
+    def _watch(self, subscription: Subscription) -> None:
+        self._loop.add_reader(subscription.channel.fileno(), self._on_readable, subscription)
+
+    def _on_readable(self, subscription: Subscription) -> None:
+        if self._read(subscription) and not self._is_urgent():
+            self._loop.remove_reader(subscription.channel.fileno())
+            self._loop.call_later(READ_EVERY_S, self._on_timer, subscription, 0)
+
+    def _on_timer(self, subscription: Subscription, read_before: int) -> None:
+        self._read_all(subscription)
+        if (channel := subscription.channel).is_closed:
+            return
+        if channel.bytes_read > read_before and not self._is_urgent():
+            self._loop.call_later(READ_EVERY_S, self._on_timer, subscription, channel.bytes_read)
+        else:
+            self._watch(subscription)
+
+    def _read_all(self, subscription: Subscription) -> None:
+        for _ in range(_MAX_READS_AT_ONCE):
+            if not self._read(subscription):
+                break
 
     def _read(self, subscription: Subscription) -> bool:
         """Returns whether anything had arrived."""

@@ -110,9 +110,12 @@ class RustFrontEnd:
             return self._start_front_end(sock=private, args=args, **others)
 
     def _serve(self, api_server_manager: Any, engine_manager: Any, coordinator: Any) -> None:
+        from vllm import envs
+
         (process,) = api_server_manager.processes
         self._wait_until_listening(process)
-        address = Address(URL(f"{'https' if self._keeps_tls else 'http'}://vllm"), None, self._path)
+        origin = URL(f"{'https' if self._keeps_tls else 'http'}://vllm")
+        address = Address(origin, None, self._path, envs.VLLM_HTTP_TIMEOUT_KEEP_ALIVE)
         kill = partial(_kill, process)
         root_path = self._args.root_path or ""
         front_end = FrontEnd(address, self._run, self._schedulers, add_tag, kill, root_path)

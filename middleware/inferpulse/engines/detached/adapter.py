@@ -65,7 +65,8 @@ class DetachedAdapter(Adapter):
 
     def start(self) -> None:
         """Once the node is open. What the schedulers have sent until then has waited for it."""
-        self.schedulers.start_reading()
+        gate = self.engine._runtime().node.gate
+        self.schedulers.start_reading(is_urgent=lambda: gate.has_limit)
         self.schedulers.catch_up()
 
     def poll(self) -> None:

@@ -4,6 +4,7 @@ A sequence with a tag belongs to a request that passed through our proxy. Any ot
 its own, together with the other choices of its prompt.
 """
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from inferpulse.engines.bindings import Binding, Bindings
 from inferpulse.engines.detached.events import DROPPED, REFUSALS, Arrival
 from inferpulse.engines.engine import Engine
 from inferpulse.engines.receiver import Handler
+from inferpulse.engines.schedulers import READ_EVERY_S
 from inferpulse.engines.tokens import TokenCounter
 from inferpulse.schema.facts import Admitted, BodyRead, Key, PolicyChosen
 from inferpulse.schema.text import clean_name, clean_text
@@ -46,7 +48,10 @@ class Sequences:
         self.bindings = Bindings(engine, keeps_finished=True)
         # By key, whether or not it has a request.
         self.open: set[Key] = set()
-        self._tokens = TokenCounter(self.bindings, dates_back=is_alone)
+        # Behind the proxy, a token that we read late has reached its client late too.
+        self._tokens = TokenCounter(
+            self.bindings, dates_back_s=math.inf if is_alone else READ_EVERY_S
+        )
         self.handlers: dict[str, Handler] = {
             **self._tokens.handlers,
             "arrived": self._arrived,
@@ -143,8 +148,7 @@ class Sequences:
             binding.request.emit("recoverable_native_failure", cause="unknown")
         is_abort = reason == DROPPED or reason in REFUSALS
         failure = state.failure
-        # Behind the proxy, tokens have the time of their arrival here, so the ending must too.
-        when = at if self._tokens.dates_back else None
+        when = self._tokens.date(at)
         self.bindings.report(binding, "finished", "abort" if is_abort else reason, at=when)
         if request.own_prompt is None:
             return
