@@ -2,7 +2,8 @@
 # Runs `inferpulse "$@"` on every interface, under an init.
 set -eu
 
-host="" port="" scheme=http previous=""
+host="" port="" scheme=http previous="" alone=""
+case "${SGLANG_RUST_SERVER:-}" in "" | 0 | [FfNn]*) ;; *) alone=1 ;; esac
 for word in "$@"; do
     case "$previous" in
         --host) host=$word ;;
@@ -12,6 +13,7 @@ for word in "$@"; do
         --host=*) host=${word#*=} ;;
         --port=*) port=${word#*=} ;;
         --ssl[-_]certfile*) scheme=https ;;
+        --grpc | --headless) alone=1 ;;
     esac
     previous=$word
 done
@@ -19,6 +21,11 @@ done
 if [ $# -gt 1 ]; then
     [ -n "$host" ] || set -- "$@" --host "${host:=0.0.0.0}"
     [ -n "$port" ] || set -- "$@" --port "${port:=8000}"
+fi
+# With the engine alone, our routes are on the admin port.
+if [ -n "$alone" ] && [ -n "${INFERPULSE_ADMIN_PORT:-}" ]; then
+    export INFERPULSE_ADMIN_HOST="${INFERPULSE_ADMIN_HOST:-$host}"
+    scheme=http host=$INFERPULSE_ADMIN_HOST port=$INFERPULSE_ADMIN_PORT
 fi
 
 temporary=${TMPDIR:-/tmp}

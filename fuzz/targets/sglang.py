@@ -140,7 +140,7 @@ async def _serve(ours: Channel, theirs: Channel, content: bytes, ticks: bool) ->
         )
         number = update.steps_before + len(steps)
         theirs.send(update)
-        schedulers._catch_up()
+        schedulers.catch_up()
         if line.ends is not None:
             _end(server, states[line.ends % len(states)])
         if ticks and is_well_formed:

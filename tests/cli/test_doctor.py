@@ -66,12 +66,14 @@ def test_a_well_node_with_gpus_and_a_collector(serve, driver):
     server, collector = serve(devices="off"), ThreadServer(app)
     server.resources.callback(collector.close)
     settings = {"INFERPULSE_ENDPOINT": collector.url, "INFERPULSE_MAX_QUEUE": 3}
+    settings |= dict.fromkeys(("INFERPULSE_METRICS_TOKEN", "INFERPULSE_TENANT_SECRET"), "q" * 32)
     result = run(
         "doctor", "--url", server.url, OTEL_EXPORTER_OTLP_HEADERS="Api-Key=k%3D", **settings
     )
     assert (result.code, result.err) == (0, "")
     assert f"fastapi {version('fastapi')}" in result.out
     assert "INFERPULSE_ADMIN_TOKEN=(hidden)" in result.out
+    assert "qqqq" not in result.out
     assert "INFERPULSE_ENDPOINT=(hidden) INFERPULSE_MAX_QUEUE=3" in result.out
     assert "ok    gpus       driver 0.0-fake, 2 GPUs" in result.out
     assert f"ok    collector  traces to {collector.url}/v1/traces over HTTP: accepted" in result.out
@@ -143,7 +145,10 @@ def test_with_no_node_the_hooks_are_tried_on_the_installed_vllm(driver):
         "    del Scheduler._preempt_request"
     )
     with nothing_listening() as address:
-        result = run_in_process("doctor", "--url", address, "--json")
+        result = run_in_process("doctor", "--url", address, "--json", VLLM_USE_RUST_FRONTEND="auto")
+    assert findings(result, "front_end") == [
+        ("ok", "vLLM chooses its front end as it would without inferpulse")
+    ]
     assert findings(result, "hooks")[-1] == (
         "warn",
         "the API server and scheduler hooks fit this vLLM; "
@@ -152,3 +157,21 @@ def test_with_no_node_the_hooks_are_tried_on_the_installed_vllm(driver):
     assert findings(result, "node") == [
         ("fail", f"{address} cannot be reached: connection refused.")
     ]
+
+
+def test_a_vllm_that_would_take_python_because_of_us_gets_the_setting_that_prevents_it(driver):
+    driver(
+        "import sys\ndriver.set(cards=0)\n"
+        "if sys.orig_argv[-1].endswith('hook_probe'):\n"
+        "    from vllm.entrypoints.launchers import frontend_selection\n"
+        "    frontend_selection._frontend_neutral = lambda plugin: False\n"
+        "    from vllm.v1.engine.core import EngineCore\n"
+        "    del EngineCore.preprocess_add_request"
+    )
+    variables = {"VLLM_USE_RUST_FRONTEND": "auto", "INFERPULSE_ADMIN_PORT": 9000}
+    with nothing_listening() as address:
+        result = run_in_process("doctor", "--url", address, "--json", **variables)
+    (status, choice), (_, hooks) = findings(result, "front_end")
+    assert (status, "Set VLLM_USE_RUST_FRONTEND=1" in choice) == ("warn", True)
+    assert hooks.endswith("cannot be hooked: EngineCoreProc.preprocess_add_request")
+    assert "ignore admin_port without engine_hooks" in findings(result, "settings")[-1][1]

@@ -135,6 +135,15 @@ def test_only_a_pod_that_asks_for_no_gpu_may_use_the_cpu(values, gpus, config_of
     assert config_of(objects).cpu_fallback == (gpus is None)
 
 
+@pytest.mark.parametrize(
+    ("front_end", "value"), [("", None), ("python", "0"), ("rust", "1"), ("auto", "auto")]
+)
+def test_the_front_end_is_vllms_choice_unless_one_is_named(front_end, value):
+    objects = render({**GPU, "vllm": {**GPU["vllm"], "frontEnd": front_end}})
+    variables = {one["name"]: one.get("value") for one in container_of(objects)["env"]}
+    assert variables.get("VLLM_USE_RUST_FRONTEND") == value
+
+
 def test_values_reach_the_pod_as_they_were_written(config_of):
     objects = render(EVERYTHING)
     config, container, pod = config_of(objects), container_of(objects), pod_of(objects)
@@ -292,6 +301,11 @@ def refusal(values, *flags):
         (GPU, "mode=tgi", "must be one of 'vllm', 'sglang', 'proxy'"),
         (GPU, "mode=sglang", "Set sglang.model"),
         (SGLANG, "sglang.args={--host=::}", "sglang.args has --host"),
+        (GPU, "vllm.args={--grpc}", "needs an HTTP front end"),
+        (GPU, "vllm.frontEnd=go", "/vllm/frontEnd"),
+        (SGLANG, "sglang.frontEnd=rust", "only before SGLang's Python server"),
+        (GPU, "vllm.frontEnd=rust,env[0].name=VLLM_USE_RUST_FRONTEND", "not both"),
+        (GPU, "settings.admin_port=9000", "on service.port"),
         (GPU, "replicaCount=2", "'replicaCount' not allowed"),
         (GPU, "vllm.gpus=-1", "/vllm/gpus"),
         (GPU, "drain.timeoutSeconds=25s", "'/drain/timeoutSeconds': got string, want integer"),

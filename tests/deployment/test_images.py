@@ -145,6 +145,25 @@ def test_a_bad_start_names_its_cause(proxy_image, tmp_path, arguments, env, mess
         assert message in proxy.log
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "address"),
+    [
+        (["--grpc-port=5"], {}, "http 127.0.0.1 8000"),
+        (["--grpc"], {}, "http 127.0.0.1 9000"),
+        ([], {"SGLANG_RUST_SERVER": "true"}, "http 127.0.0.1 9000"),
+    ],
+)
+def test_the_health_check_asks_the_admin_port_of_an_engine_that_runs_alone(
+    proxy_image, tmp_path, flags, variables, address
+):
+    """The entry point is that of every image, and the proxy stops at these arguments."""
+    arguments = [*flags, "--host=127.0.0.1", "--port=8000", "--bad"]
+    env = {"INFERPULSE_ADMIN_PORT": 9000, **variables}
+    with Container(proxy_image, tmp_path, arguments, env=env) as container:
+        container.process.wait(60)
+    assert (tmp_path / "tmp/inferpulse-address").read_text().strip() == address
+
+
 def test_the_vllm_image_changes_no_package_but_opentelemetry(vllm_image):
     (packages,) = vllm_image.root.glob("usr/local/lib/python*/dist-packages")
     installed = {path.name for path in packages.glob("*.dist-info") if not path.is_symlink()}
@@ -161,7 +180,10 @@ def test_the_vllm_image_stops_when_there_is_no_gpu(vllm_image, tmp_path):
 
 
 @pytest.mark.system("docker-compose")
-def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm_image, tmp_path):
+@pytest.mark.parametrize("front_end", [None, "rust"])
+def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(
+    vllm_image, tmp_path, front_end
+):
     """With the variables of Compose's cpu profile, and a user that the image does not know."""
     no_weights = ["*config.json", "tokenizer.json"]
     huggingface_hub.snapshot_download(
@@ -176,6 +198,7 @@ def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm
         "INFERPULSE_STALL_TIMEOUT": 1,
         "PYTHONPATH": "/checkout",
         "SCRIPTED_WORKER_DIR": "/tmp/worker",
+        "VLLM_USE_RUST_FRONTEND": int(front_end == "rust"),
     }
     (tmp_path / "tmp").mkdir()
     worker = Controls(tmp_path / "tmp/worker")
@@ -193,7 +216,8 @@ def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(vllm
     ) as server:
         server.wait_until_ready()
         assert server.check_health().returncode == 0
-        assert server.state()["engine"]["hooks"] == "scheduler"
+        engine = server.state()["engine"]
+        assert (engine["hooks"], engine["front_end"]) == ("scheduler", front_end)
         assert {process.uids().real for process in server.processes()} == {OPENSHIFT_USER}
 
         with worker.frozen(after_steps=3):

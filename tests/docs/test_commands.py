@@ -16,7 +16,8 @@ from tests.docs.terminal import Terminal
 
 SHELL_BLOCKS = [block for block in pages.blocks() if block.language in LANGUAGES]
 # Phoenix cannot be installed beside our OpenTelemetry, so there is nothing to hold this against.
-UNCHECKED = [["phoenix", "serve"]]
+# tests/vllm runs vLLM's own command, whose variables are checked here.
+UNCHECKED = [["phoenix", "serve"], ["vllm", "serve", "MODEL"]]
 SYSTEM_PROGRAMS = {"curl", "docker-compose", "helm", "llama-server"}
 
 

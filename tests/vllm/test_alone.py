@@ -72,6 +72,7 @@ def test_the_admin_port_says_what_it_cannot_do(server):
     state = server.state()
     assert (state["totals"]["received"], state["capacity"]["max_concurrent"]) == (received, None)
     assert "max_concurrent cannot apply" in state["node"]["fallbacks"]["request_settings"]
+    assert "watches the engine alone" in run_in_process("doctor", "--url", server.admin_url).out
 
 
 def test_a_killed_admin_server_is_replaced_and_no_stream_notices(server):

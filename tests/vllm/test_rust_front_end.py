@@ -17,6 +17,7 @@ import trustme
 
 from inferpulse.engines.detached.events import remove_tag, tag_for
 from inferpulse_app.engines.vllm.rust import add_tag
+from tests.cli.running import run_in_process
 from tests.support.client import TOKEN, ending, events_of
 from tests.support.engine_server import HELLO, MODEL
 from tests.support.servers import BIN
@@ -58,6 +59,8 @@ def test_the_node_has_both_engine_cores(server):
         server.http.get("/version").json()["version"],
     )
     assert len(server.events.of("kv_cache_initialization_completed")) == 2
+    assert engine["front_end"] == "rust"
+    assert "Rust front end, scheduler hooks" in run_in_process("top", "--url", server.url).out
     assert server.health("/llm/health") == (200, "accepting", [])
 
 
@@ -139,10 +142,9 @@ def test_one_choice_can_meet_a_stop_string_while_the_other_goes_on(server):
     response = server.post("/v1/completions", model=MODEL, **body)
     assert sorted(one["finish_reason"] for one in response.json()["choices"]) == ["length", "stop"]
     timeline = server.ended(response)
-    endings = [one["data"]["finish_reason"] for one in events_of(timeline, "generation_completed")]
-    assert (timeline["outcome"], "stop" in endings or "length" in endings) == ("completed", True)
-    assert len(endings) == 2
-    assert timeline["output_tokens"] >= response.json()["usage"]["completion_tokens"]
+    assert timeline["outcome"] == "completed"
+    assert len(events_of(timeline, "generation_completed")) == 2
+    assert timeline["output_tokens"] == response.json()["usage"]["completion_tokens"]
 
 
 def test_the_api_key_is_still_needed_and_only_we_can_reach_the_front_end(server):

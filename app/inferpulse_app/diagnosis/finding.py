@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    check: Literal["versions", "settings", "history", "hooks", "gpus", "collector", "node"]
+    check: Literal[
+        "versions", "settings", "history", "hooks", "front_end", "gpus", "collector", "node"
+    ]
     # `info` is a fact that is neither good nor bad, or a check that was not made.
     status: Literal["ok", "info", "warn", "fail"]
     detail: str

@@ -5,6 +5,9 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import get_args
+
+from pydantic import SecretStr
 
 from inferpulse import Config, ConfigError, ExportConfig, __version__
 from inferpulse.config import unknown_variables
@@ -16,7 +19,8 @@ from inferpulse_app.local_settings import state_folders
 
 _PACKAGES = ("fastapi", "uvicorn", "opentelemetry-sdk", "nvidia-ml-py")
 # An endpoint's address can hold a password.
-_SECRET = ("admin_token", "endpoint")
+_SECRET = ["endpoint"]
+_SECRET += (name for name, f in Config.model_fields.items() if SecretStr in get_args(f.annotation))
 
 
 def versions() -> dict[str, str | None]:
@@ -58,6 +62,9 @@ def check_settings() -> Iterator[Finding]:
     else:
         detail = "the state folder cannot be written, so no incident or token could be kept"
         yield Finding("settings", "fail", detail)
+    if config.admin_port is not None and not config.engine_hooks:
+        detail = "plain `vllm serve` and `sglang serve` ignore admin_port without engine_hooks"
+        yield Finding("settings", "warn", detail)
     if config.journal_dir is not None and not _can_write(config.journal_dir):
         yield Finding("settings", "fail", f"the journal cannot be written in {config.journal_dir}")
 

@@ -13,6 +13,10 @@ _HOOKS = {
     "scheduler": "hooks are attached in the API server and the scheduler",
     "api": "hooks are attached in the API server only",
 }
+_FRONT_ENDS = {
+    "rust": "it stands before the Rust front end",
+    "unseen": "it watches the engine alone, so there are no tenants, admission or drain",
+}
 
 
 def check_node(label: str, state: State) -> Iterator[Finding]:
@@ -32,8 +36,12 @@ def check_node(label: str, state: State) -> Iterator[Finding]:
     prefix = f"{name}: " if name else ""
     if engine.hooks is None:
         yield Finding("node", "info", f"{prefix}no engine hooks are attached")
+    elif engine.front_end is not None:
+        yield Finding("node", "ok", f"{prefix}hooks are attached in the scheduler")
     else:
         yield Finding("node", "ok", prefix + _HOOKS.get(engine.hooks, f"{engine.hooks} hooks"))
+    if engine.front_end in _FRONT_ENDS:
+        yield Finding("node", "info", _FRONT_ENDS[engine.front_end])
     if engine.cpu_fallback:
         yield Finding("node", "warn", "it serves on the CPU, since no accelerator was found")
     for device in state.devices:

@@ -56,10 +56,11 @@ class EngineChecks(NamedTuple):
         except ProbeFailed as error:
             return [Finding("hooks", "fail", f"they could not be tried on {title}: {error}")]
         level = _HOOK_LEVELS[found["hooks"]].format(title)
+        of_front_end = [Finding("front_end", *one) for one in found["front_end"]]
         if not found["missing"]:
-            return [Finding("hooks", "ok", level)]
+            return [Finding("hooks", "ok", level), *of_front_end]
         detail = f"{level}; missing or changed: {', '.join(found['missing'])}"
-        return [Finding("hooks", "warn", detail)]
+        return [Finding("hooks", "warn", detail), *of_front_end]
 
     def _allows_plugin(self) -> bool:
         allowed = os.environ.get(self.allowlist)

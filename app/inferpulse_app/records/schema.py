@@ -106,6 +106,7 @@ class Engine(Struct):
     name: str | None = None
     version: str | None = None
     hooks: str | None = None
+    front_end: str | None = None
     models: list[str] = []
     running: Count | None = None
     waiting: Count | None = None

@@ -18,6 +18,7 @@ _SIGNALS = {
 }
 _TENANTS_SHOWN = 4
 _HOOKS = {"scheduler": "scheduler hooks", "api": "API hooks only"}
+_FRONT_ENDS = {"rust": "Rust front end", "unseen": "the engine alone"}
 
 
 def status_with_reasons(status: str, reasons: list[str]) -> list[Part]:
@@ -29,6 +30,7 @@ def state_lines(state: State) -> Iterator[Text]:
     engine, capacity, cache = state.engine, state.capacity, state.cache
     if engine.name or engine.models:
         facts = [" ".join(filter(None, (engine.name, engine.version))), *engine.models[:3]]
+        facts.append(_FRONT_ENDS.get(engine.front_end or "", ""))
         facts += [_HOOKS.get(engine.hooks or "", ""), "on the CPU" if engine.cpu_fallback else ""]
         yield labelled("Engine", ", ".join(filter(None, facts)))
     if len(state.workers) > 1:

@@ -16,6 +16,8 @@ vllm:
   # Further `vllm serve` flags, a word each. More than one GPU also needs a flag such as
   # --tensor-parallel-size.
   args: []
+  # `python`, `rust` or `auto`. Empty means vLLM's own default.
+  frontEnd: ""
   # With 0, the slow CPU worker is allowed. Otherwise a pod that finds no GPU stops.
   gpus: 1
   gpuResource: nvidia.com/gpu
@@ -24,7 +26,7 @@ vllm:
   # A claim for models and compiled kernels. Without one, each new pod downloads the model.
   cacheClaim: ""
 
-# As `vllm`, with the flags of `sglang serve`, such as --tp-size.
+# As `vllm`, with the flags of `sglang serve`, such as --tp-size, and no `frontEnd`.
 sglang:
   model: ""
   args: []

@@ -46,6 +46,8 @@ class EngineFacts(msgspec.Struct, frozen=True):
     name: str | None = None
     version: str | None = None
     hooks: Hooks | None = None
+    # Set where the hooks are in the scheduler only: we stand before `rust`, or the engine is alone.
+    front_end: Literal["rust", "unseen"] | None = None
     context_tokens: int | None = None
     block_size: int | None = None
     kv_capacity_tokens: int | None = None

@@ -7,7 +7,9 @@ from typing import Any
 
 from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
+from inferpulse.engines.plugins import has_admin_port
 from inferpulse.engines.sglang import scheduler_hooks, sequences
+from inferpulse.engines.sglang.alone import uses_rust_server
 from inferpulse.engines.sglang.prompts import hook_prompts
 from inferpulse.engines.sglang.startup_hooks import StartupHooks
 from inferpulse.engines.sglang.waiting import WaitWatcher
@@ -29,7 +31,16 @@ def try_hooks() -> dict[str, Any]:
     hook_prompts(TokenizerManager, (), patcher, lambda: False)
     WaitWatcher(Scheduler, patcher)
     fits = _all_fit(patcher, TokenizerManager, Scheduler, retirer)
-    return {"hooks": "scheduler" if fits else None, "missing": sorted(patcher.missing)}
+    hooks = "scheduler" if fits else None
+    return {"hooks": hooks, "missing": sorted(patcher.missing), "front_end": _check_front_end()}
+
+
+def _check_front_end() -> list[tuple[str, str]]:
+    if not uses_rust_server():
+        return []
+    if has_admin_port():
+        return [("info", "SGLang takes its Rust server, so the engine is watched alone")]
+    return [("warn", "SGLang takes its Rust server, which needs INFERPULSE_ADMIN_PORT")]
 
 
 def _all_fit(patcher: Patcher, manager: type, scheduler: type, retirer: Any) -> bool:

@@ -3,6 +3,10 @@
 Run by `doctor`, in a process of its own: it takes seconds, and leaves the classes patched.
 """
 
+import importlib
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
 from queue import Queue
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +15,16 @@ from inferpulse.common.internal_errors import InternalErrors
 from inferpulse.engines.patching import Patcher
 from inferpulse.engines.vllm import fields, sequences
 from inferpulse.engines.vllm.memory_errors import MemoryErrorInbox
+from inferpulse.engines.vllm.plugin import SELECTION_MODULE, leave_front_end_open
 from inferpulse.engines.vllm.prompts import hook_prompts
 from inferpulse.engines.vllm.scheduler_hooks import SchedulerHooks
 from inferpulse.engines.vllm.startup_hooks import StartupHooks
 from inferpulse_app.diagnosis.probe_process import run_as_probe
+
+_AUTO_TAKES_PYTHON = (
+    "under `auto`, this vLLM may choose Python because inferpulse's plugin is installed. "
+    "Set VLLM_USE_RUST_FRONTEND=1, or VLLM_PLUGINS= to run with no plugin"
+)
 
 
 def try_hooks() -> dict[str, Any]:
@@ -25,7 +35,42 @@ def try_hooks() -> dict[str, Any]:
     api = _try_api_server(patcher)
     scheduler = _try_engine_core(patcher, errors)
     hooks = None if not api else "scheduler" if scheduler else "api"
-    return {"hooks": hooks, "missing": sorted(set(patcher.missing))}
+    missing = sorted(set(patcher.missing))
+    return {"hooks": hooks, "missing": missing, "front_end": list(_check_front_end(errors))}
+
+
+def _check_front_end(errors: InternalErrors) -> Iterator[tuple[str, str]]:
+    """Each finding's status and text. Under `auto`, the model and the flags have a say too."""
+    from vllm import envs
+
+    choice = getattr(envs, "VLLM_USE_RUST_FRONTEND", False)
+    if choice is False:
+        yield "info", "vLLM takes its Python front end, unless the model or a flag needs Rust"
+    elif envs.VLLM_RUST_FRONTEND_PATH is None:
+        yield "fail" if choice else "warn", "this vLLM has no Rust front end (vllm-rs) to start"
+    elif choice:
+        yield "info", "vLLM takes its Rust front end"
+    elif _keeps_auto_open():
+        yield "ok", "vLLM chooses its front end as it would without inferpulse"
+    else:
+        yield "warn", _AUTO_TAKES_PYTHON
+    patcher = Patcher(errors.note)
+    patcher.has_fields(fields.OUTPUTS)
+    core = patcher.find("vllm.v1.engine.core", "EngineCoreProc")
+    patcher.has(core, "preprocess_add_request", ["request"])
+    patcher.has(core, "abort_requests", ["request_ids"])
+    if patcher.missing:
+        where = "behind Rust or with the engine alone, the scheduler cannot be hooked"
+        yield "info" if choice is False else "warn", f"{where}: {', '.join(patcher.missing)}"
+
+
+def _keeps_auto_open() -> bool:
+    with suppress(ImportError, AttributeError):
+        selection = importlib.import_module(SELECTION_MODULE)
+        leave_front_end_open()
+        ours = metadata.entry_points(group="vllm.general_plugins", name="inferpulse")
+        return all(map(selection._frontend_neutral, ours))
+    return False
 
 
 def _try_api_server(patcher: Patcher) -> bool:

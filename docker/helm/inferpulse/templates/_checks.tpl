@@ -19,6 +19,17 @@
     {{- if regexMatch "^--(host|port|uds|ssl[-_]certfile)($|[= ])" (toString .) -}}
     {{- fail (printf "%s.args has %s, which would break the probes. Use host and service.port, and end TLS in front of the pod." $mode .) -}}
     {{- end -}}
+    {{- if regexMatch "^--(grpc|headless)$" (toString .) -}}
+    {{- fail (printf "%s.args has %s, with which nothing would answer the probes. The chart needs an HTTP front end." $mode .) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if $values.sglang.frontEnd -}}
+  {{- fail "sglang.frontEnd cannot be set: inferpulse stands only before SGLang's Python server." -}}
+  {{- end -}}
+  {{- range $values.env -}}
+    {{- if and $engine.frontEnd (eq .name "VLLM_USE_RUST_FRONTEND") -}}
+    {{- fail "Set vllm.frontEnd, or VLLM_USE_RUST_FRONTEND in env, not both." -}}
+    {{- end -}}
   {{- end -}}
   {{- range $values.resources -}}
     {{- if hasKey . $engine.gpuResource -}}
@@ -53,6 +64,7 @@
   "drain_timeout" "Use drain.timeoutSeconds."
   "export_timeout" "Use drain.flushSeconds."
   "cpu_fallback" (printf "It follows %s.gpus." (ternary "sglang" "vllm" (eq $mode "sglang")))
+  "admin_port" "A pod serves inferpulse's routes on service.port."
   "health_path" "The probes need the default."
   "metrics_path" "The ServiceMonitor needs the default."
 -}}

@@ -44,6 +44,10 @@ env:
   {{- if $engine }}
   - name: INFERPULSE_CPU_FALLBACK
     value: {{ ternary "off" "on" (gt (int $engine.gpus) 0) | quote }}
+  {{- with $engine.frontEnd }}
+  - name: VLLM_USE_RUST_FRONTEND
+    value: {{ get (dict "python" "0" "rust" "1" "auto" "auto") . | quote }}
+  {{- end }}
   {{- if not $engine.gpus }}
   # The image's default would give a pod that asks for no GPU all of them.
   - name: NVIDIA_VISIBLE_DEVICES

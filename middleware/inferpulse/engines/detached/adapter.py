@@ -43,6 +43,7 @@ class DetachedAdapter(Adapter):
 
     async def attach(self, app: Any) -> bool:
         engine, schedulers = self.engine, self.schedulers
+        engine._runtime().engine.describe(front_end="unseen" if self._is_alone else "rust")
         if descriptions := [hello.description for hello in self._hellos if hello.description]:
             self._describe(descriptions)
         for hello in self._hellos:

@@ -3,6 +3,7 @@
 That is `vllm serve` itself, whatever its front end, or the program that makes an `LLM`.
 """
 
+import logging
 import re
 import sys
 import weakref
@@ -48,9 +49,17 @@ def hook_owner(patcher: Patcher, publish: Hook, *, is_wanted: Callable[[], bool]
             publish(client.engine_core)
             weakref.finalize(client, admin.close)
 
+    def on_ray_actors(*_: Any, **__: Any) -> None:
+        if is_wanted():
+            logging.getLogger("inferpulse").warning(
+                "admin_port is not served: engine cores that are Ray actors cannot be watched alone"
+            )
+
     manager = patcher.find("vllm.v1.engine.utils", "CoreEngineProcManager")
     patcher.wrap(manager, "__init__", ["local_engine_count"], before=start, failed=close)
     patcher.wrap(manager, "shutdown", before=before_shutdown, after=close)
+    actors = patcher.find("vllm.v1.engine.utils", "CoreEngineActorManager")
+    patcher.wrap(actors, "__init__", before=on_ray_actors)
     # With VLLM_ENABLE_V1_MULTIPROCESSING=0.
     client = patcher.find("vllm.v1.engine.core_client", "InprocClient")
     patcher.wrap(

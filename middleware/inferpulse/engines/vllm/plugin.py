@@ -32,7 +32,7 @@ def register() -> None:
     show_warnings()
     errors, hooks = InternalErrors(), hooks_are_enabled()
     with errors.guard("vllm_plugin"):
-        _leave_front_end_open()
+        leave_front_end_open()
     if hooks or _has_middleware():
         with errors.guard("vllm_plugin"):
             patcher = Patcher(errors.note)
@@ -46,7 +46,7 @@ def register() -> None:
             _install(errors)
 
 
-def _leave_front_end_open() -> None:
+def leave_front_end_open() -> None:
     """Under `auto`, vLLM takes Python for any third party's plugin that is not on its list of those
     which leave the front end alone. It loads the plugins first, so ours can join that list."""
     selection = sys.modules.get(SELECTION_MODULE)
