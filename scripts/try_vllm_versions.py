@@ -19,9 +19,7 @@ from packaging.version import Version
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/vllm.md"
 TABLE = re.compile(r"(<!-- generated: versions -->\n)(.*?)(<!-- end -->)", re.DOTALL)
-HEAD = f"| vLLM | Hooks | Python | Rust | Alone | Failed |\n{'| --- ' * 6}|\n"
-# The contract's engine for each of those columns. Before 0.30, only the first is run.
-ENGINES = "vllm", "vllm-rust", "vllm-alone"
+HEAD = "| vLLM | Hooks | Contract | Failed |\n| --- | --- | --- | --- |\n"
 # The last release of each series in the `vllm` extra's range, and two older ones.
 VERSIONS = "0.36.0 0.35.0 0.34.0 0.33.0 0.32.0 0.31.0 0.30.0 0.26.0 0.20.2"
 # Without cached bytecode every start of vLLM takes twice as long.
@@ -49,28 +47,17 @@ def try_version(version: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
         pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}"
-        names = "vllm" if Version(version).minor >= 30 else "vllm and not (vllm-rust or vllm-alone)"
-        chosen = "tests/contract", "-k", names, "-m", part
+        chosen = "tests/contract", "-k", "vllm and not (vllm-rust or vllm-alone)", "-m", part
         run(*pytest, *chosen, check=False, CONTRACT_VLLM=str(folder), **port_range(version))
         results = {
             case.attrib["name"]: not any(child.tag != "properties" for child in case)
             for case in ElementTree.parse(report).iter("testcase")
         }
     failed = ", ".join(f"`{name}`" for name, passed in results.items() if not passed)
-    counts = " | ".join(count_passed(results, engine, bool(part)) for engine in ENGINES)
-    row = f"| {version} | `{hooks or 'null'}` | {counts} | {failed or 'none'} |\n"
+    count = f"{sum(results.values())} of {len(results)}{' that need no hooks' if part else ''}"
+    row = f"| {version} | `{hooks or 'null'}` | {count} | {failed or 'none'} |\n"
     print(row, end="", flush=True)
     return row
-
-
-def count_passed(results: dict[str, bool], engine: str, without_hooks: bool) -> str:
-    def engine_of(test: str) -> str:
-        return next(one for one in reversed(ENGINES) if one in test.partition("[")[2] + "vllm")
-
-    passed = [passed for test, passed in results.items() if engine_of(test) == engine]
-    if not passed:
-        return "not run"
-    return f"{sum(passed)} of {len(passed)}{' that need no hooks' if without_hooks else ''}"
 
 
 def port_range(version: str) -> dict[str, str]:

@@ -73,6 +73,7 @@ class VllmAlone(VllmRust):
 
     id, program, server = "vllm-alone", "vllm", vllm_server.VllmAloneServer
     has_tenants = False
+    env: ClassVar = {**VllmRust.env, **vllm_server.PORTABLE}
 
 
 class Sglang:

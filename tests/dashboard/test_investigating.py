@@ -9,6 +9,7 @@ from tests.dashboard.driving import CALLERS_ID, GatedRequest, finish
 from tests.steps.own_engine import OwnEngine
 from tests.support.client import TOKEN
 from tests.support.frames import DONE, STOP
+from tests.support.inside import server_of
 
 pytestmark = [
     pytest.mark.system("chromium", "firefox-esr"),
@@ -191,3 +192,12 @@ def test_drain_asks_first_and_a_double_click_is_one_action(serve, dashboard):
     assert not dialog.is_visible()
     assert node.health() == (200, "accepting", [])
     assert sum(url.endswith("/drain") for url in board.fetched) == 2
+
+
+def test_an_engine_that_is_watched_alone_offers_no_drain(serve, dashboard):
+    node = serve()
+    board = dashboard(node)
+    board.enter_token()
+    expect(board.page.locator("#drain")).to_be_visible()
+    server_of(node.pulse).engine.describe(front_end="unseen")
+    expect(board.page.locator("#drain")).to_be_hidden()

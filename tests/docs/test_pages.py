@@ -35,7 +35,7 @@ def test_every_code_block_is_covered():
 def test_every_release_that_the_vllm_extra_takes_has_passed_the_contract():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (requirement,) = map(Requirement, project["optional-dependencies"]["vllm"])
-    passing = r"(?m)^\| 0\.(\d+)\.\d+ \| `scheduler` \| (\d+) of \2 \|.* none \|$"
+    passing = r"(?m)^\| 0\.(\d+)\.\d+ \| `scheduler` \| (\d+) of \2 \| none \|$"
     passed = {int(minor) for minor, _ in re.findall(passing, (ROOT / "docs/vllm.md").read_text())}
     taken = {minor for minor in range(100) if f"0.{minor}.0" in requirement.specifier}
     assert taken <= passed

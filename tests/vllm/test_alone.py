@@ -67,6 +67,8 @@ def test_the_admin_port_says_what_it_cannot_do(server):
     received = server.state()["totals"]["received"]
     assert server.admin.post("/v1/chat/completions", json={}).status_code == 404
     assert server.admin.post("/pulse/drain").json()["error"]["code"] == "no_drain"
+    refused = run_in_process("drain", "--url", server.admin_url)
+    assert (refused.code, "so it cannot drain" in refused.err) == (1, True)
     assert httpx.get(f"{server.admin_url}/pulse/state").status_code == 401
     assert "inferpulse_requests_total" in httpx.get(f"{server.admin_url}/metrics").text
     state = server.state()

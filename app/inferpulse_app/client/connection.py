@@ -32,6 +32,8 @@ _EXIT_BY_ERROR_CODE = {
     "history_unavailable": Exit.UNWELL,
     "not_found": Exit.NOT_FOUND,
     "no_admin_token": Exit.NO_ACCESS,
+    "no_companion": Exit.UNWELL,
+    "no_drain": Exit.UNWELL,
     "stopping": Exit.UNWELL,
     "too_many_streams": Exit.UNWELL,
 }

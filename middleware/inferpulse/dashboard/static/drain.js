@@ -36,8 +36,9 @@ export class DrainControls {
     const isDraining = state?.node.reasons.includes("draining") ?? false;
     const buttons = [byId("drain"), byId("resume")];
     const hadFocus = buttons.includes(document.activeElement);
-    // A server that was told to stop can do neither.
-    const shown = state?.node.stopping ? null : buttons[Number(isDraining)];
+    // A server that was told to stop can do neither, and nor can an engine that is watched alone.
+    const cannot = state?.node.stopping || state?.engine?.front_end === "unseen";
+    const shown = cannot ? null : buttons[Number(isDraining)];
     if (shown === byId("drain") && shown.hidden) {
       shown.setAttribute("aria-disabled", "true");
       setTimeout(() => shown.removeAttribute("aria-disabled"), SETTLE_MS);
