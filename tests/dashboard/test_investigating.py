@@ -197,7 +197,6 @@ def test_drain_asks_first_and_a_double_click_is_one_action(serve, dashboard):
 def test_an_engine_that_is_watched_alone_offers_no_drain(serve, dashboard):
     node = serve()
     board = dashboard(node)
-    board.enter_token()
     expect(board.page.locator("#drain")).to_be_visible()
     server_of(node.pulse).engine.describe(front_end="unseen")
     expect(board.page.locator("#drain")).to_be_hidden()
