@@ -52,8 +52,13 @@ assert (dict(os.environ), sys.meta_path) == before and "sglang" not in sys.modul
 
 def test_the_probe_finds_every_target_in_this_sglang():
     command = [SGLANG_BIN / "python", "-m", "inferpulse_app.engines.sglang.hook_probe"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert json.loads(printed.splitlines()[-1]) == {"result": {"hooks": "scheduler", "missing": []}}
+    env = {**os.environ, "SGLANG_RUST_SERVER": "1"}
+    printed = subprocess.run(command, capture_output=True, text=True, check=True, env=env).stdout
+    found = json.loads(printed.splitlines()[-1])["result"]
+    assert (found["hooks"], found["missing"]) == ("scheduler", [])
+    assert found["front_end"] == [
+        ["warn", "SGLang takes its Rust server, which needs INFERPULSE_ADMIN_PORT"]
+    ]
 
 
 def test_doctor_says_when_the_plugin_is_not_allowed(serve):
