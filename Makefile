@@ -61,7 +61,7 @@ reference: .venv/ready ## Rewrite the generated parts of docs/
 
 lock: $(UV) ## Pin today's versions
 	$(UV) pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \
-		pyproject.toml --extra vllm --extra training --extra ray --group dev -o constraints.txt
+		pyproject.toml --extra alerts --extra vllm --extra training --extra ray --group dev -o constraints.txt
 	$(UV) pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \
 		pyproject.toml --group newest -o constraints-newest.txt
 
@@ -74,7 +74,7 @@ $(UV):
 .venv/ready: pyproject.toml constraints.txt | $(UV)
 	@echo "==> Installing vLLM and inferpulse into .venv (about 9 GB; compiling it takes a minute or two)"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	@$(INSTALL) --python .venv -c constraints.txt --reinstall-package inferpulse -e '.[vllm,training,ray]' --group dev
+	@$(INSTALL) --python .venv -c constraints.txt --reinstall-package inferpulse -e '.[alerts,vllm,training,ray]' --group dev
 	@touch $@
 
 # SGLang pins another PyTorch. On the CPU it also runs on vLLM's, which saves 9 GB and minutes.

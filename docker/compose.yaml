@@ -15,6 +15,7 @@ x-environment: &environment
   INFERPULSE_NODE_NAME: ${INFERPULSE_NODE_NAME:-inferpulse}
   # These pass through, if they are set.
   INFERPULSE_ADMIN_TOKEN:
+  INFERPULSE_ALERT_URL:
   INFERPULSE_TENANT_FROM:
   INFERPULSE_TENANTS:
   INFERPULSE_ADMISSION:

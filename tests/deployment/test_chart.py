@@ -306,6 +306,7 @@ def refusal(values, *flags):
         (SGLANG, "sglang.frontEnd=rust", "only before SGLang's Python server"),
         (GPU, "vllm.frontEnd=rust,env[0].name=VLLM_USE_RUST_FRONTEND", "not both"),
         (GPU, "settings.admin_port=9000", "on service.port"),
+        (GPU, "settings.alert_url=https://hooks.example/a", "from a Secret"),
         (GPU, "replicaCount=2", "'replicaCount' not allowed"),
         (GPU, "vllm.gpus=-1", "/vllm/gpus"),
         (GPU, "drain.timeoutSeconds=25s", "'/drain/timeoutSeconds': got string, want integer"),

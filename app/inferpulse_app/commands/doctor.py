@@ -11,9 +11,10 @@ from inferpulse_app.exits import Exit
 @click.command(cls=common.OperatorCommand)
 @common.url_option
 @common.token_file_option
+@click.option("--test-alert", is_flag=True, help="Send a message to each address of alert_url.")
 @common.json_option
-def doctor(url: str | None, token_file: Path | None, as_json: bool) -> Exit:
-    """Check the installation, history, GPUs, the collector and the node.
+def doctor(url: str | None, token_file: Path | None, test_alert: bool, as_json: bool) -> Exit:
+    """Check the installation, history, GPUs, the collector, alerts and the node.
 
     Run it with the server's environment. It exits with 1 if a check fails. Without --url, it is
     no failure that no node is running.
@@ -25,7 +26,7 @@ def doctor(url: str | None, token_file: Path | None, as_json: bool) -> Exit:
     from inferpulse_app.views.findings import finding_lines
     from inferpulse_app.views.lines import Screen, print_json
 
-    findings = asyncio.run(run_checks(url, token_file))
+    findings = asyncio.run(run_checks(url, token_file, test_alert=test_alert))
     if as_json:
         print_json({"versions": versions(), "checks": [found._asdict() for found in findings]})
     else:

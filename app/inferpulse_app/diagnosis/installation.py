@@ -5,12 +5,10 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import get_args
-
-from pydantic import SecretStr
 
 from inferpulse import Config, ConfigError, ExportConfig, __version__
 from inferpulse.config import unknown_variables
+from inferpulse.config.base import SECRET_FIELDS
 from inferpulse.config.tenants_file import parse_tenants_file, read_bytes
 from inferpulse.parsing.environment import PREFIX, read_environment
 from inferpulse_app.diagnosis.finding import Finding
@@ -18,9 +16,6 @@ from inferpulse_app.engines import launchers
 from inferpulse_app.local_settings import state_folders
 
 _PACKAGES = ("fastapi", "uvicorn", "opentelemetry-sdk", "nvidia-ml-py")
-# An endpoint's address can hold a password.
-_SECRET = ["endpoint"]
-_SECRET += (name for name, f in Config.model_fields.items() if SecretStr in get_args(f.annotation))
 
 
 def versions() -> dict[str, str | None]:
@@ -52,7 +47,7 @@ def check_settings() -> Iterator[Finding]:
     if config is None or bad:
         return
     chosen = [
-        f"{PREFIX}{name.upper()}={'(hidden)' if name in _SECRET else value}"
+        f"{PREFIX}{name.upper()}={'(hidden)' if name in SECRET_FIELDS else value}"
         for name, value in sorted(read_environment().items())
         if name in Config.model_fields or name in ExportConfig.model_fields
     ]

@@ -17,6 +17,8 @@ from inferpulse.common.notices import Notices
 from inferpulse.common.streams import write_or_drop
 from inferpulse.common.ticker import Ticker
 from inferpulse.companion import snapshot
+from inferpulse.companion.alerts.alerts import Alerts
+from inferpulse.companion.alerts.burning import BurnWatch
 from inferpulse.companion.analysis.node_events import NodeEvents
 from inferpulse.companion.analysis.requests.record import Context
 from inferpulse.companion.analysis.requests.store import RequestStore
@@ -56,6 +58,7 @@ from inferpulse.schema.telemetry import Destination
 
 # However little time is left: a run that history has not closed is taken for a crash.
 HISTORY_CLOSE_S = 1.0
+LAST_ALERT_S = 0.5
 RECOVERY_WAIT_S = 10.0
 INCIDENT_SCAN_WAIT_S = 1.0
 
@@ -114,6 +117,9 @@ class Companion(Restorable):
             ),
         )
         self.bus_monitor = BusMonitor(bus, lambda: requests.coalesced_updates)
+        self.exporter_health = health = ExporterHealth(bus, self)
+        self.burn_watch = BurnWatch(notices, attribution.recent_attainment)
+        self.alerts = Alerts(config, bus, lock, identity, self.node_events, notices, health)
         self.incidents = Incidents(
             bus,
             lock,
@@ -123,8 +129,8 @@ class Companion(Restorable):
             attribution,
             config.state_dir,
             self._describe_for_incident,
+            self.alerts,
         )
-        self.exporter_health = health = ExporterHealth(bus, self)
         self.exporters = Exporters()
         self.journal = None
         if (journal_dir := config.journal_dir) is not None:
@@ -261,6 +267,7 @@ class Companion(Restorable):
         if self.journal is not None:
             self.journal.join(max(deadline - time.monotonic(), 0))
         self.incidents.flush(max(deadline - time.monotonic(), 0))
+        self.alerts.close(max(deadline - time.monotonic(), LAST_ALERT_S))
 
     def stop_if_unused(self) -> None:
         """A worker is about to disconnect. It need not have asked for a flush."""
@@ -273,6 +280,7 @@ class Companion(Restorable):
         self.is_finished = True
         self._stop_background()
         self.incidents.flush()
+        self.alerts.close(0)
         if self.journal is not None:
             self.journal.close()
             self.journal.join(HISTORY_CLOSE_S)
@@ -324,7 +332,9 @@ class Companion(Restorable):
         ticker.each_tick(self.hardware.tick, self.faults.tick, self.attribution.tick)
         if self.history is not None:
             ticker.each_tick(self.history.tick)
-        ticker.each_second(self.attribution.report_evictions)
+        ticker.each_second(
+            self.attribution.report_evictions, self.burn_watch.tick, self.alerts.tick
+        )
         ticker.each_second(
             self.incidents.update, health.report, self.exporters.report, self.bus_monitor.report
         )

@@ -115,4 +115,6 @@ def _parts(companion: "Companion") -> list[Restorable]:
         companion.hardware,
         companion.hardware.gpus,
         companion.faults,
+        companion.burn_watch,
+        companion.alerts,
     ]

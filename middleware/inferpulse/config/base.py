@@ -15,7 +15,8 @@ from inferpulse.parsing.environment import PREFIX, read_environment
 from inferpulse.parsing.values import unquote
 from inferpulse.schema.catalogue import suggest
 
-_SECRET_FIELDS = ("admin_token", "metrics_token", "tenant_secret", "endpoint")
+# Never shown or exported. An endpoint's address can hold a password.
+SECRET_FIELDS = ("admin_token", "metrics_token", "tenant_secret", "alert_url", "endpoint")
 
 
 class ConfigError(ValueError):
@@ -56,6 +57,6 @@ class Settings(BaseSettings):
         if problem["type"] == "extra_forbidden":
             return f"Unknown setting {field!r}.{suggest(field, cls.model_fields)}"
         name = field if field in given else f"{PREFIX}{field.upper()} ({field})"
-        value = "" if field in _SECRET_FIELDS else f" {problem['input']!r:.80}"
+        value = "" if field in SECRET_FIELDS else f" {problem['input']!r:.80}"
         expected = f"expected {reason}" if problem["type"] == "value_error" else reason
         return f"Bad value{value} for {name}: {expected}."

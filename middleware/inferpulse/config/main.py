@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from inferpulse.config import fields
+from inferpulse.config.alerts import parse_alert_urls
 from inferpulse.config.base import Settings
 from inferpulse.config.export import ExportConfig
 from inferpulse.config.tenants import TenantFunction, parse_tenant_from, parse_tenants
@@ -114,6 +115,11 @@ class Config(Settings):
         default=None,
         description="Names this node in history, in incidents and on every screen, but never to a "
         "client. Unset, the host's name.",
+    )
+    alert_url: Annotated[tuple[SecretStr, ...], BeforeValidator(parse_alert_urls)] = Field(
+        default=(),
+        description="Where [alerts](alerts.md) are sent: one or more URLs, with commas or spaces "
+        "between them.",
     )
     history: fields.Switch = Field(
         default=True, description="Keep a [row for each request](history.md) in `state_dir`."

@@ -79,6 +79,10 @@
   {{- end -}}
 {{- end -}}
 
+{{- if hasKey $values.settings "alert_url" -}}
+{{- fail "settings.alert_url would show a secret in the Deployment. Give INFERPULSE_ALERT_URL in env, from a Secret." -}}
+{{- end -}}
+
 {{- if and (hasKey $values.settings "tenants") (hasKey $values.settings "tenants_file") -}}
 {{- fail "Set settings.tenants, or settings.tenants_file for a file that you mount, not both." -}}
 {{- end -}}

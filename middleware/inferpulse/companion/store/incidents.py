@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -32,6 +32,7 @@ from inferpulse.companion.store.incident_summary import (
     CAUSES,
     FATAL_KINDS,
     UNCLEAN_STOP,
+    is_fatal,
     primary_trigger,
     summarize,
     summarize_unclean_stop,
@@ -57,6 +58,11 @@ _STALLS: dict[str, Condition] = {
 _LISTED_FIELDS = ("id", "time", "cause", "summary")
 
 
+class Listener(Protocol):
+    def note_incident(self, incident: dict[str, Any]) -> None: ...
+    def note_restart(self) -> None: ...
+
+
 @dataclass(slots=True, eq=False)
 class _Incident:
     id: str
@@ -72,6 +78,7 @@ class _Incident:
     in_flight: int = 0
     first_failed_request: str | None = None
     has_recovered: bool = False
+    is_told: bool = False
     written: object = None
 
     @property
@@ -96,6 +103,7 @@ class Incidents:
         attribution: Attribution,
         state_dir: Path | None,
         describe_node: Callable[[], dict[str, Any]],
+        listener: Listener,
     ) -> None:
         # By id: those on disk at start-up, and ours.
         self.listed: dict[str, dict[str, Any]] = {}
@@ -107,6 +115,7 @@ class Incidents:
         self._attribution = attribution
         self._state_dir = state_dir
         self._describe_node = describe_node
+        self._listener = listener
         # A fault has come after which the node cannot go on.
         self._is_fatal = False
         self._recent: list[_Incident] = []
@@ -133,6 +142,7 @@ class Incidents:
                 continue
             if path in unreported and incident.get("node_id") != self._node.id:
                 unreported_entries.append(entry)
+                self._tell_of_previous(incident, entry)
         if unreported_entries:
             more = (
                 f" ({len(unreported_entries) - 1} more are beside it)"
@@ -196,6 +206,15 @@ class Incidents:
         self.update(is_last=True)
         if (writer := self._writer) is not None:
             writer.join(timeout)
+
+    def _tell_of_previous(self, incident: dict[str, Any], entry: dict[str, Any]) -> None:
+        was_killed = entry["cause"] == UNCLEAN_STOP
+        # With no state, it was made from history: no companion lived to tell it.
+        if was_killed and incident.get("state") is None:
+            self._listener.note_incident(entry)
+        ended_it = was_killed or is_fatal(incident.get("triggers"), since=0)
+        if ended_it and entry["node"] == self._node.name:
+            self._listener.note_restart()
 
     def _on_status(self, event: Event) -> None:
         before, self._stalls = (
@@ -300,6 +319,9 @@ class Incidents:
             **(incident.context or {}),
             **({"pid": pids[0]} if pids else {}),
         }
+        if not incident.is_told:  # whether or not the disk takes it
+            incident.is_told = True
+            self._listener.note_incident(content)
         self._list(content, self._open_folder().write(content))
         self._notices.clear("incidents", "export")
 

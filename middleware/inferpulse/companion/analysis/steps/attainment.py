@@ -24,10 +24,10 @@ class RecentAttainment:
                 buckets.popleft()
         buckets[-1][1][tenant, what] += count
 
-    def counts(self, now: float) -> RecentCounts:
+    def counts(self, now: float, window_s: float) -> RecentCounts:
         found: RecentCounts = {}
         for began, bucket in self._buckets.copy():
-            for (tenant, what), count in dict(bucket).items() if now - began <= WINDOW_S else ():
+            for (tenant, what), count in dict(bucket).items() if now - began <= window_s else ():
                 own = found.setdefault(tenant, {})
                 own[what] = own.get(what, 0) + count
         return found

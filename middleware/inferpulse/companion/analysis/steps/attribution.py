@@ -19,7 +19,7 @@ from inferpulse.companion.analysis.requests.store import RequestStore
 from inferpulse.companion.analysis.steps.account import Account
 from inferpulse.companion.analysis.steps.accounts import Accounts, account_of
 from inferpulse.companion.analysis.steps.advice import ADVICE, cause_worth_advice
-from inferpulse.companion.analysis.steps.attainment import RecentCounts
+from inferpulse.companion.analysis.steps.attainment import WINDOW_S, RecentCounts
 from inferpulse.companion.analysis.steps.delays import DelayInputs, LoopLag
 from inferpulse.companion.analysis.steps.energy import EnergyShares
 from inferpulse.companion.analysis.steps.finalizer import (
@@ -150,8 +150,8 @@ class Attribution(Restorable):
         """Runs one of the blocking methods below, for a caller on an event loop."""
         return await asyncio.wrap_future(self._executor.submit(work, *args))
 
-    def recent_attainment(self) -> RecentCounts:
-        return self.usage.recent.counts(self._bus.clock.monotonic())
+    def recent_attainment(self, window_s: float = WINDOW_S) -> RecentCounts:
+        return self.usage.recent.counts(self._bus.clock.monotonic(), window_s)
 
     def catch_up(self, wait: bool = True) -> None:
         """Afterwards the totals hold every request that had ended, and every logged step."""

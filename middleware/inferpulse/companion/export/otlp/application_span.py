@@ -11,6 +11,7 @@ from inferpulse.common.otel.recording import APPLICATION
 from inferpulse.companion.analysis.steps.windows import StepWindow, StepWindows
 from inferpulse.companion.events.bus import Bus
 from inferpulse.config import Config
+from inferpulse.config.base import SECRET_FIELDS
 from inferpulse.schema.event import Event
 from inferpulse.schema.telemetry import PlannedSpan, PlannedTrace
 
@@ -34,7 +35,7 @@ KINDS = frozenset(
     }
 )
 # Secrets, the digests of keys, and what may be a function.
-_NOT_EXPORTED = ("admin_token", "metrics_token", "tenant_secret", "tenants", "tenant_from")
+_NOT_EXPORTED = (*SECRET_FIELDS, "tenants", "tenant_from")
 
 
 class ApplicationSpan:

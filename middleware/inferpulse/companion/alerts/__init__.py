@@ -1,0 +1,1 @@
+"""Messages to whoever is on call: when one is due, and how it gets there."""
