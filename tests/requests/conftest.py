@@ -5,4 +5,5 @@ from tests.requests.tracking import Tracked
 
 @pytest.fixture
 def tracked():
-    return Tracked()
+    yield (tracked := Tracked())
+    tracked.close()

@@ -289,6 +289,7 @@ def test_any_order_of_inputs_gives_one_outcome_last_and_ends_each_phase_once(ste
     for name, index in [*steps, (last, 0), ("tokens", 0), ("left", 0)]:
         {**INPUTS, **ENDINGS}[name](tracked, index)
     timeline = tracked.timeline()
+    tracked.close()
     seen = Counter((event["kind"], event["data"].get("index")) for event in timeline["events"])
     assert [kind for kind in kinds(timeline) if kind in OUTCOME_KINDS] == kinds(timeline)[-1:]
     for (kind, index), starts in seen.items():

@@ -57,6 +57,7 @@ def test_for_any_interleaving_of_preempted_sequences(preemptions, random):
         if next(sequence, "ended") == "ended":
             running.remove(sequence)
     timeline = tracked.end()
+    tracked.close()
     assert phases(rebuilt(timeline)) == phases(timeline)
     names = [phase["name"] for phase in timeline["phases"]]
     assert names.count("preempted") == sum(map(sum, preemptions))

@@ -42,6 +42,7 @@ def replay(steps, *, at_once):
         (record.engine, record.progress, [(e.kind.name, e.data) for e in record.events.kept])
         for record in records
     ]
+    node.close()
     return states, node.companion.request_metrics.inter_token
 
 

@@ -24,6 +24,11 @@ class Tracked:
         self.runtime.link.record(facts.Admitted(0.0, self.state.id))
         self.record = self.companion.requests.get(self.state.id)
 
+    def close(self):
+        """Its threads would otherwise go on, and slow every later test of this process."""
+        self.runtime.flush(0)
+        self.runtime.close(0)
+
     def open(self, operation="chat"):
         state = self.requests.open("/v1/chat/completions", operation, None)
         return state, ServedRequest(state, self.requests, self.runtime.handles)

@@ -3,9 +3,9 @@
 import atexit
 import contextlib
 import os
-import select
 import signal
 import subprocess
+from multiprocessing import connection
 
 from tests.support import fork_server
 from tests.support.servers import ROOT
@@ -21,7 +21,8 @@ class ForkedProcess:
         self.pid = int(pid)
 
     def poll(self, timeout=0):
-        if self.returncode is None and select.select([self._reports], [], [], timeout)[0]:
+        # Not `select`, which takes no descriptor above 1023.
+        if self.returncode is None and connection.wait([self._reports], timeout):
             with self._reports:
                 self.returncode = int(self._reports.recv(32))
         return self.returncode
