@@ -107,6 +107,7 @@ def evict(server):
     return server.ended(answer)
 
 
+@pytest.mark.python_front_end
 def test_more_room_ends_evictions_preemptions_and_waits_for_it(engine, server, tmp_path):
     loads = {"cache_evicted": evict, "kv_full": fill_cache, "preempted": outgrow_cache}
     since = time.time()
@@ -125,6 +126,7 @@ def test_more_room_ends_evictions_preemptions_and_waits_for_it(engine, server, t
             assert timeline["preemptions"] == timeline["cache"]["evicted"] == 0
 
 
+@pytest.mark.python_front_end
 def test_smaller_chunks_and_more_slots_end_a_stall_and_the_waits(engine, server, tmp_path):
     stream, stall_s = stall(server)
     (waiter,), capped = fill_batch(server), fill_tenants_slots(server)

@@ -202,7 +202,7 @@ def test_the_vllm_image_records_a_stall_and_finishes_a_stream_after_sigterm(
     }
     (tmp_path / "tmp").mkdir()
     worker = Controls(tmp_path / "tmp/worker")
-    for name in ("steps", "empty_steps"):  # the container's user appends to them
+    for name in ("steps", "empty_steps", "sessions"):  # the container's user appends to them
         (worker.folder / name).touch()
         (worker.folder / name).chmod(0o666)
     with Container(
