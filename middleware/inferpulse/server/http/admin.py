@@ -119,7 +119,7 @@ class Admin:
         return state
 
     async def _drain(self, request: Request, _: str) -> Response:
-        if self._runtime.engine.top_pid is not None:
+        if self._runtime.engine.facts.front_end == "unseen":
             message = "No request passes through this node, so it cannot drain. Stop the engine."
             raise HttpError(501, "no_drain", message)
         query = Query(request.query_params, ("wait", "timeout"))

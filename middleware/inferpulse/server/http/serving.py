@@ -208,7 +208,7 @@ class Lifecycle:
         # Not `pulse.engine`: a hook that fires after the end must not start a new runtime.
         engine = Engine(lambda: runtime)
         adapter = await attach_adapter(app, engine, runtime.notices, self._make_adapter)
-        if runtime.config.admin_port is not None and runtime.engine.top_pid is None:
+        if runtime.config.admin_port is not None and runtime.engine.facts.front_end != "unseen":
             message = "admin_port is not used, since this server has our routes on its own port"
             runtime.notices.warn("admin_port", message, "node")
         if adapter is None:
