@@ -24,6 +24,8 @@ class Simulation:
             is_hooked=hooked,
         )
         self.gate, self.engine, self.later = self.node.gate, self.node.engine, self.node.clock.later
+        # So that a load takes the same steps, with the same noise, whether or not a limit is set.
+        self.engine.is_watched = True
         self.outcomes, self._attempts = [], {}
 
     @property

@@ -1,34 +1,45 @@
 """Simulated time, which jumps from one event to the next."""
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable
+from heapq import heappop, heappush
+
+Action = Callable[[], object]
 
 
 class EventClock:
+    """The engine's own events are kept apart, so that it can ask when anything else happens."""
+
     def __init__(self) -> None:
         self.now = self._end = 0.0
-        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._events: list[tuple[float, int, Action]] = []
+        self._of_engine: list[tuple[float, int, Action]] = []
         self._order = itertools.count()
 
     @property
-    def next_at(self) -> float:
-        return self._events[0][0] if self._events else math.inf
+    def quiet_until(self) -> float:
+        """The next event that is not the engine's, or the end, after which one may be added."""
+        return min(self._events[0][0], self._end) if self._events else self._end
 
-    @property
-    def second_at(self) -> float:
-        """Of the event after the next, or of the run's end, when the caller may add one."""
-        return min([self._end, *(event[0] for event in self._events[1:3])])
+    def later(self, seconds: float, action: Action) -> None:
+        heappush(self._events, (self.now + seconds, next(self._order), action))
 
-    def later(self, seconds: float, action: Callable[[], object]) -> None:
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+    def for_engine(self, at: float, action: Action) -> None:
+        heappush(self._of_engine, (at, next(self._order), action))
 
-    def run(self, seconds: float, after_each: Callable[[], object] | None = None) -> None:
+    def run(self, seconds: float = math.inf, after_each: Action | None = None) -> None:
+        """For that long, or until nothing is left to happen."""
         self._end = end = self.now + seconds
-        while self.next_at <= end:
-            self.now, _, action = heapq.heappop(self._events)
+        events, of_engine = self._events, self._of_engine
+        while (
+            heap := events if not of_engine or (events and events[0] < of_engine[0]) else of_engine
+        ):
+            if heap[0][0] > end:
+                break
+            self.now, _, action = heappop(heap)
             action()
             if after_each is not None:
                 after_each()
-        self.now = end
+        if end < math.inf:
+            self.now = end

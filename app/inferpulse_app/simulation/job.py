@@ -1,10 +1,11 @@
 """One simulated request: what it asks for, and how far it has come."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from inferpulse.schema.codes import Operation
+from inferpulse.server.admission.request_policy import RequestPolicy
 from inferpulse.server.admission.ticket import Progress, Prompt, Ticket
 from inferpulse.server.wire.prompt_text import PromptText
 
@@ -19,7 +20,9 @@ class Ask:
     # Where each choice ends. The gate is told only `max_tokens`.
     output: int
     max_tokens: int | None = None
+    # Of all its prompts together. Several prompts divide `blocks`' tokens evenly, and share none.
     choices: int = 1
+    prompts: int = 1
     operation: Operation = "chat"
     bytes_per_token: float = 4.0
     credential: int | None = None
@@ -27,10 +30,22 @@ class Ask:
     is_rejected: bool = False
     # The app's own time before the engine has it, as for fetching an image.
     preparation_s: float = 0.0
+    # The rest is for a recorded request. This is all its time from release to the engine.
+    handover_s: float | None = None
+    # Its client leaves after this long.
+    patience_s: float | None = None
+    policy: RequestPolicy | None = None
+    # So many of its first blocks were cached by requests that are not replayed.
+    warm_blocks: int = 0
+    # The part of its answer that later prompts repeat.
+    answer_blocks: Blocks = ()
 
     @property
     def prompt_tokens(self) -> int:
         return sum(tokens for _, tokens in self.blocks)
+
+    def marks_and_sizes(self) -> tuple[list[int], list[int]]:
+        return [mark for mark, _ in self.blocks], [tokens for _, tokens in self.blocks]
 
     def text(self) -> PromptText:
         """As the gate would read it from the body."""
@@ -56,12 +71,16 @@ class Job(Progress):
     ended_at: float | None = None
     cached: int | None = None
     computed: int = 0
-    # By each choice.
-    made: int = 0
+    count_made: Callable[[], int] = int
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.size = self.ask.prompt_tokens
+
+    @property
+    def made(self) -> int:
+        """The outputs of each choice so far."""
+        return self.count_made()
 
     @property
     def ttft_s(self) -> float | None:
@@ -69,9 +88,9 @@ class Job(Progress):
 
     @property
     def token_time_s(self) -> float | None:
-        if self.first_at is None or self.ended_at is None or self.made < 2:
+        if self.first_at is None or self.ended_at is None or (made := self.made) < 2:
             return None
-        return (self.ended_at - self.first_at) / (self.made - 1)
+        return (self.ended_at - self.first_at) / (made - 1)
 
     def is_accepted(self) -> bool | None:
         return self.accepted

@@ -14,12 +14,15 @@ from inferpulse.server.admission.peers import GatePeers
 from inferpulse.server.admission.policy import NodeStatus
 from inferpulse.server.admission.ticket import RequestDescription, Ticket
 from inferpulse.server.node.admission import build_gate, build_policy_table, queue_timeout_s
+from inferpulse.server.wire.prompt_text import PromptText
 from inferpulse_app.simulation.clock import EventClock
 from inferpulse_app.simulation.engine import EngineShape, SimulatedEngine
 from inferpulse_app.simulation.job import Ask, Job
 
 # From a request's release until the engine has it, and more for each token of its prompt.
 HANDOVER_S, HANDOVER_S_PER_TOKEN = 0.004, 5e-7
+# An idle gate has forgotten all that it will after this long, and needs no more ticks.
+_TICKED_IDLE_S = 120.0
 _OPEN = NodeStatus(unavailable=False, draining_from=math.inf)
 
 Then = Callable[[Job], object]
@@ -38,8 +41,10 @@ class SimulatedNode:
         config: Config,
         *,
         is_hooked: bool = True,
+        on_steps: Callable[[Work, float], object] | None = None,
     ) -> None:
-        """Without `is_hooked`, the gate sees only the responses, as in the proxy."""
+        """Without `is_hooked`, the gate sees only the responses, as in the proxy. `on_steps` takes
+        the work of each run of equal steps, and the time of them all."""
         self.clock = clock = EventClock()
         self.engine = SimulatedEngine(shape, clock, step_time, self._note_step, self._complete)
         self.reports_steps, self.chunking = (
@@ -55,13 +60,17 @@ class SimulatedNode:
         self._model = StepTimeModel()
         self._queue_timeout = queue_timeout_s(config)
         self._open: dict[Job, tuple[Ticket, Then | None]] = {}
-        clock.later(TICK_S, self._tick)
+        self._on_steps = on_steps
+        self._timeouts = config.first_token_timeout, config.request_timeout
+        self._has_limit = self.engine.is_watched = self.gate.has_limit
+        self._is_ticking = False
 
     def send(self, ask: Ask, then: Then | None = None) -> Job:
         """`then` is called once it has been answered."""
         job, now = Job(ask, self.clock.now, self.reports_steps), self.clock.now
-        policy, streams = self.policies.policy_for(ask.tenant), ask.operation != "embeddings"
-        claims = streams, ask.text(), ask.choices, ask.max_tokens
+        policy = ask.policy or self.policies.policy_for(ask.tenant)
+        text = ask.text() if self._has_limit else PromptText()
+        claims = ask.operation != "embeddings", text, ask.choices, ask.max_tokens
         request = RequestDescription(now, ask.operation, policy, *claims, job, ask.credential)
         answer = partial(self._answer, job)
         job.ticket = ticket = self.gate.enter(request, partial(self.clock.later, 0, answer))
@@ -70,6 +79,10 @@ class SimulatedNode:
             answer()
         elif self._queue_timeout is not None:
             self.clock.later(self._queue_timeout, partial(self._time_out, job, ticket))
+        self._set_deadlines(job)
+        if self.engine.is_watched and not self._is_ticking:
+            self._is_ticking = True
+            self.clock.later(TICK_S, self._tick)
         return job
 
     def end(self, job: Job, status: int | None = None) -> None:
@@ -99,6 +112,15 @@ class SimulatedNode:
     def kv_usage(self) -> float | None:
         return min(self.engine.cache.held_tokens / self.engine.shape.kv_tokens, 1)
 
+    def _set_deadlines(self, job: Job) -> None:
+        first_token_s, request_s = self._timeouts
+        if first_token_s is not None:
+            self.clock.later(first_token_s, lambda: job.first_at or self.end(job, 504))
+        if request_s is not None:
+            self.clock.later(request_s, partial(self.end, job, 504))
+        if job.ask.patience_s is not None:
+            self.clock.later(job.ask.patience_s, partial(self.end, job))
+
     def _answer(self, job: Job) -> None:
         if job not in self._open:
             return
@@ -106,7 +128,8 @@ class SimulatedNode:
             self.end(job, 429)
             return
         job.released_at = self.clock.now
-        seconds = HANDOVER_S + HANDOVER_S_PER_TOKEN * job.size + job.ask.preparation_s
+        if (seconds := job.ask.handover_s) is None:
+            seconds = HANDOVER_S + HANDOVER_S_PER_TOKEN * job.size + job.ask.preparation_s
         self.clock.later(HANDOVER_S if job.ask.is_rejected else seconds, partial(self._take, job))
 
     def _time_out(self, job: Job, ticket: Ticket) -> None:
@@ -128,6 +151,10 @@ class SimulatedNode:
         self.end(job, 200)
 
     def _note_step(self, work: Work, decoding: Work, seconds: float, repeats: int) -> None:
+        if self._on_steps is not None:
+            self._on_steps(work, seconds * repeats)
+        if not self._has_limit:
+            return
         self.steps, self.stepped_at = self.steps + repeats, self.clock.now
         if self.gate.adaptive is not None and self.reports_steps:
             self._model.learn(work, seconds, self._model.estimate(work, decoding), self.clock.now)
@@ -142,7 +169,9 @@ class SimulatedNode:
             self.step_models = [self._model.fitted()]
         self.gate.tick(self.clock.now)
         self.gate.admit_waiting()
-        self.clock.later(TICK_S, self._tick)
+        self._is_ticking = bool(self._open) or self.clock.now - self.stepped_at < _TICKED_IDLE_S
+        if self._is_ticking:
+            self.clock.later(TICK_S, self._tick)
 
 
 def _raise(site: str, error: Exception) -> None:
