@@ -23,6 +23,8 @@ BENCHMARKS = (
     "agents",
     "never_worse",
     "admission_decision",
+    "planning",
+    "planning_simulated",
     "open_streams",
     "million_requests",
     "history",

@@ -54,12 +54,13 @@ def traced(first: int = 0) -> Load:
     else:
         paths = sorted(Path(folder, "agent_traces").glob("*.json"))[first : first + 8]
         agents = [
-            Client(2 * n, lambda path=path: _turns(path), True) for n, path in enumerate(paths)
+            Client(2 * n, lambda path=path: traced_turns(path), True)
+            for n, path in enumerate(paths)
         ]
     return Load(SHAPE, TIMING, TENANTS, flood(8) + agents, TRACED_S)
 
 
-def _turns(path: Path) -> Iterator[tuple[Ask, float]]:
+def traced_turns(path: Path) -> Iterator[tuple[Ask, float]]:
     requests, each = json.loads(path.read_bytes())["requests"], BLOCK * _SCALE // _HASHED
     for request, following in zip(
         requests[len(requests) // 2 :], requests[len(requests) // 2 + 1 :], strict=False

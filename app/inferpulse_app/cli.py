@@ -3,9 +3,11 @@
 import click
 
 from inferpulse_app.commands.cache import cache
+from inferpulse_app.commands.compare import compare
 from inferpulse_app.commands.doctor import doctor
 from inferpulse_app.commands.drain import drain
 from inferpulse_app.commands.explain import explain
+from inferpulse_app.commands.plan import plan
 from inferpulse_app.commands.proxy import proxy
 from inferpulse_app.commands.report import report
 from inferpulse_app.commands.resume import resume
@@ -22,7 +24,10 @@ _EXIT_CODES = (
 
 
 @click.group(
-    commands=[serve, proxy, top, tail, explain, cache, usage, trace, drain, resume, report, doctor],
+    commands=[
+        *(serve, proxy, top, tail, explain, cache, usage, plan, compare),
+        *(trace, drain, resume, report, doctor),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=_EXIT_CODES,
 )

@@ -5,7 +5,7 @@ An input is `HEADER_BYTES` bytes that choose how it is read, and then the bytes 
 
 NAMES = (
     *("response", "request", "headers", "metrics", "errors", "handles", "sglang"),
-    *("journal", "records", "history", "times", "settings", "tenants", "session"),
+    *("journal", "records", "history", "times", "settings", "tenants", "session", "flags"),
 )
 HEADER_BYTES = 4
 

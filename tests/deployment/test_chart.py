@@ -262,6 +262,23 @@ def test_the_autoscaler_owns_the_number_of_replicas():
     assert target["name"] == objects["Deployment"]["metadata"]["name"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "has_load"),
+    [
+        ({}, False),
+        ({"first_token_target": "1s"}, True),
+        ({"tenants": {"chat": {"token_time_target": 0.05}}}, True),
+        ({"first_token_target": "1s", "history": False}, False),
+    ],
+)
+def test_it_scales_on_the_load_where_a_pod_can_know_that(settings, has_load):
+    objects = render({**GPU, "autoscaling": {"enabled": True}, "settings": settings})
+    metrics = (one["pods"] for one in objects["HorizontalPodAutoscaler"]["spec"]["metrics"])
+    found = {one["metric"]["name"]: one["target"]["averageValue"] for one in metrics}
+    load = {"inferpulse_capacity_load_ratio": "0.8"} if has_load else {}
+    assert found == {**load, "inferpulse_requests_waiting": "4"}
+
+
 @pytest.mark.system("promtool")
 def test_monitoring_covers_this_release_alone(tmp_path):
     assert not OPERATOR_KINDS & set(render(GPU))

@@ -5,6 +5,7 @@ steered through files in the folder SCRIPTED_WORKER_DIR: see `engine_server.Cont
 SCRIPTED_STEP_MS, or with SCRIPTED_TIMING a time that depends on its make-up: see `step_times`.
 With SCRIPTED_OVERLAP too, it runs beside the scheduler as a GPU does, and not in its calls. The
 file `launch_hold` then keeps a call with a prompt from returning until that share of it has run.
+SCRIPTED_SLOWDOWN multiplies those times.
 """
 
 import json
@@ -25,6 +26,7 @@ class ScriptedDevice:
         self.folder = folder and Path(folder)
         self.step_s = float(os.environ.get("SCRIPTED_STEP_MS", "10")) / 1000
         self.timing = TIMINGS.get(os.environ.get("SCRIPTED_TIMING"))
+        self.slowdown = float(os.environ.get("SCRIPTED_SLOWDOWN", "1"))
         self.overlaps = bool(os.environ.get("SCRIPTED_OVERLAP"))
         self.ready_at = 0.0
         self.steps = 0
@@ -45,7 +47,7 @@ class ScriptedDevice:
             return
         pause_s = self.take_pause(rows)
         began = max(began, self.ready_at)
-        self.ready_at = max(time.monotonic(), began) + self.timing(rows) + pause_s
+        self.ready_at = max(time.monotonic(), began) + self.slowdown * self.timing(rows) + pause_s
         self.note_step(began, pause_s, request_ids, rows)
         if not self.overlaps:
             time.sleep(max(self.ready_at - time.monotonic(), 0))

@@ -15,6 +15,7 @@ from inferpulse.companion.store.query.summary import SummaryAnswer
 from inferpulse.companion.store.query.usage import Grouping
 from inferpulse.schema.codes import OUTCOMES
 from inferpulse.schema.event import SCHEMA_VERSION
+from inferpulse.schema.runs import RecordedRun, RunDetail, RunsAnswer
 from inferpulse.schema.timeline import Timeline
 from inferpulse.schema.usage import UsageByRun
 from inferpulse_app.client.address import Address, parse_address
@@ -111,6 +112,14 @@ class NodeClient(Connection):
         self._note(summary.problems or [])
         return summary
 
+    async def runs(self, wanted: Selection, detail: RunDetail) -> list[RecordedRun]:
+        if not self.keeps_history:
+            self._note(["it keeps no history"])
+            return []
+        answer = await self._select("/runs", wanted, {"detail": detail}, RunsAnswer)
+        self._note(answer.problems)
+        return answer.runs
+
     async def incidents(self) -> list[ListedIncident]:
         return self._state.incidents
 
@@ -146,8 +155,9 @@ class NodeClient(Connection):
         timeout: aiohttp.ClientTimeout = _LONG_TIMEOUT,
     ) -> T:
         ends = (("since", wanted.since), ("until", wanted.until))
-        query = {**{n: f"{at:f}" for n, at in ends if at is not None}, "tenant": wanted.tenant}
-        async with self.open("GET", path, {**query, **more}, timeout) as response:
+        times = {name: f"{at:f}" for name, at in ends if at is not None}
+        query = {**times, "tenant": wanted.tenant, "node": wanted.node, **more}
+        async with self.open("GET", path, query, timeout) as response:
             content = await self._read(response, _MAX_FILE_BYTES)
         return self.parse(self.decode(content), answer).value
 

@@ -71,6 +71,7 @@ class Node(Struct):
 
 class Capacity(Struct):
     headroom: Number | None = None
+    load: Number | None = None
     limited_by: str | None = None
     max_concurrent: Count | None = None
     queued: Count | None = None

@@ -26,7 +26,7 @@ class Totals:
     def __init__(
         self, runs: Sequence[Summary], labels: NodeLabels, oldest_at: float | None, expired: int
     ) -> None:
-        by_label = defaultdict(list)
+        self.runs, by_label = runs, defaultdict(list)
         for run in runs:
             by_label[labels.of(run.node, run.node_id)].append(run)
         # A node's runs are added together.

@@ -188,7 +188,7 @@ class SimulatedEngine:
 
     def _choose_prompts(self) -> tuple[list[tuple[_Sequence, int, bool]], int, int]:
         """With their attention pairs and their tokens."""
-        shape, chosen, pairs = self.shape, [], 0
+        shape, chosen, pairs = self.shape, list[tuple[_Sequence, int, bool]](), 0
         left = most = (
             shape.step_tokens - self._streams * shape.tokens_per_step * shape.mixes_prompts
         )

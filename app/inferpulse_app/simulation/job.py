@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from inferpulse.schema.codes import Operation
-from inferpulse.server.admission.request_policy import RequestPolicy
 from inferpulse.server.admission.ticket import Progress, Prompt, Ticket
 from inferpulse.server.wire.prompt_text import PromptText
 
@@ -34,7 +33,6 @@ class Ask:
     handover_s: float | None = None
     # Its client leaves after this long.
     patience_s: float | None = None
-    policy: RequestPolicy | None = None
     # So many of its first blocks were cached by requests that are not replayed.
     warm_blocks: int = 0
     # The part of its answer that later prompts repeat.

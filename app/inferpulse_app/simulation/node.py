@@ -12,6 +12,7 @@ from inferpulse.schema.step_model import FittedModel, Work
 from inferpulse.server.admission.adaptive.step_times import Chunking
 from inferpulse.server.admission.peers import GatePeers
 from inferpulse.server.admission.policy import NodeStatus
+from inferpulse.server.admission.request_policy import RequestPolicy
 from inferpulse.server.admission.ticket import RequestDescription, Ticket
 from inferpulse.server.node.admission import build_gate, build_policy_table, queue_timeout_s
 from inferpulse.server.wire.prompt_text import PromptText
@@ -42,9 +43,11 @@ class SimulatedNode:
         *,
         is_hooked: bool = True,
         on_steps: Callable[[Work, float], object] | None = None,
+        learnt: FittedModel | None = None,
     ) -> None:
         """Without `is_hooked`, the gate sees only the responses, as in the proxy. `on_steps` takes
-        the work of each run of equal steps, and the time of them all."""
+        the work of each run of equal steps, and the time of them all. With `learnt`, the gate has
+        that model from the start, and none is fitted."""
         self.clock = clock = EventClock()
         self.engine = SimulatedEngine(shape, clock, step_time, self._note_step, self._complete)
         self.reports_steps, self.chunking = (
@@ -53,11 +56,12 @@ class SimulatedNode:
         )
         self.load_reports = self.steps = 0
         self.stepped_at = 0.0
-        self.step_models: list[FittedModel] = []
+        self.step_models: list[FittedModel] = [learnt] if learnt else []
         self.policies = build_policy_table(config, config.tenants)
         parts = self, GatePeers(), lambda: clock.now, threading.RLock()
         self.gate = build_gate(config, self.policies, lambda: _OPEN, *parts, _raise)
-        self._model = StepTimeModel()
+        is_learning = self.gate.adaptive is not None and is_hooked and not learnt
+        self._model = StepTimeModel() if is_learning else None
         self._queue_timeout = queue_timeout_s(config)
         self._open: dict[Job, tuple[Ticket, Then | None]] = {}
         self._on_steps = on_steps
@@ -65,10 +69,10 @@ class SimulatedNode:
         self._has_limit = self.engine.is_watched = self.gate.has_limit
         self._is_ticking = False
 
-    def send(self, ask: Ask, then: Then | None = None) -> Job:
-        """`then` is called once it has been answered."""
+    def send(self, ask: Ask, then: Then | None = None, policy: RequestPolicy | None = None) -> Job:
+        """`then` is called once it has been answered. `policy` replaces its tenant's."""
         job, now = Job(ask, self.clock.now, self.reports_steps), self.clock.now
-        policy = ask.policy or self.policies.policy_for(ask.tenant)
+        policy = policy or self.policies.policy_for(ask.tenant)
         text = ask.text() if self._has_limit else PromptText()
         claims = ask.operation != "embeddings", text, ask.choices, ask.max_tokens
         request = RequestDescription(now, ask.operation, policy, *claims, job, ask.credential)
@@ -115,11 +119,15 @@ class SimulatedNode:
     def _set_deadlines(self, job: Job) -> None:
         first_token_s, request_s = self._timeouts
         if first_token_s is not None:
-            self.clock.later(first_token_s, lambda: job.first_at or self.end(job, 504))
+            self.clock.later(first_token_s, partial(self._require_first_token, job))
         if request_s is not None:
             self.clock.later(request_s, partial(self.end, job, 504))
         if job.ask.patience_s is not None:
             self.clock.later(job.ask.patience_s, partial(self.end, job))
+
+    def _require_first_token(self, job: Job) -> None:
+        if job.first_at is None:
+            self.end(job, 504)
 
     def _answer(self, job: Job) -> None:
         if job not in self._open:
@@ -156,7 +164,7 @@ class SimulatedNode:
         if not self._has_limit:
             return
         self.steps, self.stepped_at = self.steps + repeats, self.clock.now
-        if self.gate.adaptive is not None and self.reports_steps:
+        if self._model is not None:
             self._model.learn(work, seconds, self._model.estimate(work, decoding), self.clock.now)
         self._report_load()
 
@@ -165,7 +173,7 @@ class SimulatedNode:
         self.gate.admit_waiting()
 
     def _tick(self) -> None:
-        if self.gate.adaptive is not None and self.reports_steps:
+        if self._model is not None:
             self.step_models = [self._model.fitted()]
         self.gate.tick(self.clock.now)
         self.gate.admit_waiting()

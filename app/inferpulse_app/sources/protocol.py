@@ -6,6 +6,7 @@ from typing import Protocol
 from inferpulse.companion.store.query.selection import Search, Selection
 from inferpulse.companion.store.query.summary import SummaryAnswer
 from inferpulse.companion.store.query.usage import Grouping
+from inferpulse.schema.runs import RecordedRun, RunDetail
 from inferpulse.schema.timeline import Timeline
 from inferpulse.schema.usage import UsageByRun
 from inferpulse_app.records.schema import Incident, ListedIncident, Parsed
@@ -26,6 +27,8 @@ class Source(Protocol):
     async def usage(self, wanted: Selection, grouping: Grouping) -> UsageByRun: ...
 
     async def summary(self, wanted: Selection) -> SummaryAnswer: ...
+
+    async def runs(self, wanted: Selection, detail: RunDetail) -> list[RecordedRun]: ...
 
     async def incidents(self) -> list[ListedIncident]: ...
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from inferpulse.companion.store.query.reader import Reader
 from inferpulse.companion.store.query.requests import find, search
+from inferpulse.companion.store.query.runs import read_runs
 from inferpulse.companion.store.query.selection import Search, Selection
 from inferpulse.companion.store.query.summary import SummaryAnswer, summarize
 from inferpulse.companion.store.query.usage import Grouping, read_usage
+from inferpulse.schema.runs import RecordedRun, RunDetail
 from inferpulse.schema.timeline import Timeline
 from inferpulse.schema.usage import UsageByRun
 from inferpulse_app.exits import CommandError
@@ -42,6 +44,9 @@ class SavedSource:
 
     async def summary(self, wanted: Selection) -> SummaryAnswer:
         return summarize(self._reader, wanted)
+
+    async def runs(self, wanted: Selection, detail: RunDetail) -> list[RecordedRun]:
+        return read_runs(self._reader, wanted, detail).runs
 
     async def incidents(self) -> list[ListedIncident]:
         listed = []

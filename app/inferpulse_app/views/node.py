@@ -46,6 +46,7 @@ def state_lines(state: State) -> Iterator[Text]:
         f"{values.count(state.in_flight)} in flight{limit}{queued}, ",
         f"{values.count(engine.running)} running, {values.count(engine.waiting)} waiting, ",
         f"headroom {values.percent(capacity.headroom)}{scarcest}",
+        "" if capacity.load is None else f", {values.percent(capacity.load)} of on-target capacity",
     )
     pressure = (" (under pressure)" if cache.under_pressure else "", "yellow")
     preemptions = f", preemptions {values.count(cache.preemptions)}"

@@ -102,11 +102,16 @@ disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Needs an adapter that serves inferpulse_requests_waiting as a custom metric.
+# Needs an adapter that serves inferpulse_capacity_load_ratio and inferpulse_requests_waiting as
+# custom metrics.
 autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 4
+  # The share of its on-target capacity that a pod should use. It applies where `settings` has
+  # targets, and 0 turns it off.
+  load: 0.8
+  # The queue covers the times when the load is not known.
   queuedPerPod: 4
   # An empty queue does not mean an idle pod, and a new pod is slow to start.
   scaleDownSeconds: 900

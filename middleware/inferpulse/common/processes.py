@@ -1,7 +1,8 @@
-"""What the kernel says of a server's processes."""
+"""What the kernel says of a server's processes, and the environment of those that we start."""
 
 import hashlib
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -42,3 +43,11 @@ def is_running(pid: int) -> bool:
     except ProcessLookupError:
         return False
     return True
+
+
+def child_environment() -> dict[str, str]:
+    # It must import this very copy of inferpulse, and has no use for a pool of threads in NumPy.
+    path = os.pathsep.join(filter(None, map(str, sys.path)))
+    package_parent = str(Path(__file__).parents[2])
+    path = path if package_parent in sys.path else f"{package_parent}{os.pathsep}{path}"
+    return {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}

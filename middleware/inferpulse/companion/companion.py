@@ -40,6 +40,7 @@ from inferpulse.companion.export.metrics.collector import MetricsCollector
 from inferpulse.companion.export.metrics.request import RequestMetrics
 from inferpulse.companion.export.registry import Exporters
 from inferpulse.companion.facts import FactReader
+from inferpulse.companion.planning.planning import Planning
 from inferpulse.companion.restorable import Restorable
 from inferpulse.companion.session import Session
 from inferpulse.companion.store.history.output import Output
@@ -136,6 +137,7 @@ class Companion(Restorable):
         if (journal_dir := config.journal_dir) is not None:
             limit = config.journal_max_bytes
             self.journal = Journal(bus, health, requests, attribution, journal_dir, limit)
+        self.planning = planning = Planning(self)
         self.history = None
         if config.history:
             run_file = RunFile(identity, instance, hello.node_pid, config.history_max_bytes)
@@ -144,9 +146,8 @@ class Companion(Restorable):
             )
             replaced_at = clock.monotonic() if is_replacement else None
             unowned = UnownedUsage(bus, identity, attribution, lambda: workers.lost_facts)
-            self.history = Recorder(
-                bus, identity, requests, attribution, output, unowned, replaced_at
-            )
+            sources = requests, attribution, output, unowned, planning.run_log.take_notes
+            self.history = Recorder(bus, identity, *sources, replaced_at)
         self.metrics = MetricsCollector(self)
         self.routes = Routes(self)
         self.facts = FactReader(self)
@@ -225,7 +226,7 @@ class Companion(Restorable):
         self.identity.join(self._serving.node_id)
         if self.history is not None:
             self.history.begin_writing()
-        self._ticker.each_second(self._report_capacity, self._note_output)
+        self._ticker.each_second(self._report_capacity, self._note_output, self.planning.tick)
         if self.config.admission == "adaptive":
             self._ticker.each_tick(self._send_step_models)
         self._open_exporters(self._serving.destinations, self.metrics.collect, self._summarize)
@@ -342,6 +343,7 @@ class Companion(Restorable):
 
     def _stop_background(self) -> None:
         self.hardware.stop()
+        self.planning.load_watch.stop()
         self._ticker.stop()
 
     def _open_exporters(

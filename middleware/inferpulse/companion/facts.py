@@ -58,7 +58,7 @@ class FactReader:
             ),
             facts.EngineDied: lambda w, f: companion.faults.engine_died(w.context.engine_id, f),
             facts.Emitted: self._emitted,
-            facts.TenantsListed: lambda _, f: companion.attribution.usage.list_tenants(f.names),
+            facts.TenantsListed: self._tenants_listed,
             facts.Starting: lambda _, f: companion.start(),
             facts.Serving: lambda _, f: companion.note_serving(f),
             facts.DevicesChosen: lambda _, f: companion.watch_devices(f),
@@ -143,11 +143,16 @@ class FactReader:
         context, attribution = worker.context, self._companion.attribution
         context.engine.describe(fact.facts)
         worker.total_devices = fact.total_devices
+        self._companion.planning.run_log.note_engine(fact)
         if fact.shared and context.engine_id != SHARED:
             attribution.ranks.drop(context.engine_id)
             context.engine_id = SHARED
         if fact.advice:
             attribution.set_advice(fact.advice)
+
+    def _tenants_listed(self, worker: Worker, fact: facts.TenantsListed) -> None:
+        self._companion.attribution.usage.list_tenants(list(fact.tenants))
+        self._companion.planning.run_log.note_tenants(fact.tenants)
 
     def _emitted(self, worker: Worker, fact: facts.Emitted) -> None:
         companion, kind, data = (

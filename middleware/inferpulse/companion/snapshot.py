@@ -117,4 +117,6 @@ def _parts(companion: "Companion") -> list[Restorable]:
         companion.faults,
         companion.burn_watch,
         companion.alerts,
+        companion.planning.run_log,
+        companion.planning.slowdown,
     ]

@@ -18,8 +18,9 @@ import msgspec
 from inferpulse.common.channel import Channel, accept, encode, frame, listen
 from inferpulse.engines.startup import StartupEvent
 from inferpulse.engines.updates import Update, decode_update
+from inferpulse.schema.runs import Launch
 
-PROTOCOL = 5
+PROTOCOL = 6
 CONNECT_TIMEOUT_S = 10.0
 # What a worker has not read waits in the scheduler. Past this, it is lost.
 MAX_BACKLOG_BYTES = 8 * 1024 * 1024
@@ -38,6 +39,7 @@ class Description(msgspec.Struct):
     devices_are_certain: bool
     # The number of GPUs of one scheduler, on all hosts. `None` if all are on this one.
     world_size: int | None
+    launch: Launch
     rank: int = 0
 
 

@@ -17,6 +17,7 @@ from inferpulse.schema.devices import DeviceSelection, Diagnosis
 from inferpulse.schema.engine import Hooks, Load
 from inferpulse.schema.facts import WholeStep
 from inferpulse.schema.kinds.diagnostic import RecoverableNativeFailure
+from inferpulse.schema.runs import Launch
 from inferpulse.schema.text import clean_text
 from inferpulse.server.admission.request_policy import PriorityOrder
 from inferpulse.server.node.step_log import StepLog
@@ -177,6 +178,10 @@ class Engine:
     def _explain_misses(self) -> None:
         """From now on, the parts of each request's body are hashed."""
         self._facts["reports_cache"] = True
+        self.describe()
+
+    def _record_launch(self, launch: Launch) -> None:
+        self._facts["launch"] = launch
         self.describe()
 
     def _pair(self) -> None:

@@ -14,9 +14,10 @@ from inferpulse.schema.devices import DeviceSelection, Diagnosis
 from inferpulse.schema.engine import EngineFacts
 from inferpulse.schema.event import Filter
 from inferpulse.schema.response import SeenResponse
+from inferpulse.schema.runs import Launch
 from inferpulse.schema.status import NodeStatus
 from inferpulse.schema.telemetry import Destination, SpanId
-from inferpulse.schema.tenants import Targets
+from inferpulse.schema.tenants import Targets, Tenant
 
 # The reports of `inferpulse.Request` that reach a timeline, and a few of our own.
 ReportName = Literal[
@@ -67,6 +68,8 @@ class BodyRead(_Fact):
     stream: bool | None
     session: str | None = None
     outline: Outline | None = None
+    max_tokens: int | None = None
+    size: int | None = None
 
 
 class PolicyChosen(_Fact):
@@ -202,6 +205,9 @@ class EngineDescribed(_Fact):
     advice: dict[str, str]
     # Its GPUs on all hosts.
     total_devices: int | None
+    step_tokens: int | None
+    chunk_tokens: int | None
+    launch: Launch
 
 
 class RanOutOfMemory(_Fact):
@@ -248,7 +254,7 @@ class DevicesChosen(_Fact):
 class TenantsListed(_Fact):
     """Those of `tenants_file`."""
 
-    names: list[str]
+    tenants: dict[str, Tenant]
 
 
 class ConditionsChanged(_Fact):

@@ -17,7 +17,7 @@ Headers = list[tuple[bytes, bytes]]
 # Under `/pulse`, those that the companion answers. One that ends in a slash takes an id.
 QUERY_PATHS = (
     *("/state", "/events", "/requests", "/requests/", "/incidents/"),
-    *("/usage", "/summary", "/trend", "/cache", "/trace"),
+    *("/usage", "/summary", "/trend", "/cache", "/runs", "/trace"),
 )
 TEXT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS_TYPE = "application/openmetrics-text; version=1.0.0; charset=utf-8"

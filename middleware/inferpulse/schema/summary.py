@@ -22,6 +22,11 @@ MAX_TENANTS = 10_000
 NOTABLE_SHARE = 0.05
 # With them, from this share of misses.
 _NOTABLE_MISSES = 0.01
+# The causes of a miss or a loss that a replay models.
+REPLAYED_CAUSES = (
+    *("other_prefill", "batch_full", "kv_full", "preempted", "cache_evicted"),
+    *("admission", "refused", "own_work"),
+)
 PROMPT_ADVICE = (
     "Keep the start of a conversation's prompt the same, and put what changes, such as the time, "
     "at its end."
@@ -101,6 +106,8 @@ class Summary(Struct, kw_only=True):
     cache: CacheSummary | None = None
     # For what mattered most, if anything did.
     advice: str | None = None
+    # The last advice that a replay gave in the range, after its time.
+    replayed: tuple[UnixTime, str] | UnsetType = UNSET
     # Every request is counted, however many there are.
     sampled: bool = False
 
@@ -134,6 +141,7 @@ class SummaryBuilder:
         self.largest: dict[str, float] = {}
         self.causes: Losses[str] = Losses()
         self.advice: dict[str, str] = {}
+        self.replayed: list[tuple[float, str]] = []
         self.tenants: Losses[str | None] = Losses()
         self.victims: Losses[str | None] = Losses()
         self.cost_others: Losses[None] = Losses()
@@ -165,6 +173,7 @@ class SummaryBuilder:
             for cause, count in row.misses.items():
                 by_cause[cause] += count
         self.events += part.events
+        self.replayed += [part.replayed] if part.replayed else []
         self.caches += filter(None, [part.cache])
         self._add_losses(part)
         return self
@@ -201,18 +210,24 @@ class SummaryBuilder:
             events=without_repeats(self.events)[-MAX_EVENTS:],
             cache=merge_caches(self.caches),
             advice=self._advice(),
+            replayed=max(self.replayed, default=UNSET),
         )
 
     def _advice(self) -> str | None:
-        """For the commonest cause of a miss, or with no targets, for the largest loss."""
+        cause = self._cause_that_mattered() or ""
+        if self.replayed and cause in REPLAYED_CAUSES:
+            return max(self.replayed)[1]
+        return PROMPT_ADVICE if cause == "prompt_changed" else self.advice.get(cause)
+
+    def _cause_that_mattered(self) -> str | None:
+        """The commonest cause of a miss, or with no targets, that of the largest loss."""
         judged = sum(self.targets.values(), Counter[str | None]())
         if total := judged.total():
-            cause, count = next(iter(_commonest_first(judged).items()), ("", 0))
-            advice = PROMPT_ADVICE if cause == "prompt_changed" else self.advice.get(cause)
-            return advice if total - judged[None] >= _NOTABLE_MISSES * total and count else None
+            is_notable = total - judged[None] >= _NOTABLE_MISSES * total
+            return next(iter(_commonest_first(judged)), None) if is_notable else None
         for cause, lost in self.causes.largest(1):
             if lost["seconds"] >= NOTABLE_SHARE * self.duration_s:
-                return self.advice.get(cause)
+                return cause
         return None
 
     def _add_losses(self, part: Summary) -> None:

@@ -177,7 +177,7 @@ class Runtime:
 
     def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
         self.node.set_tenants(tenants)
-        self._send_lasting(facts.TenantsListed(self.clock.monotonic(), list(tenants)))
+        self._send_lasting(facts.TenantsListed(self.clock.monotonic(), dict(tenants)))
 
     def watch_devices(self) -> None:
         """After the engine has warmed up: the first reading is the baseline for free memory."""

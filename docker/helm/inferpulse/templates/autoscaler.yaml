@@ -10,6 +10,18 @@ spec:
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
   metrics:
+    {{- $settings := .Values.settings }}
+    {{- $hasTargets := or (regexMatch "(?i)(token|time)[-_]target" (toJson $settings)) $settings.gateway $settings.tenants_file }}
+    {{- $hasHistory := not (regexMatch "(?i)^ *(0|false|no|n|off) *$" (toString $settings.history)) }}
+    {{- if and .Values.autoscaling.load $hasTargets $hasHistory (ne .Values.mode "proxy") }}
+    - type: Pods
+      pods:
+        metric:
+          name: inferpulse_capacity_load_ratio
+        target:
+          type: AverageValue
+          averageValue: {{ .Values.autoscaling.load | quote }}
+    {{- end }}
     - type: Pods
       pods:
         metric:

@@ -12,6 +12,7 @@ from inferpulse.companion.analysis.node_events import NodeEvents
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.exporter_health import ExporterHealth
 from inferpulse.companion.events.identity import NodeIdentity
+from inferpulse.companion.planning import slowdown
 from inferpulse.companion.restorable import Restorable
 from inferpulse.config import Config
 from inferpulse.schema.event import Event
@@ -22,7 +23,10 @@ UNREADY_FOR_S = 2.0
 BURST = 5
 INTERVAL_S = 300.0
 # By the key of each warning that is told: what is said when it clears.
-_WARNINGS = {burning.KEY: "targets are no longer being missed at that rate"}
+_WARNINGS = {
+    burning.KEY: "targets are no longer being missed at that rate",
+    slowdown.KEY: "the engine is no longer seen to be slower",
+}
 _ASKED_FOR = ("draining", "starting", "engine_asleep")
 
 

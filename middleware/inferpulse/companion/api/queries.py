@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # How long a query waits for another worker's latest facts.
 FLUSH_TIMEOUT_S = 1.0
 # These need no request's chunks so far, which cost the server a little for each stream.
-_WITHOUT_RESPONSES = ("/state", "/metrics", "/usage", "/summary", "/trend", "/cache")
+_WITHOUT_RESPONSES = ("/state", "/metrics", "/usage", "/summary", "/trend", "/cache", "/runs")
 
 
 class OpenQueries:

@@ -1,9 +1,9 @@
-"""The routes under `/pulse` that tell of requests: lists, timelines, usage and trends."""
+"""The routes under `/pulse` that tell of requests: lists, timelines, usage, trends and runs."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from datetime import UTC, tzinfo
-from typing import Any
+from typing import Any, cast, get_args
 
 from msgspec.structs import asdict, replace
 from starlette.datastructures import QueryParams
@@ -13,12 +13,14 @@ from inferpulse.common.responses import HttpError, Query, json_response
 from inferpulse.companion.api.recent import RecentRequests
 from inferpulse.companion.api.request_queries import RequestQueries, needs_history
 from inferpulse.companion.api.trace import request_events
+from inferpulse.companion.store.query.runs import read_runs
 from inferpulse.companion.store.query.selection import MAX_LISTED, Position, Search, Selection
 from inferpulse.companion.store.query.summary import cache_report, summarize, trend
 from inferpulse.companion.store.query.usage import Grouping
 from inferpulse.parsing.times import parse_time
 from inferpulse.parsing.values import one_of, parse_duration, parse_positive_duration, whole_number
 from inferpulse.schema.codes import OUTCOMES
+from inferpulse.schema.runs import RunDetail
 from inferpulse.schema.timeline import IN_FLIGHT, UNFINISHED
 from inferpulse.schema.usage import Calendar, UsageByRun, merge_usage, parse_dimensions
 
@@ -92,6 +94,13 @@ class RequestRoutes:
         selection = self._selection(Query(params, _SELECTION))
         self._require_history()
         return await _as_json(await self._queries.add_up(lambda r: cache_report(r, selection)))
+
+    async def runs(self, params: QueryParams) -> Response:
+        query = Query(params, ("since", "until", "node", "detail"))
+        selection = self._selection(query)
+        detail = cast(RunDetail, query.one("detail", one_of(*get_args(RunDetail))) or "setup")
+        self._require_history()
+        return await _as_json(await self._queries.add_up(lambda r: read_runs(r, selection, detail)))
 
     async def trace(self, params: QueryParams) -> Response:
         query = Query(params, ("last", "tenant"))

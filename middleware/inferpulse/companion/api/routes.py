@@ -94,6 +94,10 @@ class Routes:
                 return await requests.one_request(params, request_id)
             case ["requests"]:
                 return await requests.list_requests(params)
+            case ["runs"]:
+                await attribution.run(attribution.catch_up)
+                await attribution.run(companion.planning.run_log.end_period)
+                return await requests.runs(params)
             case [name]:
                 listed = (
                     requests.usage,

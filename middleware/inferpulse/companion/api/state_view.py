@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import asdict
+
 from inferpulse.companion.analysis.steps.attainment import describe_attainment
 from inferpulse.companion.store.history.output import describe_history
 from inferpulse.schema.status import NodeStatus
@@ -24,10 +26,13 @@ def describe_node(companion: "Companion", status: NodeStatus) -> dict[str, Any]:
             fallbacks={k: text for one in with_notices for k, text in one.fallbacks.copy().items()},
         )
         state["engine"]["cpu_fallback"] = companion.state.cpu_fallback
+        load_watch = companion.planning.load_watch
+        state["capacity"] = {**asdict(status.capacity), "load": load_watch.load}
         state["cache"].update(cache_counts(companion, status))
         return {
             **state,
             "targets": describe_attainment(attribution.recent_attainment(), status.uptime_s),
+            "forecast": load_watch.describe(),
             "companion": {
                 "placement": companion.placement,
                 "pid": os.getpid(),

@@ -27,6 +27,7 @@ from inferpulse.companion.store.database import (
     to_micro,
 )
 from inferpulse.schema.admission import Refused
+from inferpulse.schema.runs import Demand
 from inferpulse.schema.timeline import UNFINISHED, Delay, Phase, Timeline, is_uncounted
 
 # Every time zone's days begin at a multiple of this.
@@ -137,6 +138,7 @@ class Detail(Struct, array_like=True, omit_defaults=True, gc=False):
     chunks: int | None
     longest_gap: int | None
     refusal: Refused | None = None
+    demand: Demand | None = None
 
     def compressed(self) -> bytes:
         compressor = zlib.compressobj(wbits=-11, memLevel=4, zdict=_DICTIONARY)
@@ -156,6 +158,7 @@ class Total(NamedTuple):
 EventRow = tuple[Label, int, str]
 
 _COLUMNS = ", ".join(Columns.__struct_fields__)
+LABEL_AND_COLUMNS = f"json_array({', '.join(Label._fields)}), json_array({_COLUMNS})"
 _SAME_LABEL = " AND ".join(f"labels.{name} IS wanted.{name}" for name in Label._fields[2:])
 _SAME_RUN = "runs.node IS wanted.node AND runs.node_id IS wanted.node_id"
 
@@ -201,7 +204,7 @@ def total_of(row: Row) -> Total:
     return Total(row.label._replace(tenant=None, model=None), at, at, (1, *amounts))
 
 
-def detail_of(one: Timeline, events: int) -> Detail:
+def detail_of(one: Timeline, events: int, demand: Demand | None) -> Detail:
     phases, end = [], 0
     for phase in one.phases:
         start, length = round(phase.start_s * 1e6), round(phase.duration_s * 1e6)
@@ -224,18 +227,23 @@ def detail_of(one: Timeline, events: int) -> Detail:
         one.chunks,
         to_micro(one.longest_gap_s),
         one.refusal,
+        demand,
     )
+
+
+def read_detail(compressed: bytes) -> Detail:
+    try:
+        content = zlib.decompressobj(-11, _DICTIONARY).decompress(compressed[1:])
+    except zlib.error as error:
+        raise BadValue(f"a row cannot be read ({error})") from None
+    return msgspec.json.decode(content, type=Detail)
 
 
 def timeline_from(row: Row) -> Timeline:
     """Raises `BadValue` or `msgspec.DecodeError` for a damaged row."""
     if row.detail.startswith(b"{"):
         return msgspec.json.decode(row.detail, type=Timeline)
-    try:
-        content = zlib.decompressobj(-11, _DICTIONARY).decompress(row.detail[1:])
-    except zlib.error as error:
-        raise BadValue(f"a row cannot be read ({error})") from None
-    label, columns, detail = row.label, row.columns, msgspec.json.decode(content, type=Detail)
+    label, columns, detail = row.label, row.columns, read_detail(row.detail)
     phases, end = [], 0
     for name, index, gap, length, is_open in detail.phases:
         phases.append(Phase(name, index, (end + gap) / 1e6, length / 1e6, is_open))
@@ -323,12 +331,16 @@ def add_totals(db: sqlite3.Connection, totals: Collection[Total]) -> None:
 
 def add_events(db: sqlite3.Connection, events: Sequence[EventRow]) -> None:
     if events:
-        labels = _number_labels(db, {label for label, _, _ in events})
-        runs = dict(
-            select(db, tuple[int, int], "SELECT label, run FROM labels WHERE outcome IS NULL")
-        )
-        values = ((runs[labels[label]], at, text) for label, at, text in events)
+        runs = number_runs(db, {label for label, _, _ in events})
+        values = ((runs[label], at, text) for label, at, text in events)
         insert(db, "events (run, time, event)", values)
+
+
+def number_runs(db: sqlite3.Connection, labels: Collection[Label]) -> dict[Label, int]:
+    """Each is a `run_label` with no outcome."""
+    numbers = _number_labels(db, labels)
+    runs = dict(select(db, tuple[int, int], "SELECT label, run FROM labels WHERE outcome IS NULL"))
+    return {label: runs[numbers[label]] for label in labels}
 
 
 def run_label(node: str | None, node_id: str | None, outcome: str | None = None) -> Label:
@@ -345,8 +357,8 @@ def read_rows(db: sqlite3.Connection, numbers: Iterable[int]) -> list[Row]:
         delays[of_row].append(delay)
     sql = f"SELECT number, json_array({CACHE_COLUMNS}) FROM cache WHERE {chosen}"
     caches = dict(select(db, tuple[int, CacheRow], sql, given))
-    sql = f"""SELECT number, json_array({", ".join(Label._fields)}), json_array({_COLUMNS}),
-        hex(detail) FROM requests CROSS JOIN labels USING (label) CROSS JOIN runs USING (run)
+    sql = f"""SELECT number, {LABEL_AND_COLUMNS}, hex(detail)
+        FROM requests CROSS JOIN labels USING (label) CROSS JOIN runs USING (run)
         WHERE {chosen} ORDER BY number"""
     found = select(db, tuple[int, Label, Columns, str], sql, given)
     return [

@@ -29,7 +29,7 @@ export function curveView({ curve, capacity_tokens: capacity }) {
     span: last.time - first.time + 1e-9,
     breakAfter: Infinity,
     ends: [first.name, last.name],
-    mark: { time: Math.log2(capacity), label: `now: ${count(capacity)} tokens` },
+    marks: [{ time: Math.log2(capacity), label: `now: ${count(capacity)} tokens` }],
   };
 }
 

@@ -1,6 +1,6 @@
 // One small time plot. Unknown values and missed readings are breaks in the line.
 
-import { el, percentWidth, setList, setMessage, setText, update } from "./dom.js";
+import { el, percentWidth, setList, setText, update } from "./dom.js";
 import { UNKNOWN, count, joined, roundUp, shortTime } from "./format.js";
 
 export const WINDOW_S = 300;
@@ -20,7 +20,7 @@ export class Plot {
   #ends = [el("span"), el("span")];
   #blank = el("span", "blank");
   #cursor = el("span", "cursor");
-  #mark = el("span", "mark");
+  #marks = el("span");
   #area = el("div", "area");
   #svg = document.createElementNS(SVG, "svg");
   // As shares of the width: where the pointer is, and where it was pressed.
@@ -36,7 +36,7 @@ export class Plot {
     this.#svg.setAttribute("preserveAspectRatio", "none");
     this.#svg.setAttribute("aria-hidden", "true");
     const area = this.#area;
-    area.append(this.#ticks, this.#mark, this.#svg, this.#blank, this.#cursor);
+    area.append(this.#ticks, this.#marks, this.#svg, this.#blank, this.#cursor);
     const header = el("header", "", this.#title, this.#value);
     const ends = el("div", "ends", ...this.#ends);
     this.node = el("article", "card plot", header, this.#note, area, ends, this.#key);
@@ -78,7 +78,7 @@ export class Plot {
   }
 
   // Each of `series` is {style, label, points}, and each point {time, value}. On an axis that is
-  // not of time, a point also has a `name`. A `mark` is {time, label}.
+  // not of time, a point also has a `name`. Each of `marks` is {time, label, title}.
   draw(view) {
     this.#view = view;
     const { title, value, note, blank = "", series, now, span, breakAfter = BREAK_S } = view;
@@ -99,8 +99,12 @@ export class Plot {
     update(this.#svg, shown.flatMap(draw));
     setText(this.#title, title);
     if (this.#area.role) this.#area.ariaLabel = title;
-    setMessage(this.#mark, view.mark?.label);
-    if (view.mark) this.#mark.style.left = percentWidth(x(view.mark.time));
+    const placed = (view.marks ?? []).map((one) => ({ ...one, time: percentWidth(x(one.time)) }));
+    setList(this.#marks, placed, ({ time: left, label, title = "" }) => {
+      const mark = el("span", "mark", label);
+      [mark.style.left, mark.title] = [left, title];
+      return mark;
+    });
     setText(this.#value, value);
     this.#value.classList.toggle("muted", value === UNKNOWN);
     const marks = ticks.map((tick) => [percentWidth(1 - y(tick)), this.#tickLabel(tick)]);

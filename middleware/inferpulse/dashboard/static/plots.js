@@ -2,6 +2,7 @@
 
 import { byId, setChildren } from "./dom.js";
 import { UNKNOWN, count, duration, gibibytes, joined, percent, plural, words } from "./format.js";
+import { loadView } from "./load_curve.js";
 import { Plot, WINDOW_S } from "./plot.js";
 
 const MAX_FIRST_TOKENS = 5000;
@@ -13,6 +14,7 @@ export class Plots {
   #ttft = new Plot(duration, { isLog: true });
   #rate = new Plot(count);
   #kv = new Plot(percent, { max: 1 });
+  #load = new Plot(percent, { max: 1 }).withKeys();
   #gpus = new Map();
   // Only for GPUs that have given such a reading.
   #activities = new Map();
@@ -47,6 +49,10 @@ export class Plots {
       state.devices.map(({ id }) => [id, this.#gpus.get(id) ?? new Plot(percent, { max: 1 })]),
     );
     const shown = [this.#ttft, this.#rate, this.#kv];
+    if (state.forecast && (state.forecast.load ?? state.targets.attainment_ratio) != null) {
+      this.#load.draw(loadView(state));
+      shown.push(this.#load);
+    }
     for (const gpu of state.devices) {
       const plot = this.#gpus.get(gpu.id);
       plot.node.dataset.gpu = gpu.status;

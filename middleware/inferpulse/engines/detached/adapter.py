@@ -99,6 +99,7 @@ class DetachedAdapter(Adapter):
         total = first.world_size and first.world_size * len(descriptions)
         engine.set_devices(devices, certain=certain, total=total)
         engine.set_advice({**first.advice, "server_busy": "Give inferpulse's process more CPU."})
+        engine._record_launch(first.launch)
         engine.set_models(first.models)
 
     def _problem_with_schedulers(self) -> str | None:

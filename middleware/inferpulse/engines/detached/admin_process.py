@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import Literal
 
 from inferpulse.common.channel import Channel
+from inferpulse.common.processes import child_environment
 from inferpulse.engines.detached.events import start_run
-from inferpulse.server.link.process import child_environment
 
 # The server's exit code for a bad setting, which a second try would not mend.
 BAD_SETTING = 78

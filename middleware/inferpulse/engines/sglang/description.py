@@ -6,9 +6,17 @@ from typing import Any
 
 from inferpulse.engines import Engine
 from inferpulse.engines.channel import Description, Hello
+from inferpulse.engines.launch_record import record_launch
+from inferpulse.schema.runs import Launch
 
 # Set by `inferpulse serve` when it has found no accelerator.
 CPU_FALLBACK_VARIABLE = "_INFERPULSE_SGLANG_CPU_FALLBACK"
+_RESOLVED_FLAGS = (
+    *("model_path", "revision", "dtype", "quantization", "kv_cache_dtype", "attention_backend"),
+    *("tp_size", "pp_size", "dp_size", "mem_fraction_static", "chunked_prefill_size"),
+    *("enable_mixed_chunk", "disable_radix_cache", "disable_overlap_schedule", "schedule_policy"),
+    *("speculative_algorithm", "speculative_num_draft_tokens"),
+)
 
 
 def priority_sign() -> int:
@@ -25,6 +33,7 @@ def describe(engine: Engine, manager: Any) -> None:
     from sglang.srt.runtime_context import get_device, get_disagg
 
     engine.describe(**_facts(manager), shared=manager.tokenizer_ipc_name is not None)
+    engine._record_launch(_launch())
     if get_disagg().disaggregation_mode in ("prefill", "decode"):
         engine._pair()
     if get_device().device == "cpu":
@@ -46,6 +55,7 @@ def describe_scheduler(scheduler: Any, hello: Hello) -> None:
         devices=[],
         devices_are_certain=True,
         world_size=parallel.tp_size * parallel.pp_size if parallel.nnodes > 1 else None,
+        launch=_launch(),
     )
     hello.startup += [(kind, data, time.time()) for kind, data in _platform_events()]
 
@@ -62,6 +72,13 @@ def _facts(part: Any) -> dict[str, Any]:
         "stages": stages + [f"pipeline_rank_{n}" for n in range(ranks) if ranks > 1],
         "priority_order": {1: "lower_first", -1: "higher_first"}.get(priority_sign()),
     }
+
+
+def _launch() -> Launch:
+    from sglang.srt.runtime_context import get_server_args
+
+    resolved = get_server_args().resolved_dict()
+    return record_launch({name.replace("_", "-"): resolved.get(name) for name in _RESOLVED_FLAGS})
 
 
 def _platform_events() -> list[tuple[str, dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""The engine's sizes, stages and GPUs, from vLLM's configuration."""
+"""The engine's sizes, stages, flags and GPUs, from vLLM's configuration."""
 
 import math
 import time
@@ -6,11 +6,30 @@ from typing import Any, NamedTuple
 
 from inferpulse.engines import Engine
 from inferpulse.engines.channel import Description, Hello
+from inferpulse.engines.launch_record import record_launch
 from inferpulse.engines.vllm.advice import advice_for
 from inferpulse.engines.vllm.server import is_shared
 from inferpulse.schema.devices import visible_devices
+from inferpulse.schema.runs import Launch
 
 _STAGES_BY_ROLE = {"kv_producer": ["prefill"], "kv_consumer": ["decode"]}
+# By the part of the configuration: the fields that are named as their flags are.
+_RESOLVED_FLAGS = {
+    "model_config": (
+        "model",
+        "revision",
+        "dtype",
+        "quantization",
+        "max_model_len",
+        "enforce_eager",
+    ),
+    "scheduler_config": (
+        *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold"),
+        *("enable_chunked_prefill", "async_scheduling"),
+    ),
+    "cache_config": ("enable_prefix_caching", "gpu_memory_utilization", "kv_cache_memory_bytes"),
+    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
+}
 
 
 class Assignment(NamedTuple):
@@ -27,6 +46,7 @@ def describe(engine: Engine, llm: Any) -> None:
     # `block_size` is only a hybrid cache's smallest. The scheduler's hooks know exactly.
     block_size = math.lcm(cache.block_size, attention_block)
     engine.describe(**_facts(config), block_size=block_size, shared=is_shared(llm))
+    engine._record_launch(_launch(config))
     describe_capacity(engine, llm)
     cores = len(getattr(llm.engine_core, "core_engines", ())) or 1
     describe_devices(engine, config, on_cpu=current_platform.is_cpu(), cores=cores)
@@ -48,6 +68,7 @@ def describe_core(core: Any, hello: Hello) -> None:
         None if devices is None else list(devices),
         certain,
         config.parallel_config.world_size,
+        _launch(config),
         getattr(core, "engine_index", 0),
     )
     hello.kv_tokens, hello.batch_slots = _capacity(config)
@@ -102,6 +123,19 @@ def _facts(config: Any) -> dict[str, Any]:
     if scheduler.policy == "priority":
         facts |= {"priority_order": "lower_first", "priority_header": "X-Vllm-Priority"}
     return facts
+
+
+def _launch(config: Any) -> Launch:
+    flags = {
+        name.replace("_", "-"): getattr(getattr(config, part), name, None)
+        for part, names in _RESOLVED_FLAGS.items()
+        for name in names
+    }
+    flags["dtype"] = str(flags["dtype"]).removeprefix("torch.")
+    flags["kv-cache-dtype"] = config.cache_config.cache_dtype
+    flags["scheduling-policy"] = config.scheduler_config.policy
+    drafts = getattr(getattr(config, "speculative_config", None), "num_speculative_tokens", None)
+    return record_launch({**flags, "speculative-config.num_speculative_tokens": drafts})
 
 
 def _capacity(config: Any) -> tuple[int, int]:

@@ -211,7 +211,7 @@ class Exchange:
                 state.stream = streams
             now = services.clock.monotonic()
             found = body.model, streams, body.session(self._session), body.outline
-            services.link.record(BodyRead(now, state.id, *found))
+            services.link.record(BodyRead(now, state.id, *found, body.max_tokens, body.size))
             if self._caller is not None:
                 self._caller.read_body(state, body)
 

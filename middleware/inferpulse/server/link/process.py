@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from inferpulse.common.channel import Channel, listen
+from inferpulse.common.processes import child_environment
 from inferpulse.schema.messages import Alive, Hello, ToServer
 
 # It says that it is alive four times a second. After this long, queries do not wait for it. Nor
@@ -153,11 +154,3 @@ class CompanionProcess:
         self._retry_at = now + min(0.025 * 2**self._short_lives, MAX_RESTART_DELAY_S)
         self.failed_starts += self.pid is None
         self.channel, self.pid, self.problem = None, None, problem
-
-
-def child_environment() -> dict[str, str]:
-    # It must import this very copy of inferpulse, and has no use for a pool of threads in NumPy.
-    path = os.pathsep.join(filter(None, map(str, sys.path)))
-    package_parent = str(Path(__file__).parents[3])
-    path = path if package_parent in sys.path else f"{package_parent}{os.pathsep}{path}"
-    return {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}

@@ -14,6 +14,7 @@ from inferpulse.schema.facts import EngineDescribed, StepsTimed
 from inferpulse.schema.kinds.kv_cache import CachePressureCleared, CachePressureCrossed
 from inferpulse.schema.kinds.node import AvailableModelSetChanged, AvailableStageSetChanged
 from inferpulse.schema.messages import StepModels
+from inferpulse.schema.runs import Launch
 from inferpulse.schema.step_model import FittedModel
 from inferpulse.server.admission.adaptive.step_times import Chunking
 from inferpulse.server.admission.request_policy import PriorityOrder
@@ -88,6 +89,7 @@ class EngineState:
         self._now = clock.monotonic
         self._requests = requests
         self._advice: dict[str, str] = {}
+        self._launch = Launch()
         self._lock = lock
         self._availability = availability
         self._info = info
@@ -167,10 +169,10 @@ class EngineState:
         self.release_prefill = facts.pop("release_prefill", self.release_prefill)
         self._stages = facts.pop("stages", self._stages)
         self._advice = facts.pop("advice", self._advice)
+        self._launch = facts.pop("launch", self._launch)
         self._info.describe(replace(self.facts, **facts))
-        self._link.record(
-            EngineDescribed(self._now(), self.facts, self.shared, self._advice, self.total_devices)
-        )
+        more = self.shared, self._advice, self.total_devices, *self.chunking, self._launch
+        self._link.record(EngineDescribed(self._now(), self.facts, *more))
 
     def time_steps(self) -> None:
         """For the `application` span."""

@@ -22,8 +22,9 @@ _STRING = rb'"(?:[^"\\]++|\\.)*"'
 _VALUE = rb'%b|\[0?\]|\{(?:"":0)?\}|[\w.+-]++(?=[\s,}])' % _STRING
 _FIELDS = rb"\{(?:\s*+,?\s*+%b\s*+:\s*+(?:%%b))*" % _STRING
 _WHOLE_FIELDS = re.compile(_FIELDS % (rb"%b|%b\s*+\}" % (_VALUE, _FIELDS % _VALUE)))
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 _ALWAYS_READ = (
-    *("model", "stream", "n", "sampling_params"),
+    *("model", "stream", "n", "sampling_params", *_OUTPUT_LIMITS),
     *("session_id", "session_params", "vllm_xargs", "prompt_cache_key"),
 )
 # Each may hold one prompt or a list of them. They are large, so they are not decoded.
@@ -34,8 +35,7 @@ _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _CHAT_FIELDS = ("system", "messages", "instructions", "input", "tools")
 _CHAT_TYPES = {"messages": list[msgspec.Raw] | None}
 _starts_list_of_objects = re.compile(rb"\[\s*\{").match
-_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
-_FOR_ADMISSION = ("priority", "cache_salt", "kv_transfer_params", *_OUTPUT_LIMITS)
+_FOR_ADMISSION = ("priority", "cache_salt", "kv_transfer_params")
 
 
 class BodyFields:
@@ -85,6 +85,8 @@ class RequestBodyReader:
     done = False
     # The number of prompts in a batch. It is not known for a body over `MAX_REQUEST_BYTES`.
     prompts = 1
+    # The bytes that it has been fed.
+    size = 0
     is_json_object = False
     model: str | None = None
     stream: bool | None = None
@@ -94,7 +96,6 @@ class RequestBodyReader:
     text: PromptText | None = None
     # The parts themselves, so that a body which waits for a slot is in memory only once.
     _held: list[bytes] | None = None
-    _size = 0
     _skimmer: Skimmer | None = None
     _outline_read = 0
 
@@ -137,8 +138,8 @@ class RequestBodyReader:
     def feed(self, part: bytes, *, last: bool) -> None:
         if self.done:
             return
-        body, self._size = part, self._size + len(part)
-        if self._skimmer is None and self._size <= MAX_REQUEST_BYTES:
+        body, self.size = part, self.size + len(part)
+        if self._skimmer is None and self.size <= MAX_REQUEST_BYTES:
             if not last:
                 self._held = self._held or []
                 self._held.append(part)

@@ -49,6 +49,7 @@ class Caches:
         # `None` in place of calls that were lost.
         self._waiting: deque[tuple[RankId, float, CacheUsed | None]] = deque()
         self._doubt_until = -math.inf
+        self._last_lookup = 0
 
     def note(self, engine: str, fact: CacheUsed) -> None:
         if (waiting := len(self._waiting)) <= MAX_WAITING:
@@ -106,9 +107,16 @@ class Caches:
         return cache
 
     def _look_up(self, cache: RankCache, report: LookedUp, asker: Asker) -> None:
-        found = cache.look_up(report, asker.tenant, len(self._ranks))
-        if (record := asker.record) is None or (record.cache and record.cache.has(asker.prompt)):
+        record = asker.record
+        # From the time, so that a companion which replaces this one goes on with higher numbers.
+        number = self._last_lookup = max(self._last_lookup + 1, int(report.at * 1000))
+        if record and record.cache and record.cache.has(asker.prompt):
+            cache.look_up(report, asker.tenant, len(self._ranks), record.cache.lookup)
             return
+        found = cache.look_up(report, asker.tenant, len(self._ranks), number)
+        if record is None:
+            return
+        record.open_cache().note_origin(number, found.shared)
         others = [one for one in self._ranks.values() if one is not cache and one.key_id]
         matches = (one.memory.match(report.marks) for one in others)
         seen = max([found.seen, *(stretches[-1].end for stretches in matches if stretches)])

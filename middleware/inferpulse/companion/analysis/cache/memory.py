@@ -26,6 +26,8 @@ class Use(Struct, eq=False, gc=False):
     prompt_end: int
     end: int
     tenant: str | None
+    # The number by which history names its prompt.
+    lookup: int
     # When it was released: the tokens that had been evicted, and the number of writes.
     evictions: int = 0
     writes: int = 0

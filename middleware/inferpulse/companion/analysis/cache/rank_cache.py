@@ -50,6 +50,8 @@ class Found(NamedTuple):
     is_forgotten: bool
     is_doubtful: bool
     reused_by_size: list[int] | None
+    # The lookups of the sequences that it begins as, each with the tokens in common.
+    shared: list[tuple[int, int]]
 
 
 class _Running(NamedTuple):
@@ -78,14 +80,14 @@ class RankCache:
         self._victims: Counter[str | None] = Counter()
         self._victims_since: dict[str | None, int] = {}
 
-    def look_up(self, report: LookedUp, tenant: str | None, ranks: int) -> Found:
+    def look_up(self, report: LookedUp, tenant: str | None, ranks: int, number: int = 0) -> Found:
         self.shape, self.key_id = report.shape, report.key_id
         if report.key in self._running:
             self._abandon(report.key)
         stretches = self.memory.match(report.marks)
         found = self._judge(report, stretches)
         size = report.prompt_tokens
-        use = Use(report.marks, 0, size, self._in_blocks(size), tenant)
+        use = Use(report.marks, 0, size, self._in_blocks(size), tenant, number)
         self.memory.add(use, stretches)
         self._running[report.key] = _Running(use, report.marks)
         self._running_pieces += size // PIECE + 1
@@ -103,7 +105,7 @@ class RankCache:
         # Others may have taken over its head while it ran, and it has used all of it until now.
         marks, tenant = running.marks + report.marks, running.use.tenant
         self._writers.add(tenant, report.tokens - size)
-        use = Use(marks, 0, size, self._in_blocks(report.tokens), tenant)
+        use = Use(marks, 0, size, self._in_blocks(report.tokens), tenant, running.use.lookup)
         self.memory.add(use, self.memory.match(marks))
         self._close(use, use.end)
         self._close(running.use, 0)
@@ -160,7 +162,8 @@ class RankCache:
         hits = None
         if self.shape.kind == "lru" and not is_doubtful:
             hits = self._reused_by_size(stretches, reused, evicted, is_forgotten=is_forgotten)
-        return Found(seen, missed, by, at, is_forgotten, is_doubtful, hits)
+        shared = [(use.lookup, end) for use, _, end in stretches]
+        return Found(seen, missed, by, at, is_forgotten, is_doubtful, hits, shared)
 
     def _missed(self, report: LookedUp, stretches: list[Stretch], seen: int) -> Iterator[Missed]:
         reused, matched = report.cached_tokens, stretches[-1].end if stretches else 0

@@ -41,19 +41,28 @@ class Missing(Struct, gc=False):
 
 
 class PromptCache:
-    __slots__ = ("_largest", "_prompts", "missing", "seconds", "total")
+    __slots__ = ("_largest", "_prompts", "lookup", "missing", "seconds", "shared", "total")
 
     def __init__(self) -> None:
         self.total: Cache | None = None
         self.seconds: dict[MissKind, float] = {}
         # By the sequence's place among the request's.
         self.missing: dict[int, Missing] = {}
+        # Of its last prompt, as a `Demand` has them.
+        self.lookup = 0
+        self.shared: tuple[tuple[int, int], ...] = ()
         self._prompts: set[int] = set()
         # Of each kind, the most tokens in one prompt. That prompt gives the details.
         self._largest: Counter[str] = Counter()
 
     def has(self, prompt: int) -> bool:
         return prompt in self._prompts
+
+    def note_origin(self, lookup: int, shared: list[tuple[int, int]]) -> None:
+        """The longest shared prefix stands for the others. The shortest is kept too, for a replay
+        that lacks the sequence of the longest."""
+        kept = shared[:1] + shared[1:][-1:]
+        self.lookup, self.shared = lookup, tuple((lookup - other, end) for other, end in kept)
 
     def add(self, prompt: int, place: int, one: Cache, spans: list[Span]) -> None:
         self._prompts.add(prompt)

@@ -69,6 +69,8 @@ class HttpState(Struct, gc=False):
     """What the middleware has seen."""
 
     requested_model: str | None = None
+    max_tokens: int | None = None
+    body_bytes: int | None = None
     # Whether the response streams: what the request asked for, until the response shows it.
     stream: bool | None = None
     status_code: int | None = None

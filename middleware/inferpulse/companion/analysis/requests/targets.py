@@ -18,7 +18,7 @@ MISS_CAUSES: tuple[str, ...] = (
     "refused",
     "failed",
 )
-_CALLERS_OWN = (
+CALLERS_OWN = (
     *("bad_request", "unauthorized", "not_found", "redirected", "context_length"),
     # An abort that only the engine saw may have been a stop string.
     *("upload_timeout", "aborted"),
@@ -27,7 +27,7 @@ _CALLERS_OWN = (
 
 def judge(record: "Record", token_time_s: float | None) -> tuple[bool | None, Miss | None]:
     """Of a request that has ended and has a target. `None` leaves it out of the attainment."""
-    if record.reason in _CALLERS_OWN or (record.outcome == "failed" and _is_callers_fault(record)):
+    if record.reason in CALLERS_OWN or (record.outcome == "failed" and _is_callers_fault(record)):
         return None, None
     if record.outcome not in ("completed", "cancelled"):
         return False, "answer"

@@ -34,6 +34,7 @@ class Account:
     final_delays: tuple[Delay, ...] | None = None
     # A step log has listed it.
     is_logged: bool = False
+    rank_number: int = 0
     delayed_others_s: float = 0.0
     # The end of the latest time that it took from others.
     blamed_until: float = -math.inf

@@ -32,12 +32,15 @@ from inferpulse.companion.analysis.steps.losses import MAX_LOSSES, Loss
 from inferpulse.companion.analysis.steps.rank import REPORT_LAG_S, Rank
 from inferpulse.companion.analysis.steps.ranks import Ranks
 from inferpulse.companion.analysis.steps.split import Clocks
+from inferpulse.companion.analysis.steps.totals import StepTotals
 from inferpulse.companion.analysis.steps.usage import UsageTable
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.restorable import Restorable
 from inferpulse.schema.admission import Refused, advice_for
 from inferpulse.schema.facts import LoopWasLate
+from inferpulse.schema.runs import StepTotal
 from inferpulse.schema.step_model import FittedModel
+from inferpulse.schema.summary import REPLAYED_CAUSES
 from inferpulse.schema.timeline import Timeline
 
 T = TypeVar("T")
@@ -97,6 +100,8 @@ class Attribution(Restorable):
         self._gpu_state = gpu_state
         self._finalizer = DelayFinalizer(self._accounts, self.ranks)
         self._advice = ADVICE
+        # When a request last lost enough to get advice that a replay could improve on.
+        self.advised_at = -math.inf
         self._loops: dict[str, LoopLag] = {}
         self._late: deque[tuple[LoopLag, Loss]] = deque(maxlen=MAX_LOSSES)
         self._ended: deque[Record] = deque()
@@ -129,6 +134,14 @@ class Attribution(Restorable):
     def step_models(self, engine: str) -> list[FittedModel]:
         with self.mutex:
             return [rank.model.fitted() for rank in self.ranks.of_engine(engine)]
+
+    def take_step_totals(self) -> list[StepTotal]:
+        """Of all ranks, since the last call."""
+        with self.mutex:
+            totals = StepTotals()
+            for rank in self.ranks.all():
+                totals.merge(rank.totals.take())
+            return totals.take()
 
     def tick(self, now: float) -> None:
         with self.mutex:
@@ -303,6 +316,8 @@ class Attribution(Restorable):
             others_s = account.delayed_others_s or (None if account.misses_steps else 0.0)
             costs = Costs(delays, None, others_s, *self._used(record, account))
         cause = cause_worth_advice(record, costs, self._bus.clock.monotonic())
+        if cause in REPLAYED_CAUSES:
+            self.advised_at = record.ended_at or self.advised_at
         advice, rule = self._advice.get(cause or ""), record.http.rule
         if rule is not None and (cause == "admission" or isinstance(rule, Refused)):
             advice = advice_for(rule)

@@ -44,6 +44,17 @@ def fit_curve(samples: Sequence[tuple[Work, float]]) -> tuple[Curve, list[float]
     return Curve._make((*solution[:_PLAIN_TERMS].tolist(), *pieces)), (1 / fitted).tolist()
 
 
+def fit_growth(
+    samples: Sequence[tuple[Work, float]], weights: Sequence[float]
+) -> tuple[float, float]:
+    """Of steps with no prompt: the seconds that each sequence adds, and each token of context."""
+    terms = np.array([(1, work.sequences, work.context) for work, _ in samples], dtype=float)
+    relative = terms / np.array([[seconds] for _, seconds in samples])
+    weighted = relative * np.array(weights)[:, None]
+    _, per_sequence, per_token = _solve_non_negative(weighted.T @ relative, weighted.sum(axis=0))
+    return float(per_sequence), float(per_token)
+
+
 def _slope_changes(knots: Array, tokens: Array, seconds: Array) -> Array:
     """One row for each knot: its change of slope, as a share of a step's time at that size."""
     order = np.argsort(tokens)

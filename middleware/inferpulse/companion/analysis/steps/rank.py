@@ -13,6 +13,7 @@ from inferpulse.companion.analysis.steps.losses import Loss, LossLog
 from inferpulse.companion.analysis.steps.model import PAUSE_S, Estimate, StepTimeModel
 from inferpulse.companion.analysis.steps.split import Clocks, StepParts, split_step
 from inferpulse.companion.analysis.steps.tally import SHORTEST_NAMED_S
+from inferpulse.companion.analysis.steps.totals import StepTotals
 from inferpulse.schema.codes import DelayCause
 from inferpulse.schema.engine import Blocked, Change, TokenKind
 from inferpulse.schema.step_model import Work
@@ -66,6 +67,8 @@ class Rank:
         self.sequences: dict[Hashable, EngineSequence] = {}
         self.batch = Batch()
         self.model = StepTimeModel()
+        # Of the steps since history last took them.
+        self.totals = StepTotals()
         self.history = StepHistory()
         self.losses = Losses(LossLog(), LossLog())
         # The end of the last step.
@@ -94,7 +97,7 @@ class Rank:
         self.remove(key, queued_at)
         sequence = EngineSequence(key, account, self, queued_at, len(account.sequences), prompt)
         self.sequences[key] = sequence
-        account.is_logged = True
+        account.is_logged, account.rank_number = True, self.number
         if account.request_id is not None and account.final_delays is None:
             account.sequences.append(sequence)
 
@@ -160,6 +163,10 @@ class Rank:
         # A node that is slowed from its start has nothing else to learn from.
         if is_modelled and not misleads and not (throttled and estimate.in_range):
             self.model.learn(work, seconds, estimate, end)
+        is_pause = seconds > estimate.limit_s + PAUSE_S and self._slow_steps < _CAPPED_STEPS
+        # The very first step has no estimate, and is often a slow warm-up.
+        if is_modelled and seconds > 0 and estimate.expected_s and not (misleads or is_pause):
+            self.totals.add(work, seconds)
 
         expected_s = estimate.expected_s if is_modelled and estimate.expected_s else None
         sizes = work.tokens, work.sequences, work.context, work.prefills

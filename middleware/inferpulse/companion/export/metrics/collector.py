@@ -6,7 +6,7 @@ from inferpulse.companion.api.state_view import cache_counts, event_counts
 from inferpulse.companion.export.metrics import node as node_metrics
 from inferpulse.companion.export.metrics.device import collect_devices
 from inferpulse.companion.export.metrics.usage import collect_usage
-from inferpulse.schema.series import Series
+from inferpulse.schema.series import Series, known
 from inferpulse.schema.status import NodeStatus
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class MetricsCollector:
                 *companion.request_metrics.collect(),
                 *usage,
                 *node_metrics.collect_node(status, *counts),
+                known(node_metrics.LOAD, {(): companion.planning.load_watch.load}),
                 node_metrics.last_incident_times(companion.incidents.listed.values()),
                 *self.collect_process(),
             ]

@@ -21,7 +21,7 @@ REQUESTS = _counter("requests", "Requests that have ended.", "outcome", "reason"
 RECEIVED = _counter("requests_received", "Requests received: the outcomes plus those in flight.")
 IN_FLIGHT = _gauge("requests_in_flight", "Requests received that have no outcome yet.")
 QUEUED = _gauge("requests_queued", "Requests waiting in each queue.", "queue")
-WAITING = _gauge("requests_waiting", "Requests waiting in all queues. Route and scale by this.")
+WAITING = _gauge("requests_waiting", "Requests waiting in all queues. Route by this.")
 RUNNING = _gauge("engine_running_sequences", "Sequences in the engine's batch.")
 KV_USAGE = _gauge("kv_cache_usage_ratio", "Share of the KV cache in use.")
 PROMPT_CACHE = _counter("prompt_cache_lookups", "Prompts by how much was reused.", "result")
@@ -31,6 +31,9 @@ STATUS = _gauge("node_status", "1 for the node's status, 0 for the others.", "st
 CONDITION = _gauge("node_condition", "1 while the condition holds.", "condition")
 WORKERS = _gauge("workers", "The node's worker processes, `working` and `hung`.", "state")
 HEADROOM = _gauge("capacity_headroom_ratio", "The capacity figure: the share still free.")
+LOAD = _gauge(
+    "capacity_load_ratio", "Recent traffic over the most that would stay on target. Scale by this."
+)
 FREE = _gauge("capacity_free", "Free requests, batch slots, KV tokens and sessions.", "resource")
 RESERVED = _gauge("admission_reserved_slots", "Slots that are kept free for higher priorities.")
 PREDICTION_ERROR = _gauge(

@@ -1,6 +1,7 @@
 """What waits to be written, within a fixed size however long the disk fails."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ from inferpulse.companion.analysis.requests.explanation import opening
 from inferpulse.companion.analysis.requests.record import Record
 from inferpulse.companion.analysis.requests.store import RequestStore
 from inferpulse.companion.analysis.requests.timeline import brief_timeline
+from inferpulse.companion.analysis.steps.accounts import account_of
 from inferpulse.companion.analysis.steps.attribution import Attribution, Used
 from inferpulse.companion.events.identity import NodeIdentity
 from inferpulse.companion.store.database import as_json, to_micro
@@ -25,14 +27,16 @@ from inferpulse.companion.store.rows import (
     run_label,
     total_of,
 )
+from inferpulse.companion.store.run_notes import Note
 from inferpulse.schema.event import Event
+from inferpulse.schema.runs import Demand
 from inferpulse.schema.tenants import NO_TARGETS
 from inferpulse.schema.timeline import UNFINISHED, Delay, Timeline
 from inferpulse.schema.usage import add_amounts
 
 # Of served requests, and as many of refused ones.
 MAX_ROWS = 8192
-MAX_EVENTS = 256
+MAX_EVENTS = MAX_NOTES = 256
 # Of the requests in flight, so many get a whole new row at each write. Most end before their turn.
 REFRESHED_AT_ONCE = 8
 # A row keeps its largest delays, and more of them if they are notable.
@@ -49,6 +53,7 @@ class Backlog:
         # By id, the least recently made first.
         self.in_flight: dict[str, Row] = {}
         self.events: list[EventRow] = []
+        self.notes: list[Note] = []
         # Usage that has no rows, as that of the rows that were dropped.
         self.totals: list[Total] = []
         self._node = node
@@ -57,7 +62,8 @@ class Backlog:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.served or self.refused or self.in_flight or self.events or self.totals)
+        rows = self.served or self.refused or self.in_flight
+        return not (rows or self.events or self.notes or self.totals)
 
     def add_ended(self, records: Sequence[Record]) -> int:
         """Returns the number of older rows that had to be dropped."""
@@ -89,6 +95,13 @@ class Backlog:
         label = run_label(self._node.name, self._node.id)
         added = ((label, to_micro(event.time) or 0, as_json(event)) for event in events)
         self.events = [*self.events, *added][-MAX_EVENTS:]
+
+    def add_notes(self, notes: list[Note]) -> None:
+        """The oldest notes of steps make room."""
+        self.notes += notes
+        self.notes[:-MAX_NOTES] = [one for one in self.notes[:-MAX_NOTES] if one.kind == "setup"][
+            -1:
+        ]
 
     def update_in_flight(self, in_flight: Sequence[Record], just_ended: Sequence[Record]) -> None:
         """One that has just ended keeps its row until `add_ended` replaces it."""
@@ -150,14 +163,39 @@ class Backlog:
         names, seq = self._attribution.usage.names_of(record), log.kept[0].seq
         if detail is not None:
             return row_from(timeline, UNFINISHED, names, seq, detail)
-        return row_for_history(timeline, names, seq, len(log.kept) + log.omitted)
+        events = len(log.kept) + log.omitted
+        return row_for_history(timeline, names, seq, events, _demand_of(record))
 
 
 def row_for_history(
-    one: Timeline, usage_names: tuple[str | None, str | None], seq: int, events: int
+    one: Timeline,
+    usage_names: tuple[str | None, str | None],
+    seq: int,
+    events: int,
+    demand: Demand | None = None,
 ) -> Row:
     one.delays = _shortened(one.delays or [])
-    return row_from(one, UNFINISHED, usage_names, seq, detail_of(one, events).compressed())
+    return row_from(one, UNFINISHED, usage_names, seq, detail_of(one, events, demand).compressed())
+
+
+def _demand_of(record: Record) -> Demand:
+    http, engine, cache, account = record.http, record.engine, record.cache, account_of(record)
+    sequences = [*list(engine.sequences.values()), *(engine.unlisted or {}).copy().values()]
+    released_at = record.received_at if http.ahead is None else http.admitted_at or math.inf
+    handover_s = engine.queued_at - released_at
+    return Demand(
+        record.counts.prompt_size,
+        http.max_tokens,
+        http.body_bytes,
+        to_micro(handover_s) if 0 <= handover_s < math.inf else None,
+        record.targets.first_token_s,
+        record.targets.token_time_s,
+        cache.lookup if cache else None,
+        cache.shared if cache else (),
+        account.rank_number if account else 0,
+        len(sequences) or 1,
+        len({one.prompt for one in sequences}) or 1,
+    )
 
 
 def was_refused(row: Row) -> bool:

@@ -97,7 +97,8 @@ class Output:
             while self.found_damaged:
                 writer.set_aside_unless_in_use(self.found_damaged.popleft())
             has_news = not backlog.is_empty
-            writer.write(SERVED, backlog.served, backlog.in_flight, backlog.events, backlog.totals)
+            beside_rows = backlog.events, backlog.totals, backlog.notes
+            writer.write(SERVED, backlog.served, backlog.in_flight, *beside_rows)
             if backlog.refused:
                 writer.write(REFUSED, backlog.refused, {}, [], [])
             if has_news:

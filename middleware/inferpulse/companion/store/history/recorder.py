@@ -18,6 +18,7 @@ from inferpulse.companion.store.history.output import NAME, Output
 from inferpulse.companion.store.history.unowned import UnownedUsage
 from inferpulse.companion.store.incident_summary import CAUSES
 from inferpulse.companion.store.rows import Row, Total
+from inferpulse.companion.store.run_notes import Note
 from inferpulse.schema.catalogue import KINDS
 from inferpulse.schema.event import Event
 
@@ -56,14 +57,17 @@ class Recorder:
         attribution: Attribution,
         output: Output,
         unowned: UnownedUsage,
+        take_notes: Callable[[bool], list[Note]],
         replaced_at: float | None,
     ) -> None:
-        """A request that ended before `replaced_at` may have a row already."""
+        """A request that ended before `replaced_at` may have a row already. `take_notes` is told
+        whether it is the last call."""
         self._bus = bus
         self._store = store
         self._attribution = attribution
         self.output = output
         self._unowned = unowned
+        self._take_notes = take_notes
         self._replaced_at = replaced_at
         # By id, until an attempt has been made to write their rows.
         self._unsaved: dict[str, Record] = {}
@@ -194,6 +198,7 @@ class Recorder:
         running = [record for record in in_flight if record.id not in taken]
         backlog.update_in_flight(running, list(self._ended.copy()))
         backlog.add_events(_take(self._events, len(self._events)))
+        backlog.add_notes(self._take_notes(closing))
         if self._overflow:
             self._add_up_overflow()
         with self._overflow_lock:

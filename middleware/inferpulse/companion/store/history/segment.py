@@ -17,6 +17,7 @@ from inferpulse.companion.store.database import (
 )
 from inferpulse.companion.store.query.summing import save_summaries
 from inferpulse.companion.store.rows import EventRow, Row, Total, add_events, add_rows, add_totals
+from inferpulse.companion.store.run_notes import Note, add_notes
 
 # About what a row takes, with its indexes.
 ROW_BYTES = 500
@@ -32,6 +33,8 @@ class Segment:
         self.size = path.stat().st_size
         # The size at which its writer next makes room in the folder.
         self.check_room_at = 0
+        # The last that its writer has put in it.
+        self.setup: Note | None = None
         # What the table of that name holds.
         self._in_flight: dict[str, Row] = {}
         with connect(path, write=True) as db:
@@ -48,11 +51,12 @@ class Segment:
         in_flight: Mapping[str, Row],
         events: Sequence[EventRow],
         totals: Collection[Total],
+        notes: Sequence[Note],
     ) -> None:
         """All of it or none. `in_flight` replaces what the file had."""
         stale = [key for key, row in self._in_flight.items() if in_flight.get(key) is not row]
         fresh = [item for item in in_flight.items() if self._in_flight.get(item[0]) is not item[1]]
-        if not (ended or stale or fresh or events or totals):
+        if not (ended or stale or fresh or events or totals or notes):
             return
         with connect(self.path, write=True) as db:
             if stale:
@@ -62,6 +66,7 @@ class Segment:
             insert(db, "in_flight", ((key, msgspec.msgpack.encode(row)) for key, row in fresh))
             add_events(db, events)
             add_totals(db, totals)
+            add_notes(db, notes)
             save_summaries(db, is_last=False)
         self._in_flight = dict(in_flight)
 
@@ -76,7 +81,7 @@ class Segment:
 
 def read_in_flight(path: Path) -> list[Row]:
     with connect(path) as db:
-        return format_1.rows_in_flight(db) if version_of(db) == 1 else _rows_in_flight(db)
+        return format_1.rows_in_flight(db) if version_of(db) == 1 else rows_in_flight(db)
 
 
 def close_in_flight(path: Path, *, keep: bool) -> None:
@@ -85,10 +90,10 @@ def close_in_flight(path: Path, *, keep: bool) -> None:
         if keep and version_of(db) == 1:
             db.execute("INSERT INTO requests SELECT * FROM in_flight")
         elif keep:
-            add_rows(db, _rows_in_flight(db))
+            add_rows(db, rows_in_flight(db))
         db.execute("DELETE FROM in_flight")
 
 
-def _rows_in_flight(db: sqlite3.Connection) -> list[Row]:
+def rows_in_flight(db: sqlite3.Connection) -> list[Row]:
     found = select(db, tuple[str], "SELECT hex(row) FROM in_flight")
     return [msgspec.msgpack.decode(bytes.fromhex(row), type=Row) for (row,) in found]

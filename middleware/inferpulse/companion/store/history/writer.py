@@ -11,6 +11,7 @@ from inferpulse.companion.store.history.folder import REFUSED, SERVED, HistoryFo
 from inferpulse.companion.store.history.runs import FoundRun, RunFile, find_runs
 from inferpulse.companion.store.history.segment import ROW_BYTES, Segment
 from inferpulse.companion.store.rows import EventRow, Row, Total
+from inferpulse.companion.store.run_notes import Note
 from inferpulse.companion.store.saved_files import FormatError
 
 # Rows are deleted a segment at a time, so this many make the steps small.
@@ -33,6 +34,7 @@ class Writer:
         self._max_bytes = run_file.run.max_bytes or 0
         # By kind.
         self._segments: dict[str, Segment] = {}
+        self._setup: Note | None = None
 
     def announce(self) -> None:
         """Tells the others that this process is alive."""
@@ -46,11 +48,12 @@ class Writer:
         in_flight: Mapping[str, Row],
         events: list[EventRow],
         totals: list[Total],
+        notes: list[Note] | None = None,
     ) -> None:
         """Takes what was written out of the lists, also when it raises."""
         while True:
             try:
-                self._write_some(kind, ended, in_flight, events, totals)
+                self._write_some(kind, ended, in_flight, events, totals, notes or [])
             except DamagedFile as damage:
                 self.set_aside_unless_in_use(damage)
             except FileNotFoundError:
@@ -79,6 +82,7 @@ class Writer:
         in_flight: Mapping[str, Row],
         events: list[EventRow],
         totals: list[Total],
+        notes: list[Note],
     ) -> None:
         segment = self._segments.get(kind) or self._open_segment(kind)
         if segment.size >= segment.check_room_at:
@@ -86,8 +90,12 @@ class Writer:
             segment.check_room_at = segment.size + segment.full_bytes // 4
         room = min(segment.room, segment.full_bytes // 4)
         rows = ended[: min(max(room // ROW_BYTES, 8), _MAX_ROWS_AT_ONCE)]
-        segment.write(rows, in_flight, events, totals)
-        del ended[: len(rows)], events[:], totals[:]
+        # Each file has the run's setup, since the one before it will be deleted first.
+        carried = [self._setup] if self._setup and segment.setup is None and kind == SERVED else []
+        segment.write(rows, in_flight, events, totals, written := carried + notes)
+        for note in (note for note in written if note.kind == "setup"):
+            segment.setup = self._setup = note
+        del ended[: len(rows)], events[:], totals[:], notes[:]
         segment.measure()
         if segment.room <= 0:
             segment.finish()

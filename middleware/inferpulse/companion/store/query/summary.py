@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct, UnsetType
 from inferpulse.companion.store.database import from_micro, select
 from inferpulse.companion.store.query.reader import Filter, Reader
 from inferpulse.companion.store.query.requests import find_all
+from inferpulse.companion.store.query.runs import Run, read_advice, read_starts
 from inferpulse.companion.store.query.selection import Selection
 from inferpulse.companion.store.query.summing import PERIODS_S, Question, add_up
 from inferpulse.companion.store.query.usage import count_without_rows
@@ -27,8 +28,6 @@ from inferpulse.schema.summary import (
 from inferpulse.schema.timeline import Count, SavedEvent, UnixTime
 
 MAX_POINTS = 120
-# A node's name and id.
-Run = tuple[str | None, str | None]
 
 
 class SummaryAnswer(Struct, kw_only=True):
@@ -56,6 +55,10 @@ def summarize(reader: Reader, selection: Selection) -> SummaryAnswer:
         events = reader.read(tables, read_events, question.runs.within(question.times, "time"))
         for run, event in events or ():
             by_run[run].events.append(event)
+    if selection.tenant is None:
+        for run, advice in read_advice(reader, selection).items():
+            if run in by_run:
+                by_run[run].replayed.append(advice)
     nodes = [builder.build(*run) for run, builder in by_run.items()]
     culprits = [one for node in nodes for one in node.culprits]
     found = find_all(reader, [one.request_id for one in culprits])
@@ -86,6 +89,7 @@ def trend(reader: Reader, selection: Selection) -> dict[str, Any]:
         "interval_s": interval,
         "sampled": False,
         "oldest_at": oldest_at(reader),
+        "runs": read_starts(reader, selection),
         "points": [{"time": n * interval, **_point(by_number[n].build())} for n in numbers],
         **({"problems": reader.problems} if reader.problems else {}),
     }

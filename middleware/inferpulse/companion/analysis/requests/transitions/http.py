@@ -38,6 +38,7 @@ def predicted(record: Record, at: float, ttft_s: float) -> None:
 def body_read(record: Record, at: float, body: BodyRead) -> None:
     record.http.requested_model, record.http.outline = body.model, body.outline
     record.session = body.session
+    record.http.max_tokens, record.http.body_bytes = body.max_tokens, body.size
     if record.http.status_code is None:
         record.http.stream = body.stream
 

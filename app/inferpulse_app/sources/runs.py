@@ -1,0 +1,95 @@
+"""Chooses, among the runs that the sources have, those that `plan` and `compare` are about."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from inferpulse.companion.store.query.selection import Selection
+from inferpulse.schema.runs import MAX_REPLAYED, RecordedRun, RunDetail
+from inferpulse_app.exits import CommandError, Exit
+from inferpulse_app.sources.group import SourceGroup
+from inferpulse_app.views.values import pluralize
+
+_QUARTER_S, _QUARTERS_IN_HOUR = 900, 4
+# With no range: the busiest hour of this time, made longer until it has so many requests.
+DEFAULT_AGE_S, _WANTED_REQUESTS = 7 * 86400, 2000
+
+
+async def list_runs(group: SourceGroup, wanted: Selection, detail: RunDetail) -> list[RecordedRun]:
+    """The oldest first. Of a run that several sources have, the fullest copy."""
+    answers = await group.ask(lambda source: source.runs(wanted, detail))
+    runs = sorted((run for answer in answers for run in answer), key=count_requests)
+    distinct = {(run.node, run.node_id): run for run in runs}
+    return sorted(distinct.values(), key=lambda run: run.started_at or run.first_at)
+
+
+def count_requests(run: RecordedRun) -> int:
+    return sum(count for _, _, count in run.traffic)
+
+
+def like_the_last(runs: Sequence[RecordedRun]) -> list[RecordedRun]:
+    """Those with traffic that had the same setup as the last of them."""
+    used = [run for run in runs if run.traffic and run.setup]
+    last = used[-1].setup if used else None
+    return [run for run in used if run.setup and last and not run.setup.changes_to(last)]
+
+
+async def runs_to_replay(
+    group: SourceGroup, wanted: Selection
+) -> tuple[list[RecordedRun], list[str]]:
+    """With a sentence for each thing that is left out."""
+    listed = await list_runs(group, wanted, "setup")
+    if not (alike := like_the_last(listed)):
+        group.refuse_if_unreadable()
+        what = "comes from a release that kept too little to replay"
+        why = what if any(run.traffic for run in listed) else "has no requests"
+        where = "The history of that range" if wanted.has_range else "History"
+        raise CommandError(Exit.NOT_FOUND, f"{where} {why}.")
+    notes, others = [], sum(bool(run.traffic) for run in listed) - len(alike)
+    if others and wanted.has_range:
+        notes.append(f"This leaves out {pluralize(others, 'earlier run')} with another setup.")
+    chosen = _busiest(alike, wanted)
+    if wanted.has_range and chosen != wanted:
+        notes.append(
+            f"A replay has at most {MAX_REPLAYED:,} requests, so this is the busiest part."
+        )
+    runs, room = list[RecordedRun](), MAX_REPLAYED
+    for run in alike:
+        if chosen.since is None or run.last_at >= chosen.since:
+            runs += await list_runs(group, replace(chosen, node=run.node_id), "requests")
+    runs = [run for run in runs if run.requests]
+    if sum(len(run.requests) for run in runs) > room:
+        last_at = sorted(one.received_at for run in runs for one in run.requests)[room]
+        runs = [
+            replace(r, requests=[q for q in r.requests if q.received_at < last_at]) for r in runs
+        ]
+    if not runs:
+        raise CommandError(Exit.NOT_FOUND, "The history of that range has no requests.")
+    return runs, notes
+
+
+def _busiest(runs: Sequence[RecordedRun], wanted: Selection) -> Selection:
+    """Whole quarters of an hour, within `wanted`."""
+    counts = Counter[int]()
+    for first_at, _, count in (quarter for run in runs for quarter in run.traffic):
+        counts[int(first_at // _QUARTER_S)] += count
+    oldest = min(counts) if wanted.has_range else max(counts) - DEFAULT_AGE_S // _QUARTER_S
+    quarters = sorted(quarter for quarter in counts if quarter >= oldest)
+
+    def best_of(length: int) -> tuple[int, int]:
+        totals = ((sum(counts[q] for q in range(n, n + length)), n) for n in quarters)
+        return max(totals)
+
+    length = whole = quarters[-1] - quarters[0] + 1
+    if not wanted.has_range:
+        length = _QUARTERS_IN_HOUR
+        while length < whole and best_of(length)[0] < _WANTED_REQUESTS:
+            length *= 2
+    elif counts.total() <= MAX_REPLAYED:
+        return wanted
+    while length > 1 and best_of(length := min(length, 4 * 96))[0] > MAX_REPLAYED:
+        length //= 2
+    start = best_of(length)[1] * _QUARTER_S
+    end = start + length * _QUARTER_S
+    return replace(wanted, since=max(start, wanted.since or 0), until=min(end, wanted.until or end))
