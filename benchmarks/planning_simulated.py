@@ -43,7 +43,7 @@ def _accuracy(loads: int) -> None:
         "p90 first token": [],
     }
     inside = withheld = 0
-    for seed in range(int(os.environ.get("FIRST", "0")), loads):
+    for seed in range(100, 100 + loads):
         rng, timing = random.Random(seed), list(TIMINGS.values())[seed % len(TIMINGS)]
         trace, start = named[rng.choice(list(named))], rng.randrange(6000)
         arrivals = [(at - trace[start][0], ask) for at, ask in trace[start : start + 1200]]
@@ -62,7 +62,7 @@ def _accuracy(loads: int) -> None:
             withheld += 1
             continue
         found, real = plan["max_scale"], really(arrivals, shape, timing, 0.9 * limit, **settings)
-        inside += found["low"] <= 2 <= (found["high"] or 2)
+        inside += found["low"] <= 2 <= found["high"]
         errors["max_scale"].append(found["estimate"] / 2 - 1)
         for name, measure, p in (
             ("median total time", "duration_s", 50),
@@ -70,16 +70,6 @@ def _accuracy(loads: int) -> None:
         ):
             errors[name].append(
                 plan["predicted"][measure][f"p{p}"] / real.percentile(measure, p) - 1
-            )
-        if os.environ.get("VERBOSE"):
-            print(
-                seed,
-                timing.__name__,
-                shape[:3],
-                [f"{e[-1]:+.2f}" for e in errors.values()],
-                plan["extrapolated"],
-                found["low"],
-                found["high"],
             )
     row("loads answered, and withheld", f"{len(errors['max_scale'])}, {withheld}")
     at_least("the limit is inside the range", inside / len(errors["max_scale"]), 0.9)
@@ -98,7 +88,7 @@ def _speed() -> None:
             arrivals, EngineShape(64, 400_000), card, first_token_target=1, **settings
         )
         study, began = Study([recorded], lambda _: None), time.process_time()
-        requests = len(study.backtest.results)
+        requests = len(study.as_recorded.results)
         speed = arrivals[-1][0] / (time.process_time() - began)
         at_least(f"{label}: {requests:,} requests, times real time", speed, 400)
         began = time.process_time()

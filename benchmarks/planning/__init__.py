@@ -116,7 +116,7 @@ class _Trial:
             row("  withheld", " ".join(plan["notes"]))
         else:
             target("  its error", abs(100 * (estimate / real - 1)), 10, "%")
-            row("  inside its range", "met" if low <= real <= (high or real) else "MISSED")
+            row("  inside its range", "met" if low <= real <= high else "MISSED")
         for share in shares:
             replay = node.run(self._arrivals, share * real)
             self._judge(share, self._plan(*more, "--scale", share * real), replay)

@@ -3,6 +3,7 @@
 Both get the same sizes, priority scheduling, a prefix cache, and a scripted device.
 """
 
+import json
 import os
 from pathlib import Path
 from typing import ClassVar
@@ -15,6 +16,9 @@ CONTEXT = 32_768
 STEP_TOKENS = 8192
 SLOTS = 6
 KV_TOKENS = 33_024
+# Each engine is given it, in a flag.
+ENGINE_SECRET = "engine-admin"
+_UNUSED_CONFIG = json.dumps({"store": ENGINE_SECRET})
 
 
 class Vllm:
@@ -44,7 +48,7 @@ class Vllm:
         command += [*vllm_server.SCRIPTED, "--max-model-len", CONTEXT, "--max-num-seqs", SLOTS]
         command += ["--max-num-batched-tokens", STEP_TOKENS, "--scheduling-policy", "priority"]
         command += ["--kv-cache-memory-bytes", 2**33, "--num-gpu-blocks-override", kv_tokens // 16]
-        command += ["--enable-prompt-tokens-details", *flags]
+        command += ["--enable-prompt-tokens-details", "--additional-config", _UNUSED_CONFIG, *flags]
         env = {**vllm_server.LONG_CONTEXT_ENV, "VLLM_SERVER_DEV_MODE": "1"}
         env |= self.env
         settings |= {"start_method": "spawn", "preloaded": not other}
@@ -93,7 +97,7 @@ class Sglang:
         command += ["--chunked-prefill-size", STEP_TOKENS, "--max-total-tokens", kv_tokens]
         command += ["--enable-priority-scheduling", "--default-priority-value", 0]
         command += ["--disable-priority-preemption", "--schedule-conservativeness", 0.1]
-        command += ["--enable-cache-report", "--admin-api-key", "engine-admin"]
+        command += ["--enable-cache-report", "--admin-api-key", ENGINE_SECRET]
         command += ["--enable-response-store", *flags]
         env = {**sglang_server.SCRIPTED_ENV, "SCRIPTED_TIMING": "card", "SCRIPTED_OVERLAP": "1"}
         return sglang_server.SglangServer(command, folder, env=env, preloaded=True, **settings)
@@ -112,7 +116,7 @@ class Sglang:
         return self._manage(server, "/flush_cache?timeout=10")
 
     def _manage(self, server, path, **body):
-        return server.post(path, {"authorization": "Bearer engine-admin"}, **body)
+        return server.post(path, {"authorization": f"Bearer {ENGINE_SECRET}"}, **body)
 
 
 ENGINES = Sglang(), Vllm(), VllmRust(), VllmAlone()

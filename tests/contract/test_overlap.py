@@ -1,7 +1,14 @@
 """A device that computes beside its scheduler, and holds it while a prompt is launched."""
 
+import msgspec
 import pytest
 
+from inferpulse.schema.runs import RunsAnswer
+from inferpulse_app.planning.variant import Variant
+from inferpulse_app.simulation.clock import EventClock
+from inferpulse_app.simulation.engine import SimulatedEngine
+from inferpulse_app.simulation.job import Ask, Job
+from tests.admission.loads import blocks
 from tests.support.client import lost
 from tests.support.interference import Call, streaming
 from tests.support.step_times import card
@@ -48,3 +55,35 @@ def test_a_prompt_that_follows_another_at_once_does_not_go_free(server):
 
 def test_a_prompts_chunks_make_no_pause(server):
     assert any(pause_beside_one(server) < 0.1 for _ in range(TRIES))
+
+
+@pytest.mark.python_front_end
+def test_the_simulated_engine_takes_the_same_steps(server):
+    """Prompts are cut by the step's budget, and wait first for a slot and then for KV room."""
+    sizes = [(300, 150), (9000, 120), (5000, 60), (40, 20), (12_000, 90), (2000, 45), (700, 55)]
+    sizes += [(11_000, 10), (8500, 30)]
+    known, calls = len(server.worker.true_steps()), []
+    with server.worker.frozen():
+        for size, output in sizes:
+            calls.append(Call(server, "batch", size, output))
+            server.reached(calls[-1].name, "request_queued" if calls[1:] else "prefill_started")
+    for call in calls:
+        call.ended()
+    real = []
+    for step in server.worker.true_steps()[known:]:
+        prompts = [tokens for tokens, _, is_prompt in step.rows.values() if is_prompt]
+        real.append((sum(prompts), len(prompts), len(step.rows) - len(prompts)))
+
+    (run,) = msgspec.json.decode(server.admin.get("/pulse/runs").content, type=RunsAnswer).runs
+    shape, clock, simulated = Variant.recorded(run.setup, 1).shape, EventClock(), []
+
+    def note(work, decoding, _, repeats):
+        step = work.tokens - decoding.tokens, work.prefills, decoding.sequences
+        simulated.extend([step] * repeats)
+
+    engine = SimulatedEngine(shape, clock, card, note, lambda job: None)
+    for number, (size, output) in enumerate(sizes):
+        engine.add(Job(Ask("batch", blocks(number, size), output, output), 0))
+    clock.run()
+    assert [step for step in simulated if step[0]] == [step for step in real if step[0]]
+    assert len(simulated) == pytest.approx(len(real), abs=3)

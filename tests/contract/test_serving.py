@@ -6,7 +6,7 @@ import itertools
 import openai
 import pytest
 
-from tests.contract.engines import CONTEXT, KV_TOKENS, SLOTS, STEP_TOKENS
+from tests.contract.engines import CONTEXT, ENGINE_SECRET, KV_TOKENS, SLOTS, STEP_TOKENS
 from tests.support.client import data_of, ending, events_of, in_order, kinds, lost
 from tests.support.engine_server import HELLO, MODEL
 from tests.support.interference import Call, assert_blamed, streaming
@@ -56,6 +56,19 @@ def test_start_up_is_on_record_and_nothing_else_has_happened(engine, server):
     unwanted = {"event_schema_incompatibility", "node_unavailable", "request_received"}
     assert not unwanted & set(server.events.kinds())
     assert not state["node"]["fallbacks"].keys() & {"engine_hooks", "step_log", "signals"}
+
+
+@pytest.mark.engine_alone
+def test_a_run_records_its_flags_and_no_secret(engine, server):
+    (run,) = server.admin.get("/pulse/runs").json()["runs"]
+    setup = run["setup"]
+    assert setup["flags"][engine.slots_flag[2:]] == setup["sizes"]["batch_slots"] == SLOTS
+    assert setup["flags"][engine.step_tokens_flag[2:]] == setup["sizes"]["step_tokens"]
+    assert setup["versions"][engine.name] == server.state()["engine"]["version"]
+    assert setup["flags"]["dtype"].isalnum()
+    assert "port" not in setup["flags"]
+    saved = b"".join(path.read_bytes() for path in server.state_dir.glob("history/*.sqlite"))
+    assert (b"batch_slots" in saved, ENGINE_SECRET.encode() in saved) == (True, False)
 
 
 @pytest.mark.engine_alone

@@ -15,6 +15,7 @@ from inferpulse_app.exits import Exit
 from tests.cache import own_engine
 from tests.cli.running import Running, fail_request, hold_request, nothing_listening, run_in_process
 from tests.docs import dry_runs
+from tests.planning import own_engine as planned
 from tests.proxy.tiny_model import write_model
 from tests.steps.own_engine import OwnEngine
 from tests.support import system_programs
@@ -97,6 +98,8 @@ class Terminal:
             return dry_runs.serve(command)
         if name in ("proxy", "tail"):
             return getattr(self, f"_{name}")(command, arguments)
+        if name in ("plan", "compare"):
+            return self._after_two_runs(command)
         if given.get("price"):
             return self._bill(given, arguments)
         if re.search("EVICTED|evicted by", command.shown):
@@ -128,6 +131,15 @@ class Terminal:
         engine.step(60)
         engine.run_until_done(engine.send(28_000, 1, "batch"))
         engine.finish()
+        self._shows_the_same(command, engine.node)
+
+    def _after_two_runs(self, command):
+        clock = ManualClock()
+        for slots in (8, 4):
+            engine = planned.start(self.serve, clock, slots, first_token_target=0.5)
+            planned.play(engine, planned.arrivals(8, 35))
+            if slots == 8:
+                engine.node.close()
         self._shows_the_same(command, engine.node)
 
     def _shows_the_same(self, command, node):

@@ -75,7 +75,7 @@ def test_an_overloaded_node_says_so_and_what_would_help(serve, clock):
     clock.advance(1)
     forecast = wait_until(is_replayed, 120)
     clock.advance(1)
-    assert forecast["load"] > 1.2
+    assert node.state()["capacity"]["load"] == pytest.approx(forecast["load"], rel=0.25)
     assert node.metric("inferpulse_capacity_load_ratio") == node.state()["capacity"]["load"] > 1.2
     assert forecast["advice"].startswith("Set --batch-slots to ")
     assert f"To help   {forecast['advice']}" in ask(engine, "report", "--since", since).out
@@ -133,7 +133,7 @@ def test_engine_slower_is_raised_against_the_last_run_and_clears(serve, clock, t
     assert work(second, 45, 1) == {}
     second.finish()
     second.send()
-    assert slowdown.KEY in work(second, 55, 3)
+    assert slowdown.KEY in work(second, 55, 2)
     second.finish()
     clock.advance(slowdown.UNSEEN_S + 20)
     assert second.node.state()["node"]["warnings"] == {}

@@ -5,13 +5,15 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
-from inferpulse.schema.runs import Demand, Setup
+from inferpulse.companion.store.query.selection import Selection
+from inferpulse.schema.runs import Demand, RecordedRun, Setup
 from inferpulse_app.planning.plan import Question, make_plan
 from inferpulse_app.planning.prefixes import PrefixTree
 from inferpulse_app.planning.variant import BadChange, Variant
 from inferpulse_app.simulation.engine import EngineShape
+from inferpulse_app.sources.runs import _busiest
 from inferpulse_app.views.plan import plan_lines
-from tests.planning.recording import poisson, really, record, true_limit
+from tests.planning.recording import START, poisson, really, record, true_limit
 from tests.support.step_times import TIMINGS, card
 
 SHAPE, TARGET = EngineShape(16, 200_000), {"first_token_target": 0.5}
@@ -88,7 +90,32 @@ def test_a_bad_backtest_withholds_the_answer():
     answer = plan(run)
     assert (answer["predicted"], answer["max_scale"]["estimate"]) == (None, None)
     assert answer["withheld"]
-    assert says(answer, "median total time is 50% off")
+    assert says(answer, "median total time is far off")
+
+
+def test_requests_that_no_replay_could_end_as_they_did_are_not_held_against_it():
+    run = record(poisson(5, 200), SHAPE, card, **TARGET)
+    run.requests[150:] = [
+        replace(one, outcome=outcome, reason="draining", met_targets=False)
+        for one, outcome in zip(run.requests[150:], ["unfinished", "rejected"] * 25, strict=True)
+    ]
+    answer = plan(run)
+    assert (answer["backtest"]["actual"]["requests"], answer["predicted"]["requests"]) == (150, 200)
+    assert answer["max_scale"]["low"] > 1
+
+
+def test_with_no_range_it_takes_the_busiest_hour_and_never_too_many_requests():
+    def chosen(counts, **wanted):
+        traffic = [(START + 900 * n, START + 900 * n + 899, c) for n, c in counts.items()]
+        run = RecordedRun(node="a", node_id="a", traffic=traffic)
+        found = _busiest([run], Selection(**wanted))
+        return (found.since - START) / 900, (found.until - START) / 900
+
+    day = dict.fromkeys(range(1000, 1096), 600)
+    assert chosen({0: 10**5, **day, **dict.fromkeys(range(1040, 1044), 900)}) == (1040, 1044)
+    assert chosen(dict.fromkeys(range(8), 300)) == (0, 8)
+    assert chosen({**day, 1050: 90_000}, since=START) == (1050, 1062)
+    assert chosen({7: 200_000}) == (7, 7.25)
 
 
 def test_little_history_and_much_extrapolation_withhold_the_limit():

@@ -18,7 +18,7 @@ def test_totals_lookups_and_a_drain_cover_every_worker(command, tmp_path):
         answers = [
             worker.post(request_headers={"x-request-id": "twice"}) for worker in (one, other)
         ]
-        other.post(json={}, status=500)
+        other.ended(other.post(json={}, status=500))  # its outcome follows its last byte
         for worker in (one, other):
             state = worker.state()
             assert [state["totals"][n] for n in ("received", "completed", "failed")] == [3, 2, 1]

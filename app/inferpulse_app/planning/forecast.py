@@ -22,7 +22,8 @@ _TIMEOUT_S = 300
 
 def forecast(run: RecordedRun, since: float, until: float) -> Forecast:
     from inferpulse_app.planning.limit import HIGHEST_SCALE, LOWEST_SCALE
-    from inferpulse_app.planning.study import LEAST_REQUESTS, MAX_REACH, CannotReplay, Study
+    from inferpulse_app.planning.max_scale import LEAST_REQUESTS, MAX_REACH, TOO_FAR
+    from inferpulse_app.planning.study import CannotReplay, Study
     from inferpulse_app.planning.suggestions import suggest
 
     since = max(since, run.requests[0].received_at) if run.requests else since
@@ -31,9 +32,11 @@ def forecast(run: RecordedRun, since: float, until: float) -> Forecast:
         study = Study([run], lambda _: None, is_brief=True)
     except CannotReplay as error:
         return msgspec.structs.replace(found, withheld=str(error))
-    variant, traffic, replayed = study.recorded, study.traffic, study.backtest
-    if study.distrust is not None:
-        return msgspec.structs.replace(found, withheld=f"It is withheld, since {study.distrust}.")
+    variant, traffic, replayed = study.recorded, study.traffic, study.as_recorded
+    if study.backtest.distrust is not None:
+        return msgspec.structs.replace(
+            found, withheld=f"It is withheld, since {study.backtest.distrust}."
+        )
     if (replayed.attainment or 0) < ATTAINMENT and (best := suggest(study, variant, 1, 1)):
         found.advice = f"{best[0].change}: by a replay of recent traffic, {best[0].effect}."
     if len(replayed.strains) < LEAST_REQUESTS:
@@ -47,7 +50,7 @@ def forecast(run: RecordedRun, since: float, until: float) -> Forecast:
     if not wanted:
         found.withheld = "Every request would miss its target on an idle node."
     elif limit.nearest(scale).reach > MAX_REACH:
-        found.withheld = "The limit lies too far beyond anything that this node has done."
+        found.withheld = TOO_FAR
     else:
         found.load = round(1 / scale, 3)
         for multiple in _CURVE:

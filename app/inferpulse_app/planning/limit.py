@@ -8,6 +8,7 @@ from inferpulse_app.planning.replay import Replay, quantile
 LOWEST_SCALE, HIGHEST_SCALE = 1 / 64, 1024.0
 # A strain counts as no further from 1 than this, since an infinite one has no slope.
 _STRAIN_RANGE = 4.0
+_FIRST_STEP = 1.12
 
 
 class Limit:
@@ -33,29 +34,19 @@ class Limit:
             ratio = quantile(strains, attainment) / strain if strains else 0
             return math.log(min(max(ratio, 1 / _STRAIN_RANGE), _STRAIN_RANGE))
 
-        if not self.replays:
-            self.at(self._guess)
-        step = 2.0 if self._guess == 1 else 1.12
+        self.at(self._guess)
+        step = 2.0 if self._guess == 1 else _FIRST_STEP
         while True:
-            above = min((s for s in self.replays if excess(s) > 0), default=None)
-            below = max((s for s in self.replays if s < (above or math.inf)), default=None)
-            if above is None and below is not None:
-                if below >= HIGHEST_SCALE:
-                    return HIGHEST_SCALE
-                following = max(below * step, self._guess)
-            elif below is None and above is not None:
-                if above <= LOWEST_SCALE:
-                    return 0.0
-                following = min(above / step, self._guess)
-            else:
-                assert below is not None and above is not None  # noqa: PT018
-                share = excess(below) / (excess(below) - excess(above))
-                if above / below <= within:
-                    return float(below * (above / below) ** share)
-                following = below * (above / below) ** min(max(share, 0.35), 0.65)
-                # A good guess is nearer than that, unless it has been tried.
-                following = self._guess if below < self._guess < above else following
-                if above / below > 1.3 and self._guess != 1 and self._guess in (below, above):
-                    following = below * step if self._guess == below else above / step
-            self.at(following)
-            step = min(step * step, 2.0) if following != self._guess else step
+            above = min((s for s in self.replays if excess(s) > 0), default=math.inf)
+            below = max((s for s in self.replays if s < above), default=0.0)
+            if below >= HIGHEST_SCALE or above <= LOWEST_SCALE:
+                return min(below, HIGHEST_SCALE)
+            if not below or above > below * step**2:
+                # From the side that the guess is on, in steps that grow.
+                self.at(below * step if below >= self._guess else above / step)
+                step = min(step**2, 2.0)
+                continue
+            share = excess(below) / (excess(below) - excess(above))
+            if above <= below * within:
+                return float(below * (above / below) ** share)
+            self.at(below * (above / below) ** min(max(share, 0.35), 0.65))

@@ -1,20 +1,20 @@
-"""A recording made ready for replays, the backtest of it, and how much of it a node can take."""
+"""A recording made ready for replays: its traffic, and a model of its node that fits it."""
 
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import get_args
 
 from inferpulse.companion.analysis.steps.totals import SavedModel, StepTotals
 from inferpulse.schema.runs import RecordedRun, StepTotal
-from inferpulse_app.planning.limit import HIGHEST_SCALE, LOWEST_SCALE, Limit
-from inferpulse_app.planning.replay import Replay, Replayer, Result
+from inferpulse_app.planning.backtest import Backtest
+from inferpulse_app.planning.limit import Limit
+from inferpulse_app.planning.replay import Replay, Replayer
 from inferpulse_app.planning.traffic import Recorded, Traffic, busiest, demand_of, is_whole
 from inferpulse_app.planning.variant import Variant
 from inferpulse_app.simulation.engine import Pipeline
 
-LEAST_REQUESTS = 30
 # The search for a limit replays no more requests than this. A gate makes each one cost more.
 SEARCHED = {"none": 36_000, "fixed": 12_000, "adaptive": 3600}
 # First guesses and suggestions use this share of that, and the choice of a pipeline so many.
@@ -23,12 +23,6 @@ _SAMPLE_SHARE, _FITTED_REQUESTS = 1 / 16, 600
 _CLEARLY_BETTER = 1.15
 # More than this outside the engine's steps is no overhead, but something that the model lacks.
 MAX_LATENCY_S = 0.05
-# A backtest that is further off withholds the answer.
-MAX_TIME_ERROR, MAX_UNEXPLAINED_MISSES = 0.25, 0.1
-# So does a limit at which steps are on average this many doublings larger than any that was seen.
-MAX_REACH = 3.0
-# The doubt about step times: always, for each such doubling, and for each thing not modelled.
-_LEAST_DOUBT, _DOUBT_PER_DOUBLING, _DOUBT_IF_NOT_MODELLED = 0.03, 0.05, 0.15
 # Traffic has lasted once it has come for this many times its slow requests' time, and this long.
 _LASTING, _LASTING_S, _MAX_REPEATED = 15, 30.0, 5000
 
@@ -37,14 +31,8 @@ class CannotReplay(Exception):
     """Its text is a sentence for the operator."""
 
 
-class MaxScale(NamedTuple):
-    estimate: float | None = None
-    low: float | None = None
-    high: float | None = None
-
-
 class Study:
-    """Raises `CannotReplay`. The runs have one setup. Each method adds its reasons to `notes`."""
+    """Raises `CannotReplay`. The runs have one setup."""
 
     def __init__(
         self,
@@ -54,7 +42,6 @@ class Study:
         is_brief: bool = False,
     ) -> None:
         """A brief one keeps only a sample of a large recording."""
-        self.notes: list[str] = []
         self.demand, steps, setup = demand_of(runs), StepTotals(), runs[-1].setup
         for run in runs:
             steps.merge(run.steps)
@@ -73,33 +60,20 @@ class Study:
         self.traffic = Traffic(self.demand, variant.shape)
         self._stretches = {len(self.demand): self.traffic}
         self.recorded = self._with_best_pipeline(variant)
-        self.actual = Replay([Result.recorded(one.request) for one in self.demand])
 
     @cached_property
-    def backtest(self) -> Replay:
+    def as_recorded(self) -> Replay:
         return self.replayer.run(self.traffic.arrivals, self.recorded, 1)
+
+    @cached_property
+    def backtest(self) -> Backtest:
+        return Backtest([one.request for one in self.demand], self.as_recorded)
 
     def replay(self, variant: Variant, scale: float, traffic: Traffic | None = None) -> Replay:
         traffic = traffic or self.traffic
         if (traffic, variant, scale) == (self.traffic, self.recorded, 1):
-            return self.backtest
+            return self.as_recorded
         return self.replayer.run(traffic.arrivals, variant, scale)
-
-    def describe_backtest(self) -> dict[str, Any]:
-        return {"predicted": self.backtest.describe(), "actual": self.actual.describe()}
-
-    @cached_property
-    def distrust(self) -> str | None:
-        """Why the backtest shows that no replay can be believed."""
-        replayed, actual = self._missed_shares
-        for measure, error in self._errors.items():
-            if error > MAX_TIME_ERROR:
-                return f"the backtest's {measure} is {error:.0%} off"
-        if abs(replayed - actual) > MAX_UNEXPLAINED_MISSES and not self._both_overloaded:
-            return (
-                f"{actual:.0%} of requests missed their targets, and {replayed:.0%} in the backtest"
-            )
-        return None
 
     def searched(self, variant: Variant) -> Traffic:
         """All the traffic, or its busiest stretch if that would take too long."""
@@ -111,14 +85,14 @@ class Study:
     def limit_of(self, traffic: Traffic, variant: Variant, guess: float = 1.0) -> Limit:
         limit = Limit(lambda scale: self.replayer.run(traffic.arrivals, variant, scale), guess)
         if traffic is self.traffic and variant == self.recorded:
-            limit.replays[1] = self.backtest
+            limit.replays[1] = self.as_recorded
         return limit
 
     def lasting_limit(self, traffic: Traffic, variant: Variant, guess: float = 1.0) -> Limit:
         """As if the traffic went on. A short stretch ends before its queue has had time to grow."""
 
         def replay_at(scale: float) -> Replay:
-            arrivals = traffic.repeated(self._repeats(traffic, scale))
+            arrivals = traffic.repeated(self.count_repeats(traffic, scale))
             return self.replayer.run(arrivals, variant, scale)
 
         return Limit(replay_at, guess)
@@ -128,113 +102,11 @@ class Study:
         targets = {name: value for name, value in variant.settings.items() if "target" in name}
         return self.replayer.run(traffic.arrivals, variant._replace(settings=targets), 1e-5)
 
-    def max_scale(self, variant: Variant, attainment: float) -> tuple[MaxScale, Limit | None]:
-        """With the replays that it came from. The variant has targets."""
-        traffic, sample = self.searched(variant), self.sample(variant)
-        guess = self.limit_of(sample, variant).find(attainment, 1.2) if sample is not traffic else 1
-        limit = self.limit_of(traffic, variant, min(max(guess, LOWEST_SCALE), HIGHEST_SCALE))
-        if (
-            judged := len(limit.at(next(iter(limit.replays), guess or 1)).strains)
-        ) < LEAST_REQUESTS:
-            self.notes.append(
-                f"There is too little history: {judged} requests had a target, and it takes "
-                f"{LEAST_REQUESTS}."
-            )
-            return MaxScale(), None
-        if min(one.attainment or 0 for one in limit.replays.values()) < attainment and (
-            (best := self.alone(traffic, variant).attainment or 0) < attainment
-        ):
-            self.notes.append(
-                f"Even alone on an idle node, {1 - best:.1%} would miss their targets."
-            )
-            return MaxScale(0.0, 0.0, 0.0), limit
-        return self._range(traffic, variant, limit, attainment), limit
-
-    def _range(self, traffic: Traffic, variant: Variant, limit: Limit, wanted: float) -> MaxScale:
-        estimate = brief = limit.find(wanted)
-        lasting, there = limit, limit.nearest(estimate or LOWEST_SCALE)
-        if estimate and self._repeats(traffic, estimate) > 1:
-            lasting = self.lasting_limit(traffic, variant, estimate)
-            if (longer := lasting.find(wanted)) < estimate / 1.1:
-                self.notes.append(
-                    f"There is little history: at {estimate:.2g} times its speed it lasts "
-                    f"{traffic.seconds / estimate:.2g} s. If it went on, the limit would be "
-                    f"{longer:.2g} times."
-                )
-            if longer < estimate / 1.5:
-                estimate, there = longer, lasting.nearest(longer or LOWEST_SCALE)
-        if there.extrapolated >= 0.1:
-            self.notes.append(
-                f"At the limit, {there.extrapolated:.0%} of the engine's time goes to steps larger "
-                "than any that were seen. History from a busier time would narrow the range."
-            )
-        # Steps that are slower by some factor are the same as traffic that is that much faster,
-        # with targets that much tighter.
-        misfit = self.replayer.model.misfit
-        doubt = 1 + self._doubt(variant) + misfit + (_DOUBT_PER_DOUBLING + misfit) * there.reach
-        missed, judged = 1 - wanted, len(there.strains)
-        luck = min(1 + 2 / math.sqrt(max(judged * missed, 1e-9)), 3)
-        low = lasting.find(1 - missed / luck, 1.25, 1 / doubt) / doubt
-        low, high = min(low, estimate), limit.find(max(1 - missed * luck, 0), 1.25, doubt) * doubt
-        if variant == self.recorded and self.actual.attainment is not None:
-            if self.actual.attainment < wanted <= (self.backtest.attainment or 0):
-                self.notes.append(
-                    f"Only {self.actual.attainment:.1%} were really on target, for reasons that a "
-                    "replay lacks. `inferpulse report` has them."
-                )
-            low, high = (
-                (min(low, 1), high) if self.actual.attainment < wanted else (low, max(high, 1))
-            )
-        if there.reach > MAX_REACH or estimate >= HIGHEST_SCALE:
-            self.notes.append("The limit lies too far beyond anything that this node has done.")
-            return MaxScale()
-        return MaxScale(estimate, low, max(high, brief) if brief < HIGHEST_SCALE else None)
-
-    def _doubt(self, variant: Variant) -> float:
-        """As a share of step times."""
-        error, doubt = max(self._errors.values(), default=0), _LEAST_DOUBT
-        if error > 0.1:
-            self.notes.append(f"The backtest is {error:.0%} off, which widens the range.")
-        if lacking := list(variant.not_modelled()):
-            self.notes.append(f"The model lacks {', '.join(lacking)}, which widens the range.")
-            doubt += _DOUBT_IF_NOT_MODELLED
-        guessed = sum(one.is_guessed for one in self.traffic.arrivals) / len(self.demand)
-        if guessed >= 0.05:
-            self.notes.append(
-                f"{guessed:.0%} of the requests were not completed, and take their sizes from like "
-                "ones. A retry counts as another request."
-            )
-        return doubt + error + guessed / 4
-
-    @cached_property
-    def _errors(self) -> dict[str, float]:
-        """Of the backtest. In overload, a small error in the steps is a large one in the waits."""
-        measures = {"median time per token": "time_per_output_token_s"}
-        if not self._both_overloaded:
-            measures["median total time"] = "duration_s"
-        pairs = {
-            name: (self.backtest.percentile(measure, 50), self.actual.percentile(measure, 50))
-            for name, measure in measures.items()
-        }
-        return {name: abs(ours / real - 1) for name, (ours, real) in pairs.items() if ours and real}
-
-    @cached_property
-    def _missed_shares(self) -> tuple[float, float]:
-        shares = (one.misses / max(len(one.strains), 1) for one in (self.backtest, self.actual))
-        return next(shares), next(shares)
-
-    @property
-    def _both_overloaded(self) -> bool:
-        less, more = sorted(self._missed_shares)
-        return less >= 0.05 and less >= more / 3
-
-    @cached_property
-    def _slow_request_s(self) -> float:
-        return self.actual.percentile("duration_s", 90) or 0
-
-    def _repeats(self, traffic: Traffic, scale: float) -> int:
+    def count_repeats(self, traffic: Traffic, scale: float) -> int:
+        """How often it must come at that speed, to have lasted."""
+        slow_s = self.backtest.actual.percentile("duration_s", 90) or 0
         targets = (one.request.demand.first_token_target_s or 0 for one in traffic.demand)
-        wanted_s = max(_LASTING * max(self._slow_request_s, *targets), _LASTING_S)
+        wanted_s = max(_LASTING * max(slow_s, *targets), _LASTING_S)
         most = max(_MAX_REPEATED // len(traffic.demand), 1)
         return min(math.ceil(wanted_s * scale / traffic.seconds), most)
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from inferpulse_app.planning.max_scale import MAX_REACH
 from inferpulse_app.planning.replay import Replay
-from inferpulse_app.planning.study import MAX_REACH, Study
+from inferpulse_app.planning.study import Study
 from inferpulse_app.planning.traffic import Traffic
 from inferpulse_app.planning.variant import Variant
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -54,42 +55,42 @@ async def runs_to_replay(
         notes.append(
             f"A replay has at most {MAX_REPLAYED:,} requests, so this is the busiest part."
         )
-    runs, room = list[RecordedRun](), MAX_REPLAYED
-    for run in alike:
-        if chosen.since is None or run.last_at >= chosen.since:
-            runs += await list_runs(group, replace(chosen, node=run.node_id), "requests")
-    runs = [run for run in runs if run.requests]
-    if sum(len(run.requests) for run in runs) > room:
-        last_at = sorted(one.received_at for run in runs for one in run.requests)[room]
-        runs = [
-            replace(r, requests=[q for q in r.requests if q.received_at < last_at]) for r in runs
-        ]
+    ids, read = {run.node_id for run in alike}, await list_runs(group, chosen, "requests")
+    runs = [run for run in read if run.requests and run.setup and run.node_id in ids]
     if not runs:
         raise CommandError(Exit.NOT_FOUND, "The history of that range has no requests.")
     return runs, notes
 
 
 def _busiest(runs: Sequence[RecordedRun], wanted: Selection) -> Selection:
-    """Whole quarters of an hour, within `wanted`."""
+    """Within `wanted`."""
     counts = Counter[int]()
     for first_at, _, count in (quarter for run in runs for quarter in run.traffic):
         counts[int(first_at // _QUARTER_S)] += count
     oldest = min(counts) if wanted.has_range else max(counts) - DEFAULT_AGE_S // _QUARTER_S
     quarters = sorted(quarter for quarter in counts if quarter >= oldest)
 
-    def best_of(length: int) -> tuple[int, int]:
-        totals = ((sum(counts[q] for q in range(n, n + length)), n) for n in quarters)
-        return max(totals)
+    totals = list(accumulate(counts[n] for n in range(quarters[0] - 1, quarters[-1] + 1)))
 
-    length = whole = quarters[-1] - quarters[0] + 1
+    def best_of(length: int) -> tuple[int, int]:
+        """The most requests in so many quarters in a row, and the first of those."""
+        starts = (quarter - quarters[0] for quarter in quarters)
+        sums = ((totals[min(n + length, len(totals) - 1)] - totals[n], n) for n in starts)
+        count, start = max(sums)
+        return count, quarters[0] + start
+
+    length = whole = len(totals) - 1
     if not wanted.has_range:
         length = _QUARTERS_IN_HOUR
         while length < whole and best_of(length)[0] < _WANTED_REQUESTS:
             length *= 2
     elif counts.total() <= MAX_REPLAYED:
         return wanted
-    while length > 1 and best_of(length := min(length, 4 * 96))[0] > MAX_REPLAYED:
+    while length > 1 and best_of(length)[0] > MAX_REPLAYED:
         length //= 2
-    start = best_of(length)[1] * _QUARTER_S
-    end = start + length * _QUARTER_S
-    return replace(wanted, since=max(start, wanted.since or 0), until=min(end, wanted.until or end))
+    count, quarter = best_of(length)
+    firsts = (at for run in runs for at, _, _ in run.traffic if at >= quarter * _QUARTER_S)
+    start, end = max(min(firsts), wanted.since or 0), float(quarter + length) * _QUARTER_S
+    if count > MAX_REPLAYED:  # with room for an uneven rate
+        end = min(end, start + _QUARTER_S * MAX_REPLAYED / count / 2)
+    return replace(wanted, since=start, until=min(end, wanted.until or end))

@@ -61,8 +61,7 @@ def _opening(answer: dict[str, Any], changes: Sequence[str]) -> str:
     traffic, share = f"{stretch} {_period(limit['range'])}", f"{answer['attainment'] * 100:g}%"
     if not limit["estimate"]:
         return f"{start} cannot keep {share} of {traffic} on target, however slowly it comes."
-    low, high = _times(limit["low"]), limit["high"] and _times(limit["high"])
-    spread = f"between {low} and {high}" if high else f"at least {low}"
+    spread = f"between {_times(limit['low'])} and {_times(limit['high'])}"
     who_misses = (
         f"{limit['tenant']} misses its target" if limit["tenant"] else "it misses its target"
     )

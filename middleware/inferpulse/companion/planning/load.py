@@ -10,9 +10,9 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Reversible
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -34,6 +34,14 @@ _GROWN = 1.5
 _FAILURE_COST_S = 6.0
 
 
+class _Replayed(NamedTuple):
+    forecast: Forecast
+    window_s: int
+    # The most arrivals that the window had in `width_s`. Later peaks are set against this one.
+    width_s: int
+    peak: int
+
+
 class LoadWatch:
     """`tick` is for one thread. The rest is safe on any."""
 
@@ -51,8 +59,7 @@ class LoadWatch:
         self._before_replay, self._on_advice = before_replay, on_advice
         # The requests so far, at each second.
         self._arrived: deque[int] = deque(maxlen=WINDOWS_S[-1] + 1)
-        # With the window that it covered, and the peak of that window's arrivals.
-        self._last: tuple[Forecast, int, int] | None = None
+        self._last: _Replayed | None = None
         self._replayed_requests = 0
         self._ended_at, self._cpu_s = -math.inf, 0.0
         self._thread: threading.Thread | None = None
@@ -68,14 +75,14 @@ class LoadWatch:
         is_wanted = has_targets or wants_advice
         if is_wanted and self._count(window) >= LEAST_REQUESTS and self._is_due(window):
             self._replayed_requests = self._arrived[-1]
-            arguments = window, self._count_peak(window, window)
+            arguments = window, self._arrived.copy()
             self._thread = threading.Thread(None, self._replay, "inferpulse-load", arguments)
             self._thread.daemon = True
             self._thread.start()
 
     def describe(self) -> dict[str, Any] | None:
         """`forecast` in `/pulse/state`."""
-        return None if self._last is None else msgspec.structs.asdict(self._last[0])
+        return None if self._last is None else msgspec.structs.asdict(self._last.forecast)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -83,19 +90,23 @@ class LoadWatch:
             child.kill()
 
     def _follow_arrivals(self) -> float | None:
-        forecast, window, peak = self._last or (None, WINDOWS_S[0], 0)
-        if not (recent := self._count_peak(window // 2, window)):
+        last = self._last
+        recent_s = (last.window_s if last else WINDOWS_S[0]) // 2
+        if not self._count(recent_s):
             return 0.0
-        if forecast is None or forecast.load is None:
+        if last is None or last.forecast.load is None:
             return None
-        return round(forecast.load * recent / max(peak, 1), 3)
+        peak = _count_peak(self._arrived, recent_s, last.width_s)
+        return round(last.forecast.load * peak / max(last.peak, 1), 3)
 
     def _is_due(self, window: int) -> bool:
         if self._arrived[-1] <= self._replayed_requests or (
             self._thread and self._thread.is_alive()
         ):
             return False
-        has_grown = self._last is None or self._count(window) > _GROWN * self._last[0].requests
+        has_grown = (
+            self._last is None or self._count(window) > _GROWN * self._last.forecast.requests
+        )
         factor = SHORT_REST_FACTOR if has_grown else REST_FACTOR
         rested_s = self._bus.clock.monotonic() - self._ended_at
         return rested_s >= max(factor * self._cpu_s, LEAST_REST_S)
@@ -103,19 +114,15 @@ class LoadWatch:
     def _count(self, seconds: int) -> int:
         return self._arrived[-1] - self._arrived[max(len(self._arrived) - 1 - seconds, 0)]
 
-    def _count_peak(self, seconds: int, window: int) -> int:
-        """The most arrivals in a sixth of the window, within the last `seconds`."""
-        counts = list(itertools.islice(reversed(self._arrived), seconds + 1))
-        width = min(window // 6, len(counts) - 1)
-        return max(0, *(new - old for new, old in zip(counts, counts[width:], strict=False)))
-
-    def _replay(self, window: int, peak: int) -> None:
+    def _replay(self, window: int, arrived: deque[int]) -> None:
         now = self._bus.now()
         try:
             self._before_replay()
             arguments = self._history_folder(), self._node.id, now - window, now
             forecast, self._cpu_s = self._run_child(list(map(str, arguments)))
-            self._last = forecast, window, peak
+            # Traffic that has only just begun has not filled a longer time.
+            width = max(min(window // 6, int(forecast.until - forecast.since)), 1)
+            self._last = _Replayed(forecast, window, width, _count_peak(arrived, window, width))
             if forecast.advice is not None:
                 self._on_advice(forecast.since, forecast.until, forecast.advice)
         except Exception as error:
@@ -135,3 +142,10 @@ class LoadWatch:
             assert self._child.stdout is not None
             output = self._child.stdout.readline()
         return msgspec.json.decode(output, type=tuple[Forecast, float])
+
+
+def _count_peak(arrived: Reversible[int], seconds: int, width: int) -> int:
+    """The most arrivals in `width` seconds, within the last `seconds`."""
+    counts = list(itertools.islice(reversed(arrived), seconds + 1))
+    width = min(width, len(counts) - 1)
+    return max(new - old for new, old in zip(counts, counts[width:], strict=False))

@@ -15,7 +15,7 @@ export function loadView({ forecast, capacity: { load } }) {
     value: attainment,
     name: `at ${percent(scale * forecast.load)} load`,
   }));
-  const end = Math.max(points.at(-1).time, load ?? 0) * 1.1;
+  const end = Math.max(points.at(-1).time, load ?? 0) * 1.2;
   return {
     ...view,
     note: forecast.advice ?? "An estimate. Up to 100% load, 99% of requests stay on target.",
