@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from inferpulse.parsing.times import parse_time
+from inferpulse.schema.runs import Launch
 from inferpulse.testing import ManualClock
 from inferpulse_app.exits import Exit
 from tests.cache import own_engine
@@ -137,6 +138,7 @@ class Terminal:
         clock = ManualClock()
         for slots in (8, 4):
             engine = planned.start(self.serve, clock, slots, first_token_target=0.5)
+            engine.node.pulse.engine._record_launch(Launch({"max-num-seqs": slots}))
             planned.play(engine, planned.arrivals(8, 35))
             if slots == 8:
                 engine.node.close()

@@ -1,6 +1,7 @@
 """What a plan makes of a recording. The truth is the simulated node with the formula itself."""
 
 import dataclasses
+import gc
 
 import pytest
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from inferpulse_app.planning.plan import Question, make_plan
 from inferpulse_app.planning.prefixes import PrefixTree
 from inferpulse_app.planning.variant import BadChange, Variant
 from inferpulse_app.simulation.engine import EngineShape
+from inferpulse_app.simulation.job import Job
 from inferpulse_app.sources.runs import _busiest
 from inferpulse_app.views.plan import plan_lines
 from tests.planning.recording import START, poisson, really, record, true_limit
@@ -145,6 +147,12 @@ def test_targets_that_no_load_meets_and_no_targets():
     assert says(hopeless, "Even alone on an idle node")
 
 
+def test_a_cache_that_differs_by_a_few_blocks_is_no_change():
+    first, again, larger = (Setup(sizes={"kv_capacity_tokens": n}) for n in (9000, 9016, 12_000))
+    assert first.changes_to(again) == {}
+    assert first.changes_to(larger) == {"kv_capacity_tokens": (9000, 12_000)}
+
+
 def variant(engine="vllm"):
     sizes = {"batch_slots": 16, "kv_capacity_tokens": 8000, "block_size": 16, "step_tokens": 512}
     return Variant.recorded(Setup(engine=engine, sizes=sizes), 2)
@@ -205,3 +213,13 @@ def test_prompts_share_blocks_as_far_as_they_shared_tokens():
     assert tokens({*first.blocks, *first.answer_blocks} & {*follower.blocks}) == 1104
     assert tokens({*first.blocks} & {*cousin.blocks}) == 160
     assert not {*first.blocks} & {*of_another_run.blocks}
+
+
+def test_a_plan_keeps_none_of_its_replays():
+    def count_jobs():
+        gc.collect()
+        return sum(type(one) is Job for one in gc.get_objects())
+
+    run, before = record(poisson(8, 50), SHAPE, card, max_concurrent=8, **TARGET), count_jobs()
+    plan(run)
+    assert count_jobs() <= before

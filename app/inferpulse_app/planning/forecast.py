@@ -18,6 +18,8 @@ ATTAINMENT = 0.99
 # The multiples of the limit that its curve has, beside those that the search tried.
 _CURVE = (1.25, 1.6)
 _TIMEOUT_S = 300
+# Not the lowest priority, at which a node with no idle core would never learn its load.
+_NICENESS = 10
 
 
 def forecast(run: RecordedRun, since: float, until: float) -> Forecast:
@@ -84,7 +86,7 @@ def _end_with_parent() -> None:
 
 
 def main(folder: str, node_id: str, *ends: str) -> None:
-    os.nice(19)  # before the slow imports
+    os.nice(_NICENESS)  # before the slow imports
     since, until = map(float, ends)
     late = Forecast(since=since, until=until, requests=0, withheld="The replay got too little CPU.")
     threading.Thread(target=_end_with_parent, daemon=True).start()

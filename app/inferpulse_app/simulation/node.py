@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from inferpulse.common.ticker import TICK_S
 from inferpulse.companion.analysis.steps.model import StepTimeModel
 from inferpulse.config import Config
@@ -13,7 +15,7 @@ from inferpulse.server.admission.adaptive.step_times import Chunking
 from inferpulse.server.admission.peers import GatePeers
 from inferpulse.server.admission.policy import NodeStatus
 from inferpulse.server.admission.request_policy import RequestPolicy
-from inferpulse.server.admission.ticket import RequestDescription, Ticket
+from inferpulse.server.admission.ticket import NoProgress, RequestDescription, Ticket
 from inferpulse.server.node.admission import build_gate, build_policy_table, queue_timeout_s
 from inferpulse.server.wire.prompt_text import PromptText
 from inferpulse_app.simulation.clock import EventClock
@@ -96,6 +98,10 @@ class SimulatedNode:
             self.engine.abort(job)
             job.status, job.ended_at = status, self.clock.now
             self.gate.leave(ticket, served=status == 200)
+            # The garbage collector cannot see a cycle through a `RequestDescription`.
+            request = replace(ticket.request, progress=NoProgress())
+            job.ticket = replace(ticket, request=request, wake=int)
+            job.count_made = partial(int, job.made)
             if then is not None:
                 self.clock.later(0, partial(then, job))
 

@@ -47,10 +47,12 @@ async def runs_to_replay(
         why = what if any(run.traffic for run in listed) else "has no requests"
         where = "The history of that range" if wanted.has_range else "History"
         raise CommandError(Exit.NOT_FOUND, f"{where} {why}.")
-    notes, others = [], sum(bool(run.traffic) for run in listed) - len(alike)
-    if others and wanted.has_range:
-        notes.append(f"This leaves out {pluralize(others, 'earlier run')} with another setup.")
-    chosen = _busiest(alike, wanted)
+    notes, chosen = [], _busiest(alike, wanted)
+    others = [run for run in listed if run.traffic and run not in alike]
+    if not wanted.has_range and sum(map(count_requests, alike)) >= _WANTED_REQUESTS:
+        others = [run for run in others if run.last_at >= (chosen.since or 0)]
+    if others:
+        notes.append(f"This leaves out {pluralize(len(others), 'earlier run')} with another setup.")
     if wanted.has_range and chosen != wanted:
         notes.append(
             f"A replay has at most {MAX_REPLAYED:,} requests, so this is the busiest part."

@@ -3,6 +3,7 @@
 These are part of history's format. A release may add fields with defaults, at the end of an array.
 """
 
+import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -20,7 +21,10 @@ RECORDED_SETTINGS = (
     *("admission", "max_concurrent", "max_queue", "max_kv_usage", "queue_timeout"),
     *("first_token_target", "token_time_target", "first_token_timeout", "request_timeout"),
 )
-_FOUND_SIZES = ("kv_capacity_tokens", "engines")
+_KV = "kv_capacity_tokens"
+_FOUND_SIZES = (_KV, "engines")
+# An engine sizes its cache from the memory that is free, which differs a little at each start.
+_SAME_KV = 0.02
 
 
 class Launch(Struct, frozen=True):
@@ -51,6 +55,8 @@ class Setup(Struct, kw_only=True):
     def changes_to(self, later: "Setup") -> dict[str, tuple[Any, Any]]:
         """By name, the value in each. One that is not set is `None`."""
         old, new = self._by_name(), later._by_name()
+        if math.isclose(old.get(_KV, 0), new.get(_KV, 0), rel_tol=_SAME_KV):
+            old[_KV] = new[_KV] = None
         return {n: (old.get(n), new.get(n)) for n in old | new if old.get(n) != new.get(n)}
 
     def _by_name(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """`capacity.load`: the recent traffic over the most that would stay on target.
 
-Now and then a process of the lowest priority replays the last minutes of history. In between, the
+Now and then a process of low priority replays the last minutes of history. In between, the
 load follows the rate of arrivals.
 """
 

@@ -66,7 +66,9 @@ class SavedModel:
         # is no guide there: it cannot tell the cost of a sequence from that of its token.
         decodes = [one for one in totals if not one.prefills and one.steps >= SURE_STEPS]
         self._largest_batch = max((one.mean_work.sequences for one in decodes), default=0)
-        upper = [one for one in decodes if 4 * one.mean_work.sequences >= self._largest_batch]
+        # A batch of one often takes a faster path, and says little of the larger ones.
+        smallest = max(self._largest_batch / 4, 2 if self._largest_batch > 2 else 1)
+        upper = [one for one in decodes if one.mean_work.sequences >= smallest]
         self._growth = upper and fit_growth(
             [(one.mean_work, one.mean_s) for one in upper],
             [min(one.steps, _MOST_GROWTH_WEIGHT) for one in upper],
