@@ -8,7 +8,7 @@ import pytest
 from inferpulse.companion.analysis.steps import history
 from inferpulse.companion.analysis.steps.model import PAUSE_S, StepTimeModel
 from inferpulse.schema.step_model import Work, attention_pairs
-from tests.support.step_times import TIMINGS
+from tests.support.step_times import TIMINGS, card
 
 
 def random_step(rng):
@@ -87,3 +87,12 @@ def test_the_history_is_bounded_in_steps_and_in_changes(changes):
         kept.add(history.LoggedStep(number, number, None, 1, 1, 1, 0, None, (change,) * changes))
     assert len(kept.steps) == (history.MAX_CHANGES // changes if changes else history.MAX_STEPS)
     assert kept.steps[-1].start == number
+
+
+def test_a_short_chunk_after_a_long_context_does_not_bound_a_long_prompt():
+    model = StepTimeModel()
+    for now, (new, context) in enumerate([(8192, 0), (8192, 8192), (3589, 16_384), (408, 19_968)]):
+        work = Work(new, 1, 0, attention_pairs(new, context), 1)
+        model.learn(work, card(work), model.estimate(work, Work()), now)
+    work = Work(5000, 1, 0, attention_pairs(5000, 0), 1)
+    assert model.estimate(work, Work()).limit_s >= card(work)

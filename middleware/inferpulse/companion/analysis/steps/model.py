@@ -135,9 +135,8 @@ class StepTimeModel:
     def _bound(self, work: Work) -> float:
         """For a step of a new kind: n times the work takes no more than n times as long. It is
         doubled, since `size` is rough."""
-        size = work.size
         seen = (bucket.samples[-1] for bucket in self._buckets.values() if bucket.samples)
-        bounds = (seconds * max(size / other.size, 1) for other, seconds in seen)
+        bounds = (seconds * _times_larger(work, other) for other, seconds in seen)
         return 2 * min(bounds, default=math.inf)
 
     def _bucket_for(self, work: Work) -> _Bucket:
@@ -200,6 +199,12 @@ def _is_lasting(bucket: _Bucket, work: Work, seconds: float, now: float) -> bool
     is_new = not any(all(map(_is_near, work, other)) for other, _ in bucket.samples)
     is_steady = all(_is_near(took, seconds) for _, took in bucket.slow)
     return (work.prefills > 0 and is_new and is_steady) or now - bucket.slow_since >= LASTING_S
+
+
+def _times_larger(work: Work, other: Work) -> float:
+    """A short chunk after a long context has a large `size`, but may take little time."""
+    in_tokens = work.tokens / other.tokens if other.prefills and other.tokens else 1
+    return max(work.size / other.size, in_tokens, 1)
 
 
 def _is_near(one: float, other: float) -> bool:
