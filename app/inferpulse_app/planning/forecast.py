@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from inferpulse.schema.runs import Forecast, RecordedRun
+from inferpulse.schema.runs import LEAST_REQUESTS, Forecast, RecordedRun
 
 ATTAINMENT = 0.99
 # The multiples of the limit that its curve has, beside those that the search tried.
@@ -24,7 +24,7 @@ _NICENESS = 10
 
 def forecast(run: RecordedRun, since: float, until: float) -> Forecast:
     from inferpulse_app.planning.limit import HIGHEST_SCALE, LOWEST_SCALE
-    from inferpulse_app.planning.max_scale import LEAST_REQUESTS, MAX_REACH, TOO_FAR
+    from inferpulse_app.planning.max_scale import MAX_REACH, TOO_FAR
     from inferpulse_app.planning.study import CannotReplay, Study
     from inferpulse_app.planning.suggestions import suggest
 

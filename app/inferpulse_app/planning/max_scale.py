@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
+from inferpulse.schema.runs import LEAST_REQUESTS
 from inferpulse_app.planning.limit import HIGHEST_SCALE, LOWEST_SCALE, Limit
 from inferpulse_app.planning.replay import Replay
 from inferpulse_app.planning.study import Study
 from inferpulse_app.planning.traffic import Traffic
 from inferpulse_app.planning.variant import Variant
 
-LEAST_REQUESTS = 30
 # A replay whose steps are on average this many doublings larger than any seen is not believed.
 MAX_REACH = 3.0
 TOO_FAR = "The limit lies too far beyond anything that this node has done."

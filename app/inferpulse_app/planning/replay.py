@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from inferpulse.companion.analysis.steps.totals import SavedModel
 from inferpulse.schema.runs import RecordedRequest
 from inferpulse.schema.step_model import Work
-from inferpulse.schema.summary import MAX_TENANTS, PERCENTILES
+from inferpulse.schema.summary import MAX_TENANTS, MEASURES, PERCENTILES
 from inferpulse.schema.tenants import PRIORITIES, Targets
 from inferpulse.server.admission.request_policy import RequestPolicy
 from inferpulse_app.planning.traffic import Arrival
@@ -20,7 +20,6 @@ from inferpulse_app.simulation.node import SimulatedNode
 
 # A step is unlike those that were seen if one of its counts is this many times the largest.
 UNLIKE = 1.25
-_MEASURES = ("ttft_s", "time_per_output_token_s", "duration_s")
 _PROGRESS_EVERY = 500
 
 
@@ -81,7 +80,7 @@ class Replay:
     def _figures(self) -> dict[str, Any]:
         times = {
             measure: {f"p{p}": _rounded(self.percentile(measure, p)) for p in PERCENTILES}
-            for measure in _MEASURES
+            for measure in MEASURES[:3]
         }
         refused = sum(one.was_refused for one in self.results)
         counts = {"requests": len(self.results), "refused": refused, "missed": self.misses}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import get_args
 
-from inferpulse.companion.analysis.steps.totals import SavedModel, StepTotals
+from inferpulse.companion.analysis.steps.totals import SavedModel, steps_of
 from inferpulse.schema.runs import RecordedRun, StepTotal
 from inferpulse_app.planning.backtest import Backtest
 from inferpulse_app.planning.limit import Limit
@@ -42,10 +42,8 @@ class Study:
         is_brief: bool = False,
     ) -> None:
         """A brief one keeps only a sample of a large recording."""
-        self.demand, steps, setup = demand_of(runs), StepTotals(), runs[-1].setup
-        for run in runs:
-            steps.merge(run.steps)
-        if setup is None or not steps.as_list():
+        self.demand, steps, setup = demand_of(runs), steps_of(runs), runs[-1].setup
+        if setup is None or not steps:
             raise CannotReplay(
                 "This history has none of the engine's steps. A replay needs an engine with its "
                 "scheduler hooks on: see `inferpulse doctor`."
@@ -53,10 +51,10 @@ class Study:
         if not any(is_whole(one.request) for one in self.demand):
             raise CannotReplay("No request in this history was completed, so none can be replayed.")
         ranks = 1 + max(one.request.demand.rank for one in self.demand)
-        variant = _with_seen_steps(Variant.recorded(setup, ranks), steps.as_list(), self.demand)
+        variant = _with_seen_steps(Variant.recorded(setup, ranks), steps, self.demand)
         if is_brief:
             self.demand = list(_usable_stretch(self.demand, _sample_size(variant)))
-        self.replayer = Replayer(SavedModel(steps.as_list()), variant, on_progress)
+        self.replayer = Replayer(SavedModel(steps), variant, on_progress)
         self.traffic = Traffic(self.demand, variant.shape)
         self._stretches = {len(self.demand): self.traffic}
         self.recorded = self._with_best_pipeline(variant)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from inferpulse.companion.analysis.steps.totals import Ratio, StepTotals, step_time_ratios
+from inferpulse.companion.analysis.steps.totals import Ratio, step_time_ratios, steps_of
 from inferpulse.companion.store.query.selection import Selection
 from inferpulse.schema.runs import RecordedRun
 from inferpulse.schema.summary import MEASURES, PERCENTILES, merge
@@ -47,7 +47,7 @@ async def compare_sides(
     new = await _read_side(group, later or Selection(node=known[-1].node_id), known, notes)
     earlier = earlier or Selection(node=_run_before(new.runs[-1], known).node_id)
     old = await _read_side(group, earlier, known, notes)
-    ratios = step_time_ratios(*(_steps_of(side) for side in (old, new)))
+    ratios = step_time_ratios(steps_of(old.runs), steps_of(new.runs))
     if not (old.runs[-1].steps and new.runs[-1].steps):
         notes.append("Step times need an engine with its scheduler hooks on, on both sides.")
     elif unlike := [kind for kind, ratio in ratios.items() if ratio is None]:
@@ -77,15 +77,14 @@ def _verdict(ratio: Ratio | None) -> str | None:
 
 def _run_before(run: RecordedRun, known: list[RecordedRun]) -> RecordedRun:
     """Its neighbours ran beside it, so the last whose requests ended before it started is best."""
-    started_at = run.started_at or run.first_at
-    older = [one for one in known if (one.started_at or one.first_at) < started_at]
+    older = [one for one in known if one.began_at < run.began_at]
     if not older:
         raise CommandError(
             Exit.NOT_FOUND,
             f"History has no run before {run.node_id}. Two ranges of one run can be compared, as "
             "in `inferpulse compare 2h..1h 1h..`.",
         )
-    ended = [one for one in older if one.last_at <= started_at]
+    ended = [one for one in older if one.last_at <= run.began_at]
     return ([one for one in ended if one.node == run.node] or ended or older)[-1]
 
 
@@ -112,17 +111,13 @@ async def _read_side(
     return _Side(wanted, alike)
 
 
-def _steps_of(side: _Side) -> list[Any]:
-    return StepTotals(total for run in side.runs for total in run.steps).as_list()
-
-
 async def _describe(group: SourceGroup, side: _Side) -> dict[str, Any]:
     ids = [run.node_id for run in side.runs]
     summary = merge(
         run for run in (await add_up_ended(group, side.wanted)).runs if run.node_id in ids
     )
     seconds, judged = (summary.last_at or 0) - (summary.first_at or 0), summary.met + summary.missed
-    steps = _steps_of(side)
+    steps = steps_of(side.runs)
     busy = sum(one.microseconds for one in steps)
     batched = sum(one.microseconds * one.sequences / one.steps for one in steps)
     return {

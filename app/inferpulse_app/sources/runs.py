@@ -7,12 +7,13 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from inferpulse.companion.store.query.selection import Selection
+from inferpulse.companion.store.rows import QUARTER_HOUR
 from inferpulse.schema.runs import MAX_REPLAYED, RecordedRun, RunDetail
 from inferpulse_app.exits import CommandError, Exit
 from inferpulse_app.sources.group import SourceGroup
 from inferpulse_app.views.values import pluralize
 
-_QUARTER_S, _QUARTERS_IN_HOUR = 900, 4
+_QUARTER_S, _QUARTERS_IN_HOUR = QUARTER_HOUR // 10**6, 4
 # With no range: the busiest hour of this time, made longer until it has so many requests.
 DEFAULT_AGE_S, _WANTED_REQUESTS = 7 * 86400, 2000
 
@@ -22,7 +23,7 @@ async def list_runs(group: SourceGroup, wanted: Selection, detail: RunDetail) ->
     answers = await group.ask(lambda source: source.runs(wanted, detail))
     runs = sorted((run for answer in answers for run in answer), key=count_requests)
     distinct = {(run.node, run.node_id): run for run in runs}
-    return sorted(distinct.values(), key=lambda run: run.started_at or run.first_at)
+    return sorted(distinct.values(), key=lambda run: run.began_at)
 
 
 def count_requests(run: RecordedRun) -> int:

@@ -15,6 +15,8 @@ Value = bool | int | float | str
 # How much of each run `/pulse/runs` gives. Each has the one before.
 RunDetail = Literal["setup", "steps", "requests"]
 MAX_REPLAYED = 100_000
+# Fewer than this show no limit.
+LEAST_REQUESTS = 30
 
 # The settings of ours that change what a request gets.
 RECORDED_SETTINGS = (
@@ -148,6 +150,11 @@ class RecordedRun(Struct, kw_only=True):
     @property
     def first_at(self) -> float:
         return self.traffic[0][0] if self.traffic else self.started_at or 0.0
+
+    @property
+    def began_at(self) -> float:
+        """Its start, or its first request's time if that was not recorded."""
+        return self.started_at or self.first_at
 
     @property
     def last_at(self) -> float:

@@ -20,14 +20,14 @@ from inferpulse.common.processes import child_environment
 from inferpulse.companion.analysis.requests.targets import CALLERS_OWN
 from inferpulse.companion.events.bus import Bus
 from inferpulse.companion.events.identity import NodeIdentity
-from inferpulse.schema.runs import Forecast
+from inferpulse.schema.runs import LEAST_REQUESTS, Forecast
 from inferpulse.schema.status import RequestTotals
 
 # The app's, since a replay runs the server's admission code, which the companion never imports.
 _REPLAYING_MODULE = "inferpulse_app.planning.forecast"
 # A replay covers the first of these that has the wanted number of requests, or else the last.
 WINDOWS_S = (120, 300, 900)
-WANTED_REQUESTS, LEAST_REQUESTS = 200, 30
+WANTED_REQUESTS = 200
 # After a replay comes a rest of so many times its CPU time: less if there is much more to go by.
 REST_FACTOR, SHORT_REST_FACTOR, LEAST_REST_S = 50, 10, 10.0
 _GROWN = 1.5

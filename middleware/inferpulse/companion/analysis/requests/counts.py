@@ -48,7 +48,7 @@ def _from_engine(record: "Record") -> TokenCounts:
     engine, response = record.engine, record.response
     if record.reporter != "engine" or engine.reports_lost:
         return TokenCounts(prompt_size=engine.tokenized_tokens)
-    sequences = [*engine.sequences.values(), *(engine.unlisted or {}).copy().values()]
+    sequences = engine.all_sequences()
     # With an adapter's hooks, what was not reported did not happen.
     reports_all = record.context.engine.facts.hooks is not None
     has_answer = record.outcome == "completed" or response.chunks > 0

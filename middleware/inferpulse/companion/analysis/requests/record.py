@@ -106,6 +106,10 @@ class EngineReports(Struct, gc=False):
     def active(self) -> bool:
         return self.open_sequences > 0
 
+    def all_sequences(self) -> list[Sequence]:
+        """With the unlisted ones. Any thread may ask."""
+        return [*self.sequences.values(), *(self.unlisted or {}).copy().values()]
+
     @property
     def ended_at(self) -> float:
         """Infinite until every sequence has ended. Any thread may ask."""

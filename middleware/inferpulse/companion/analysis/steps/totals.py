@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from inferpulse.schema.runs import StepTotal
+from inferpulse.schema.runs import RecordedRun, StepTotal
 from inferpulse.schema.step_model import Curve, FittedModel, Work
 
 # A make-up with fewer steps than this may show one step's luck.
@@ -41,6 +41,10 @@ class StepTotals:
     def take(self) -> list[StepTotal]:
         totals, self._sums = self.as_list(), {}
         return totals
+
+
+def steps_of(runs: Iterable[RecordedRun]) -> list[StepTotal]:
+    return StepTotals(total for run in runs for total in run.steps).as_list()
 
 
 class SavedModel:

@@ -180,7 +180,7 @@ def row_for_history(
 
 def _demand_of(record: Record) -> Demand:
     http, engine, cache, account = record.http, record.engine, record.cache, account_of(record)
-    sequences = [*list(engine.sequences.values()), *(engine.unlisted or {}).copy().values()]
+    sequences = engine.all_sequences()
     released_at = record.received_at if http.ahead is None else http.admitted_at or math.inf
     handover_s = engine.queued_at - released_at
     return Demand(

@@ -29,6 +29,7 @@ from inferpulse.schema.runs import (
     Setup,
     StepTotal,
 )
+from inferpulse.schema.timeline import UNFINISHED
 
 # A node's name and id.
 Run = tuple[str | None, str | None]
@@ -54,7 +55,7 @@ def read_runs(reader: Reader, selection: Selection, detail: RunDetail) -> RunsAn
     for (key, _), parts in sorted(quarters.items(), key=lambda item: item[0][1]):
         firsts, lasts, counts = zip(*parts, strict=True)
         run_of(key).traffic.append((min(firsts) / 1e6, max(lasts) / 1e6, sum(counts)))
-    setups = [one for t in reader.tables for one in reader.read(t, _read_setups, runs) or ()]
+    setups = _read_setups(reader, runs)
     # Of a run's setups, the last that it had in the range.
     for key, started_at, seen_at, setup in sorted(setups, key=lambda one: one[2]):
         is_wanted = key in found or started_at in times
@@ -70,13 +71,13 @@ def read_runs(reader: Reader, selection: Selection, detail: RunDetail) -> RunsAn
         for key, requests in _read_requests(reader, selection).items():
             run_of(key).requests = requests
     reader.note_missing_rows()
-    return RunsAnswer(sorted(found.values(), key=_start_of), reader.problems)
+    return RunsAnswer(sorted(found.values(), key=lambda run: run.began_at), reader.problems)
 
 
 def read_starts(reader: Reader, selection: Selection) -> list[dict[str, Any]]:
     """The last runs that started in the range, each with what it changed from the one before."""
     runs = reader.runs(selection.node)
-    setups = [one for t in reader.tables for one in reader.read(t, _read_setups, runs) or ()]
+    setups = _read_setups(reader, runs)
     latest = {key: (at, setup) for key, at, _, setup in sorted(setups, key=lambda one: one[1:3])}
     starts = []
     before: Setup | None = None
@@ -101,10 +102,6 @@ def read_advice(reader: Reader, selection: Selection) -> dict[Run, tuple[float, 
     return {run: (at / 1e6, text) for at, run, text in sorted(found, key=lambda one: one[0])}
 
 
-def _start_of(run: RecordedRun) -> float:
-    return run.started_at or run.first_at
-
-
 def _notes(kind: NoteKind, chosen: Filter) -> str:
     return f"FROM run_notes JOIN runs USING (run) WHERE kind = '{kind}' AND {chosen.sql}"
 
@@ -122,9 +119,15 @@ def _read_traffic(
     return select(db, tuple[Run, int, int, int, int], sql, chosen.parameters)
 
 
-def _read_setups(db: sqlite3.Connection, runs: Filter) -> list[tuple[Run, int, int, Setup]]:
+def _read_setups(reader: Reader, runs: Filter) -> list[tuple[Run, int, int, Setup]]:
     sql = f"SELECT {_RUN}, since, until, content {_notes('setup', runs)}"
-    return select(db, tuple[Run, int, int, Setup], sql, runs.parameters) if has_notes(db) else []
+
+    def read(db: sqlite3.Connection) -> list[tuple[Run, int, int, Setup]]:
+        return (
+            select(db, tuple[Run, int, int, Setup], sql, runs.parameters) if has_notes(db) else []
+        )
+
+    return [one for tables in reader.tables for one in reader.read(tables, read) or ()]
 
 
 def _add_steps(
@@ -150,7 +153,7 @@ def _read_requests(reader: Reader, selection: Selection) -> dict[Run, list[Recor
         if version_of(db) == 1:
             return
         for row in _rows(db, runs, times, MAX_REPLAYED + 1 - len(by_id)):
-            is_known = row.columns.id in by_id and by_id[row.columns.id][1].outcome != "unfinished"
+            is_known = row.columns.id in by_id and by_id[row.columns.id][1].outcome != UNFINISHED
             if not is_known and (request := _recorded(row)) is not None:
                 by_id[row.columns.id] = (row.label.node, row.label.node_id), request
 
